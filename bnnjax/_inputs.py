@@ -1,0 +1,74 @@
+"""Turns arguments, as users bring them, into tidy ones, or says what is wrong with them."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ArrayLike = jax.typing.ArrayLike | Sequence[Any]
+
+
+def as_array(value: Any, name: str) -> jax.Array | np.ndarray:
+    """An array of real numbers. Host data stays in NumPy, so that 64-bit values are seen whole."""
+    if not isinstance(value, jax.Array):
+        nested = isinstance(value, list | tuple)
+        traced = nested and any(is_traced(leaf) for leaf in jax.tree.leaves(value))
+        try:
+            array = jnp.asarray(value) if traced else np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    else:
+        array = value
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(
+            f"{name} must be an array of real numbers, "
+            f"got {type(value).__name__} with dtype {array.dtype}."
+        )
+    if isinstance(array, np.ndarray) and not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_float(value: Any) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.floating))
+
+
+def as_int(value: Any, name: str, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or is_traced(value):
+        raise TypeError(f"{name} must be a Python int (static under jit), got {value!r}.")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, got {value!r}.") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}.")
+    return number
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def per_axis(value: Any, name: str, rank: int) -> tuple[int, ...]:
+    """One positive int for each of `rank` spatial axes."""
+    values = tuple(value) if is_sequence(value) else (value,) * rank
+    if len(values) != rank:
+        raise ValueError(
+            f"{name} must be an int or {rank} of them, one per spatial axis, got {value!r}."
+        )
+    return tuple(as_int(item, name, minimum=1) for item in values)
+
+
+def negative_axis(axis: Any, ndim: int, name: str = "axis") -> int:
+    axis = as_int(axis, name)
+    if not -ndim <= axis < ndim:
+        advice = f"use one from {-ndim} to {ndim - 1}" if ndim else "a scalar has no axis"
+        raise ValueError(f"{name}={axis} is out of range for {ndim} dimensions: {advice}.")
+    return axis % ndim - ndim
