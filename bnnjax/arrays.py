@@ -1,11 +1,14 @@
 """The array types, and lossless conversion to and from bit planes."""
 
+import dataclasses
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import serialization, struct
 
-from bnnjax import _bits, _inputs
+from bnnjax import _affine, _bits, _inputs
 from bnnjax._code import Code, Encoding
 
 
@@ -45,6 +48,87 @@ class PackedArray:
     def nbytes(self) -> int:
         """The bytes that the packed words take."""
         return 4 * self.words.size
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class QuantizedArray:
+    """Real numbers as integer codes: `real = scale * (codes - zero_point)`. A pytree.
+
+    Make one with `quant.quantize`, or from codes that you already have:
+
+    >>> q = QuantizedArray(np.int8([[3, -1]]), scale=0.5, zero_point=1)
+    >>> q.shape, q.scale
+    ((1, 2), 0.5)
+
+    Attributes:
+        codes: A `PackedArray`, or a plain integer array.
+        scale: Positive and finite. A single number stays static under `jit`. An array is a leaf
+            that has the codes' rank and broadcasts to their shape.
+        zero_point: The code of real zero, within the codes' range: static or a leaf, like `scale`.
+    """
+
+    codes: PackedArray | jax.Array
+    scale: float | jax.Array
+    zero_point: int | jax.Array
+
+    def __init__(
+        self,
+        codes: PackedArray | _inputs.ArrayLike,
+        scale: _inputs.ArrayLike,
+        zero_point: _inputs.ArrayLike = 0,
+    ) -> None:
+        if not isinstance(codes, PackedArray):
+            codes = _integer_codes(codes)
+        scale = _affine.checked_scale(scale, codes.shape)
+        zero_point = _affine.checked_zero_point(zero_point, codes.shape, *code_range(codes))
+        vars(self).update(vars(unchecked_quantized(codes, scale, zero_point)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the codes take, with any scales and zero points that are arrays."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        static = vars(self)["_static"]
+        leaves = [name for name in _FIELDS if name not in dict(static)]
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in leaves], static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Any) -> Self:
+        self = object.__new__(cls)  # JAX passes placeholders here, which no check would accept
+        leaves = [name for name in _FIELDS if name not in dict(static)]
+        vars(self).update(zip(leaves, children, strict=True), **dict(static), _static=static)
+        return self
+
+
+_FIELDS = ("codes", "scale", "zero_point")
+
+
+def unchecked_quantized(codes: Any, scale: Any, zero_point: Any = 0) -> QuantizedArray:
+    """A `QuantizedArray` from tidy parts. A calibrated scale may be 0, for data that is all 0."""
+    parts = dict(zip(_FIELDS, (codes, scale, zero_point), strict=True))
+    static = tuple((name, part) for name, part in parts.items() if _affine.is_static(part))
+    leaves = [part for part in parts.values() if not _affine.is_static(part)]
+    return QuantizedArray.tree_unflatten(static, leaves)
+
+
+# Static parts are stored too, so that a checkpoint cannot come back under another scale.
+serialization.register_serialization_state(
+    QuantizedArray,
+    lambda q: {name: serialization.to_state_dict(getattr(q, name)) for name in _FIELDS},
+    lambda q, state: unchecked_quantized(
+        *(serialization.from_state_dict(getattr(q, name), state[name], name) for name in _FIELDS)
+    ),
+)
 
 
 def pack(
@@ -112,6 +196,33 @@ def checked_code(packed: PackedArray, name: str, axis: int | None = None) -> Cod
             f"{packed.shape}: pass axis={axis} when packing it."
         )
     return code
+
+
+def code_range(codes: PackedArray | jax.Array) -> tuple[int, int]:
+    """The lowest and the highest value that the type of `codes` holds."""
+    if isinstance(codes, PackedArray):
+        code = Code(codes.bits, codes.encoding)
+        return code.lowest, code.highest
+    return int(jnp.iinfo(codes.dtype).min), int(jnp.iinfo(codes.dtype).max)
+
+
+def pack_held(values: jax.Array, code: Code, axis: int) -> PackedArray:
+    """`pack` for values that `code` is known to hold, so that none is read back from the device."""
+    axis = _inputs.negative_axis(axis, values.ndim)
+    words = _pack_values(values, code, axis)
+    return PackedArray(words, values.shape[axis], code.bits, code.encoding, axis)
+
+
+def _integer_codes(codes: _inputs.ArrayLike) -> jax.Array:
+    array = _inputs.as_array(codes, "codes")
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"codes must be a PackedArray or an integer array, got {array.dtype}: "
+            "use quant.quantize to round real numbers."
+        )
+    if isinstance(array, np.ndarray) and (array != array.astype(np.int32)).any():
+        raise ValueError(f"codes must fit int32, got values from {array.min()} to {array.max()}.")
+    return jnp.asarray(array)
 
 
 def _check_held(values: np.ndarray, code: Code) -> None:

@@ -47,7 +47,7 @@ def binarize(
 
 
 def matmul(
-    a: _products.Activations, b: PackedArray, implementation: Implementation | None = None
+    a: _products.Activations, b: _products.Weights, implementation: Implementation | None = None
 ) -> jax.Array:
     """The matrix product `a @ b` with packed weights.
 
@@ -65,13 +65,16 @@ def matmul(
     Returns:
         [..., N]. Integer activations give int32, exactly; a sum that could overflow is refused.
         Float activations give their own dtype, accumulated in float32.
+
+        Either operand may be a `QuantizedArray` of up to 8 bits whose scale and zero point are
+        constant along K. The result is then real: float32, or the dtype of float activations.
     """
     return _products.matmul(a, b, implementation=implementation)
 
 
 def conv(
     x: _products.Activations,
-    kernel: PackedArray,
+    kernel: _products.Weights,
     strides: int | Sequence[int] = 1,
     padding: Padding = "SAME",
     pad_value: float = 0,
@@ -92,12 +95,14 @@ def conv(
         padding: `"SAME"`, `"VALID"`, `"CAUSAL"` (in front only), an int, or an int or a
             (before, after) pair per spatial axis.
         pad_value: 0, which is a true zero even for bipolar input, or a value that `x` can hold.
+            For a `QuantizedArray` it is a real value, not a code.
         dilation: The step between the kernel's taps: an int, or one per spatial axis.
         groups: The number of channel groups; C for a depthwise convolution.
         implementation: The back end, as in `matmul`.
 
     Returns:
-        [N, *output, O], with the dtype that `matmul` would give.
+        [N, *output, O], with the dtype that `matmul` would give. As there, either operand may be
+        a `QuantizedArray`.
     """
     return _products.conv(
         x,

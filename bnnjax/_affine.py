@@ -1,0 +1,74 @@
+"""Checks and tidies the scale and zero point of `real = scale * (codes - zero_point)`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bnnjax import _inputs
+
+Shape = tuple[int, ...]
+
+
+def is_static(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def is_zero(value: Any) -> bool:
+    """Whether a zero point is known to be 0 without reading an array."""
+    return is_static(value) and value == 0
+
+
+def is_visible(array: jax.Array | np.ndarray) -> bool:
+    return not _inputs.is_traced(array) and getattr(array, "is_fully_addressable", True)
+
+
+def with_rank(value: Any, rank: int) -> Any:
+    """An array with leading axes of length 1 up to `rank`. A static number stays as it is."""
+    return value if is_static(value) else value.reshape((1,) * (rank - value.ndim) + value.shape)
+
+
+def checked_scale(scale: Any, shape: Shape, name: str = "scale") -> float | jax.Array:
+    array = _broadcastable(scale, shape, name)
+    if is_visible(array):
+        values = np.asarray(array).astype(np.float64)
+        limits = np.finfo(np.float32)  # XLA flushes anything smaller to zero
+        bad = ~((values >= limits.tiny) & (values <= limits.max))
+        if bad.any():
+            raise ValueError(
+                f"{name} must be positive and finite in float32, got {values[bad][0]:g}."
+            )
+    if np.isscalar(scale):
+        return float(array)
+    return with_rank(jnp.asarray(array, jnp.float32), len(shape))
+
+
+def checked_zero_point(
+    zero_point: Any, shape: Shape, lowest: int, highest: int, name: str = "zero_point"
+) -> int | jax.Array:
+    array = _broadcastable(zero_point, shape, name)
+    if is_visible(array):
+        values = np.asarray(array).astype(np.float64)
+        bad = ~((values >= lowest) & (values <= highest) & (values == np.rint(values)))
+        if bad.any():
+            raise ValueError(
+                f"{name} must be a whole number in the codes' range, {lowest} to {highest}, "
+                f"got {values[bad][0]:g}."
+            )
+    elif _inputs.is_float(array):
+        raise TypeError(f"{name} must have an integer dtype under a transform, got {array.dtype}.")
+    if np.isscalar(zero_point):
+        return int(array)
+    return with_rank(jnp.asarray(array.astype(np.int32)), len(shape))
+
+
+def _broadcastable(value: Any, shape: Shape, name: str) -> jax.Array | np.ndarray:
+    array = _inputs.as_array(value, name)
+    pairs = zip(reversed(array.shape), reversed(shape), strict=False)
+    if array.ndim > len(shape) or any(own not in (1, length) for own, length in pairs):
+        raise ValueError(
+            f"{name} of shape {array.shape} does not broadcast to the data's shape {shape}: give "
+            "it the data's rank, with length 1 on every axis along which it is constant."
+        )
+    return array

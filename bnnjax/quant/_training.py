@@ -1,0 +1,379 @@
+"""Training quantizers: float values with a surrogate gradient, and the same values as codes."""
+
+import abc
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bnnjax import _bits, _inputs, ops
+from bnnjax._backends import Implementation
+from bnnjax._code import INT8, Code
+from bnnjax._inputs import ArrayLike
+from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized
+from bnnjax.quant._rounding import divide
+
+Encoded = PackedArray | QuantizedArray
+TERNARY = Code(2, "signed")
+
+
+@runtime_checkable
+class Quantizer(Protocol):
+    """What a layer needs to run a quantizer packed. It must be hashable, like a frozen dataclass.
+
+    Any other callable works too, as a quantizer that leaves its side of the product in float.
+    """
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        """The quantized values, in the dtype of `x`, with the surrogate gradient."""
+
+    def encode(
+        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    ) -> Encoded:
+        """The same values as a `PackedArray`, or as a `QuantizedArray` if they have a scale.
+
+        `axis` is the axis to pack: -2 for kernels, and -1 for activations, whose codes may also be
+        plain int8. The caller stops the gradient. `implementation` is for `binarize`.
+        """
+
+
+class _Surrogate(abc.ABC):
+    """A quantizer whose derivative is `_slope`. Both hooks get float32 or float64."""
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        return _with_slope(self, _floats(x))
+
+    @abc.abstractmethod
+    def _values(self, x: jax.Array) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def _slope(self, x: jax.Array) -> jax.Array: ...
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_slope(quantizer: _Surrogate, x: jax.Array) -> jax.Array:
+    return quantizer._values(x).astype(x.dtype)
+
+
+@_with_slope.defjvp
+def _with_slope_jvp(quantizer: _Surrogate, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (x,), (tangent,) = primals, tangents
+    return _with_slope(quantizer, x), tangent * quantizer._slope(_wide(x)).astype(x.dtype)
+
+
+class _Sign(_Surrogate):
+    def _values(self, x: jax.Array) -> jax.Array:
+        return _sign(x)
+
+    def encode(
+        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    ) -> PackedArray:
+        return ops.binarize(_floats(x), axis, implementation)
+
+
+@dataclass(frozen=True)
+class SteSign(_Sign):
+    """-1 below zero and +1 otherwise. The slope is 1 where `abs(x) <= clip_value`, else 0.
+
+    The sign is `binarize`'s, except that NaN passes through. `clip_value=None` never clips.
+
+    >>> x = jnp.array([-2.0, -0.5, 0.0])
+    >>> SteSign()(x).tolist(), jax.grad(lambda x: SteSign()(x).sum())(x).tolist()
+    ([-1.0, -1.0, 1.0], [0.0, 1.0, 1.0])
+    """
+
+    clip_value: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        _tidy(self, "clip_value", optional=True)
+
+    def _slope(self, x: jax.Array) -> jax.Array:
+        return _window(x, self.clip_value)
+
+
+@dataclass(frozen=True)
+class ApproxSign(_Sign):
+    """Bi-Real Net's sign, with the slope `max(2 - 2 abs(x), 0)`."""
+
+    def _slope(self, x: jax.Array) -> jax.Array:
+        return jnp.where(abs(x) <= 1, 2 - 2 * abs(x), 0)
+
+
+@dataclass(frozen=True)
+class SwishSign(_Sign):
+    """The sign, with the slope `beta (2 - z tanh(z / 2)) / (1 + cosh(z))` for `z = beta x`."""
+
+    beta: float = 5.0
+
+    def __post_init__(self) -> None:
+        _tidy(self, "beta")
+
+    def _slope(self, x: jax.Array) -> jax.Array:
+        z = jnp.clip(self.beta * x, -40, 40)  # the slope has vanished; cosh(z)**2 would overflow
+        return self.beta * (2 - z * jnp.tanh(z / 2)) / (1 + jnp.cosh(z))
+
+
+@dataclass(frozen=True)
+class SteHeaviside(_Surrogate):
+    """1 above zero and 0 otherwise, with `SteSign`'s slope."""
+
+    clip_value: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        _tidy(self, "clip_value", optional=True)
+
+    def _values(self, x: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isnan(x), x, (x > 0).astype(x.dtype))
+
+    def _slope(self, x: jax.Array) -> jax.Array:
+        return _window(x, self.clip_value)
+
+    def encode(
+        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    ) -> PackedArray:
+        return _pack_truth(_floats(x) > 0, "unsigned", axis, implementation)
+
+
+@dataclass(frozen=True)
+class SteTern(_Surrogate):
+    """0 where `abs(x) < t` and the sign elsewhere, with `SteSign`'s slope.
+
+    `t` is `threshold_value`, or `0.7 mean(abs(x))` with `ternary_weight_networks`.
+    """
+
+    threshold_value: float = 0.05
+    ternary_weight_networks: bool = False
+    clip_value: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        _tidy(self, "threshold_value")
+        _tidy(self, "clip_value", optional=True)
+
+    def _values(self, x: jax.Array) -> jax.Array:
+        x = _wide(x)
+        threshold = 0.7 * abs(x).mean() if self.ternary_weight_networks else self.threshold_value
+        return jnp.where((abs(x) < threshold) | (x == 0), 0, jnp.sign(x))
+
+    def _slope(self, x: jax.Array) -> jax.Array:
+        return _window(x, self.clip_value)
+
+    def encode(
+        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    ) -> PackedArray:
+        return _pack_ternary(self._values(_floats(x)), axis)
+
+
+@dataclass(frozen=True)
+class MagnitudeAwareSign(_Surrogate):
+    """`s SteSign(x)`, where `s` is the mean of `abs(x)` over all axes but the last.
+
+    No gradient flows through `s`.
+    """
+
+    clip_value: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        _tidy(self, "clip_value", optional=True)
+
+    def _values(self, x: jax.Array) -> jax.Array:
+        return _filter_magnitude(x) * _wide(_sign(x))
+
+    def _slope(self, x: jax.Array) -> jax.Array:
+        return lax.stop_gradient(_filter_magnitude(x)) * _window(x, self.clip_value)
+
+    def encode(
+        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    ) -> QuantizedArray:
+        x = _floats(x)
+        return _scaled(ops.binarize(x, axis, implementation), _filter_magnitude(x))
+
+
+@dataclass(frozen=True)
+class XnorSign:
+    """XNOR-Net's weights: `alpha SteSign(w)`, where `alpha` is each filter's mean magnitude.
+
+    The values are `MagnitudeAwareSign`'s, but the gradient flows through `alpha` too. With
+    `center`, the weights are first centred over the input channels and clamped to [-1, 1], as in
+    XNOR-Net's training code.
+    """
+
+    center: bool = False
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        x = _floats(x)
+        w = self._prepared(x)
+        return (_filter_magnitude(w) * _wide(SteSign()(w))).astype(x.dtype)
+
+    def encode(
+        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    ) -> QuantizedArray:
+        return MagnitudeAwareSign().encode(self._prepared(_floats(x)), axis, implementation)
+
+    def _prepared(self, w: jax.Array) -> jax.Array:
+        if not self.center:
+            return w
+        if w.ndim < 2 or w.shape[-2] == 1:
+            raise ValueError(
+                "center=True needs a kernel [..., inputs, outputs] with several input channels, "
+                f"got shape {w.shape}: centring one channel leaves zeros. Use center=False."
+            )
+        return jnp.clip(_wide(w) - _wide(w).mean(-2, keepdims=True), -1, 1)
+
+
+@dataclass(frozen=True)
+class DoReFa(_Surrogate):
+    """DoReFa-Net's `k_bit` levels. With `n = 2**k_bit - 1` and halves rounded to even:
+
+    - `"activations"`: `round(clip(x, 0, 1) n) / n`, with slope 1 on [0, 1].
+    - `"weights"`: `2 round((tanh(x) / 2p + 0.5) n) / n - 1`, with slope `(1 - tanh(x)**2) / p`,
+      where `p` is the largest `abs(tanh(x))`.
+    """
+
+    k_bit: int = 2
+    mode: str = "activations"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "k_bit", _inputs.as_int(self.k_bit, "k_bit", minimum=1))
+        if self.k_bit > 32:
+            raise ValueError(f"k_bit must be from 1 to 32, got {self.k_bit}.")
+        if self.mode not in ("activations", "weights"):
+            raise ValueError(f"mode must be 'activations' or 'weights', got {self.mode!r}.")
+
+    def _codes(self, x: jax.Array) -> jax.Array:
+        x, n = _wide(x), 2.0**self.k_bit - 1
+        if self.mode == "activations":
+            return jnp.round(jnp.clip(x, 0, 1) * n)
+        return 2 * jnp.round((_over_peak(jnp.tanh(x), x) / 2 + 0.5) * n) - n
+
+    def _values(self, x: jax.Array) -> jax.Array:
+        return divide(self._codes(x), 2.0**self.k_bit - 1)
+
+    def _slope(self, x: jax.Array) -> jax.Array:
+        if self.mode == "activations":
+            return (x >= 0) & (x <= 1)
+        return _over_peak(1 - jnp.tanh(x) ** 2, x)
+
+    def encode(
+        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    ) -> Encoded:
+        if self.k_bit > 8:
+            raise ValueError(
+                f"k_bit={self.k_bit} does not pack, as the most is 8. To run it in float, pass the "
+                f"layer DoReFa({self.k_bit}, {self.mode!r}).__call__."
+            )
+        codes = self._codes(_floats(x))
+        code = Code(self.k_bit, "unsigned" if self.mode == "activations" else "bipolar")
+        if self.k_bit == 1:
+            return _pack_truth(codes > 0, code.encoding, axis, implementation)
+        return unchecked_quantized(pack_held(codes, code, axis), 1 / code.highest)
+
+
+class _BitNet(_Surrogate):
+    """Codes times a scale that is found from the data, with a slope of 1 everywhere."""
+
+    @abc.abstractmethod
+    def _codes_and_scale(self, x: jax.Array) -> tuple[jax.Array, jax.Array]: ...
+
+    def _values(self, x: jax.Array) -> jax.Array:
+        return jnp.multiply(*self._codes_and_scale(_wide(x)))
+
+    def _slope(self, x: jax.Array) -> jax.Array:
+        return jnp.ones_like(x)
+
+
+@dataclass(frozen=True)
+class AbsmeanTernary(_BitNet):
+    """BitNet b1.58's weights: `s clip(round(w / s), -1, 1)` for `s = max(mean(abs(w)), 1e-5)`.
+
+    >>> AbsmeanTernary()([-4, 0.25, 0.75, 3]).tolist()
+    [-2.0, 0.0, 0.0, 2.0]
+    """
+
+    def _codes_and_scale(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        scale = jnp.maximum(abs(x).mean(keepdims=True), 1e-5)
+        return jnp.clip(jnp.round(divide(x, scale)), -1, 1), scale
+
+    def encode(
+        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    ) -> QuantizedArray:
+        codes, scale = self._codes_and_scale(_wide(_floats(x)))
+        return _scaled(_pack_ternary(codes, axis), scale)
+
+
+@dataclass(frozen=True)
+class AbsmaxInt8(_BitNet):
+    """BitNet b1.58's activations: `round(x m) / m` for `m = 127 / max(abs(x))` per token."""
+
+    def _codes_and_scale(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        peak = abs(x).max(-1, keepdims=True, initial=1e-5)
+        return jnp.round(x * (127 / peak)), peak / 127
+
+    def encode(
+        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    ) -> QuantizedArray:
+        codes, scale = self._codes_and_scale(_wide(_floats(x)))
+        plain = _inputs.negative_axis(axis, codes.ndim) == -1
+        return _scaled(codes.astype(jnp.int8) if plain else pack_held(codes, INT8, axis), scale)
+
+
+def _floats(x: ArrayLike) -> jax.Array:
+    array = _inputs.as_array(x, "x")
+    if array.dtype == np.longdouble:
+        array = array.astype(np.float64)
+    return jnp.asarray(array if _inputs.is_float(array) else array.astype(np.float32))
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def _sign(x: jax.Array) -> jax.Array:
+    x = _wide(x) if x.dtype.itemsize < 2 else x
+    one = jnp.ones_like(x)
+    return jnp.where(jnp.isnan(x), x, jnp.where(_bits.is_nonnegative(x), one, -one))
+
+
+def _window(x: jax.Array, clip_value: float | None) -> jax.Array:
+    return jnp.ones_like(x) if clip_value is None else (abs(x) <= clip_value).astype(x.dtype)
+
+
+def _filter_magnitude(x: jax.Array) -> jax.Array:
+    return abs(_wide(x)).mean(tuple(range(x.ndim - 1)), keepdims=True)
+
+
+def _over_peak(value: jax.Array, x: jax.Array) -> jax.Array:
+    """`value / max(abs(tanh(x)))`, or 0 if `x` is all 0. No gradient flows through the peak."""
+    peak = lax.stop_gradient(abs(jnp.tanh(x)).max(initial=0))
+    return jnp.where(peak == 0, 0, divide(value, jnp.where(peak == 0, 1, peak)))
+
+
+def _scaled(codes: PackedArray | jax.Array, scale: jax.Array) -> QuantizedArray:
+    return unchecked_quantized(codes, scale.astype(jnp.float32))
+
+
+def _pack_ternary(values: jax.Array, axis: int) -> PackedArray:
+    return pack_held(jnp.nan_to_num(values), TERNARY, axis)  # NaN must not become the code -2
+
+
+def _pack_truth(
+    truth: jax.Array, encoding: Any, axis: int, implementation: Implementation | None
+) -> PackedArray:
+    """One bit that is set where `truth` is, through `binarize` so that `fuse` can find it."""
+    signs = ops.binarize(jnp.where(truth, np.float32(1), np.float32(-1)), axis, implementation)
+    return PackedArray(signs.words, signs.size, 1, encoding, signs.axis)
+
+
+def _tidy(quantizer: Any, name: str, optional: bool = False) -> None:
+    """Makes a field a plain float, so that the quantizer hashes."""
+    value = getattr(quantizer, name)
+    if value is None and optional:
+        return
+    array = _inputs.as_array(value, name)
+    if array.ndim or _inputs.is_traced(array) or math.isnan(array) or array < 0:
+        raise ValueError(f"{name} must be one number, 0 or more (static under jit), got {value!r}.")
+    object.__setattr__(quantizer, name, float(array))
