@@ -1,0 +1,106 @@
+"""Matmul with weights that stay packed until they are in VMEM.
+
+Both kernels read the weights as [bits, W, N]: words down the sublanes, columns across the lanes.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from bnnjax import _arithmetic
+from bnnjax._bits import WORD_BITS
+from bnnjax._code import BINARY, Code
+from bnnjax._problem import Product, Target
+from bnnjax.pallas.tpu import _step, _tiles, _unpack
+from bnnjax.pallas.tpu._launch import launch
+
+
+def matmul(problem: Product, target: Target, operands: Sequence[jax.Array]) -> jax.Array:
+    a, b, *per_channel = operands
+    rows, columns, chip = a.shape[0], b.shape[1], _tiles.chip_of(target)
+    tile = _tiles.matmul_tile(problem, chip, rows, columns)
+    words, steps = tile.depth // WORD_BITS, _tiles.count(problem.depth, tile.depth)
+    b = b.reshape(problem.rhs.bits, -1, columns)
+    b_spec = pl.BlockSpec((len(b), words, tile.columns), lambda i, j, k: (0, k, j))
+
+    if isinstance(problem.lhs, Code):
+        # [step, plane, M, word], so that a step's words need not fill whole registers.
+        a = a.reshape(rows, problem.lhs.bits, -1)
+        a = jnp.pad(a, ((0, 0), (0, 0), (0, steps * words - a.shape[2])))
+        a = a.reshape(rows, -1, steps, words).transpose(2, 1, 0, 3)
+        block = None, problem.lhs.bits, tile.rows, _tiles.LANES
+        a_spec = pl.BlockSpec(block, lambda i, j, k: (k, 0, i, 0))
+    else:
+        a = a.astype(_step.plain_dtype(problem))
+        a_spec = pl.BlockSpec((tile.rows, tile.depth), lambda i, j, k: (i, k))
+
+    if _tiles.popcounts_win(problem, rows):
+        name, step = "bnn_popcount_matmul", functools.partial(_popcount_step, problem, rows)
+    else:
+        name, step = "bnn_matmul", functools.partial(_unpacking_step, problem, chip)
+    return launch(
+        step,
+        problem,
+        target,
+        [(a, a_spec), (b, b_spec)],
+        per_channel,
+        name=name,
+        shape=(rows, columns),
+        tile=(tile.rows, tile.columns),
+        steps=steps,
+    )
+
+
+def _unpacking_step(
+    problem: Product, chip: _tiles.Chip, k: jax.Array, a_ref: Any, b_ref: Any
+) -> jax.Array:
+    """On the matrix unit. Past the end of K the activations are 0, and any weights will do."""
+    lhs, rhs, unit = problem.lhs, problem.rhs, _tiles.unit_dtype(problem, chip)
+    b = _unpack.for_unit(_unpack.weights_interleaved(_words(b_ref), rhs), rhs, unit)
+    depth, headroom = len(b), _unpack.headroom(rhs)
+    if isinstance(lhs, Code):
+        a = _unpack.for_unit(_unpack.packed_interleaved(_words(a_ref), lhs, depth), lhs, unit)
+        headroom += _unpack.headroom(lhs)
+    else:
+        a = _unpack.plain_interleaved(a_ref[...])
+    if problem.depth % depth:
+        a = _unpack.zero_from(a, problem.depth - k * depth)
+    return _step.multiply(problem, a, b, headroom)
+
+
+def _popcount_step(problem: Product, rows: int, k: jax.Array, a_ref: Any, b_ref: Any) -> jax.Array:
+    """On the vector unit: each row's words stand in a column, and meet every column of weights."""
+    lhs, rhs = problem.lhs, problem.rhs
+    assert isinstance(lhs, Code)
+    b = _words(b_ref)
+    depth = WORD_BITS * b.shape[1]
+    terms = jnp.minimum(problem.depth - k * depth, depth)
+    if problem.depth % depth:
+        b = jnp.where(WORD_BITS * lax.broadcasted_iota(jnp.int32, b.shape, 1) < terms, b, 0)
+    a = _words(a_ref)[0].T[: b.shape[1]]
+
+    def ones(words: jax.Array) -> jax.Array:
+        return _arithmetic.popcount(words).sum(0, keepdims=True)
+
+    def weighted(planes: jax.Array) -> jax.Array:
+        counts = (w * ones(plane) for w, plane in zip(rhs.plane_weights, planes, strict=True))
+        return functools.reduce(jnp.add, counts)
+
+    def for_each_row(count: Any) -> jax.Array:
+        counts = [count(a[:, m : m + 1]) for m in range(rows)]
+        return jnp.concatenate(counts + counts[-1:] * (a.shape[1] - rows))
+
+    if lhs == rhs == BINARY:
+        return terms - 2 * for_each_row(lambda row: ones(row ^ b[0]))
+    dots = for_each_row(lambda row: weighted(row[None] & b))
+    forms = (lhs.plane_weights[0], lhs.offset), (1, rhs.offset)
+    return _arithmetic.expand_product(dots, for_each_row(ones), weighted(b), terms, *forms)
+
+
+def _words(ref: Any) -> jax.Array:
+    return lax.bitcast_convert_type(ref[...], jnp.int32)

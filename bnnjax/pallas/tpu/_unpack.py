@@ -1,0 +1,128 @@
+"""From bit planes to bytes, in registers.
+
+A register of int8 is a register of words with four rows to the word. So one shift and one mask of
+a word unpack four elements at once, provided that they lie eight bits apart. There are two ways to
+meet that condition:
+
+- Interleaved: take the bits as they lie. Within each group of 256, position `32 s + r` then holds
+  element `8 r + s`, and the activations must be put in the same order.
+- In order: spread each nibble over a word first, which costs twice as much.
+
+A code goes in the top bits of its byte, where it needs no sign extension. The byte is then the
+value times `2 ** headroom(code)`, and the sums are shifted back.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import tpu as pltpu
+
+from bnnjax._code import Code
+from bnnjax.pallas.tpu._tiles import GROUP, LANES, SUBLANES
+
+
+def headroom(code: Code) -> int:
+    """How far `int8_form`'s u is shifted up in its byte."""
+    return max({"signed": 8, "bipolar": 7, "unsigned": 0}[code.encoding] - code.bits, 0)
+
+
+def weights_interleaved(planes: jax.Array, code: Code) -> jax.Array:
+    """Words [bits, W, N], with W a multiple of 8, to int8 [32 W, N]."""
+    columns = planes.shape[-1]
+    groups = _twos_complement([plane.reshape(-1, SUBLANES, columns) for plane in planes], code)
+    words = jnp.stack([_bytes(groups, code, bit) for bit in range(8)], 1)
+    return pltpu.bitcast(words.reshape(-1, columns), jnp.int8)
+
+
+def weights_in_order(planes: jax.Array, code: Code) -> jax.Array:
+    """Words [bits, W, N] to int8 [32 W, N]."""
+    _, count, columns = planes.shape
+    shape = count, SUBLANES, columns
+    starts = 4 * lax.broadcasted_iota(jnp.int32, shape, 1)
+
+    def spread(plane: jax.Array) -> jax.Array:
+        nibbles = (lax.broadcast_in_dim(plane, shape, (0, 2)) >> starts) & 0xF
+        return nibbles * 0x00204081  # copies at 0, 7, 14 and 21: bit i lands on bit 8 i
+
+    words = _bytes([spread(plane) for plane in _twos_complement(list(planes), code)], code, 0)
+    return pltpu.bitcast(words.reshape(-1, columns), jnp.int8)
+
+
+def packed_interleaved(planes: jax.Array, code: Code, depth: int) -> jax.Array:
+    """Activations' words [bits, M, 128] to int8 [M, depth]."""
+    s, r = _lane_coordinates(planes.shape[1])
+    signed = _twos_complement(list(planes), code)
+    halves = []
+    for group in range(depth // GROUP):
+        # Each lane fetches its byte, shifted so that bits 0 and 4 are its two elements.
+        fetched = [_gather(plane, 8 * group + (r >> 2)) >> (8 * (r & 3) + s) for plane in signed]
+        words = [pltpu.bitcast(x.astype(jnp.int8), jnp.int32) for x in fetched]
+        halves += [_bytes(words, code, 0), _bytes(words, code, 4)]
+    return pltpu.bitcast(jnp.concatenate(halves, 1), jnp.int8)
+
+
+def plain_interleaved(x: jax.Array) -> jax.Array:
+    """Reorders the columns of plain activations [M, K]. Narrow dtypes move several rows at once."""
+    words = pltpu.bitcast(x, jnp.int32)
+    s, r = _lane_coordinates(words.shape[0])
+    halves = []
+    for start in range(0, x.shape[1], GROUP):
+        low, high = words[:, start : start + LANES], words[:, start + LANES : start + GROUP]
+        for bit in 0, 4:
+            lanes = (8 * r + s + bit) & (LANES - 1)
+            halves.append(jnp.where(r < 16, _gather(low, lanes), _gather(high, lanes)))
+    return pltpu.bitcast(jnp.concatenate(halves, 1), x.dtype)
+
+
+def zero_from(x: jax.Array, end: jax.Array) -> jax.Array:
+    """Zeroes the interleaved columns of x [M, K] that hold elements `end` and later."""
+    words = pltpu.bitcast(x, jnp.int32)
+    position = lax.broadcasted_iota(jnp.int32, (1, x.shape[1]), 1)
+    element = (position & -GROUP) + 8 * (position & 31) + ((position >> 5) & 7)
+    return pltpu.bitcast(words & jnp.where(element < end, -1, 0), x.dtype)
+
+
+def for_unit(unpacked: jax.Array, code: Code, unit: np.dtype) -> jax.Array:
+    """Unpacked bytes in the matrix unit's dtype: the values times `2 ** headroom(code)`."""
+    if code.int8_form != (1, 0):
+        multiplier, shift = code.int8_form
+        unpacked = multiplier * unpacked.astype(jnp.float32) + shift
+    return unpacked.astype(unit)
+
+
+def _twos_complement(planes: list[jax.Array], code: Code) -> list[jax.Array]:
+    """Codes that count up from their lowest value become signed when their top bit is flipped."""
+    if code.encoding == "bipolar" or code.highest > 127:
+        return [*planes[:-1], ~planes[-1]]
+    return planes
+
+
+def _bytes(planes: Sequence[jax.Array], code: Code, bit: int) -> jax.Array:
+    """Each byte of the result is the element whose planes lie at `bit` of that byte."""
+    lowest = 0 if code.encoding == "unsigned" else 8 - code.bits
+    fields = []
+    for place, plane in enumerate(planes, lowest):
+        moved = plane << (place - bit) if place > bit else plane >> (bit - place)
+        fields.append(moved & _in_every_byte(1 << place))
+    words = functools.reduce(jnp.bitwise_or, fields)
+    if code.encoding == "bipolar" and lowest:  # a bipolar value is twice a signed one, plus one
+        words |= _in_every_byte(1 << (lowest - 1))
+    return words
+
+
+def _in_every_byte(byte: int) -> np.int32:
+    return np.uint32(byte * 0x01010101).view(np.int32)
+
+
+def _lane_coordinates(rows: int) -> tuple[jax.Array, jax.Array]:
+    """s and r of the positions `32 s + r` in the first half of a group."""
+    lane = lax.broadcasted_iota(jnp.int32, (rows, LANES), 1)
+    return lane >> 5, lane & 31
+
+
+def _gather(words: jax.Array, lanes: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(words, lanes, axis=1, mode="promise_in_bounds")
