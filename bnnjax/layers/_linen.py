@@ -1,0 +1,113 @@
+"""The Flax linen layers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import struct, traverse_util
+from flax.typing import Dtype, Initializer
+
+from bnnjax import _inputs
+from bnnjax._backends import Implementation
+from bnnjax._window import Padding
+from bnnjax.layers import _core
+from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel
+from bnnjax.quant import SteSign
+
+MARK = "kernel_quantizer"
+
+
+@struct.dataclass
+class Mark:
+    """Lies beside a quantized kernel in the params, under the key `MARK`. It has no leaves.
+
+    A linen module does not show its layers until it is called, so this is how `freeze` and `optim`
+    tell, from the variables alone, which kernels are quantized and how.
+    """
+
+    quantizer: AnyQuantizer = struct.field(pytree_node=False)
+    shape: tuple[int, ...] = struct.field(pytree_node=False)  # of one layer's kernel
+
+
+def marks(variables: Mapping[str, Any]) -> dict[tuple[str, ...], Mark]:
+    """The mark of each layer in `variables`, by the layer's path."""
+    entries = traverse_util.flatten_dict(variables, keep_empty_nodes=True)
+    found = {path[:-1]: entry for path, entry in entries.items() if path[-1:] == (MARK,)}
+    for path, mark in found.items():
+        if not isinstance(mark, Mark):
+            raise ValueError(
+                f"The variables no longer say how {'/'.join((*path, 'kernel'))} is quantized. "
+                "Restore a checkpoint into the tree from the module's init, as "
+                "flax.serialization.from_bytes does, not as raw dicts."
+            )
+    return found
+
+
+class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
+    """The arguments and parameters that `Dense` and `Conv` have in common."""
+
+    input_quantizer: AnyQuantizer = SteSign()
+    kernel_quantizer: AnyQuantizer = SteSign()
+    use_bias: bool = True
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    kernel_init: Initializer = nn.initializers.lecun_normal()
+    bias_init: Initializer = nn.initializers.zeros
+    implementation: Implementation | None = None
+
+    @nn.nowrap
+    def _weights(self, shape: tuple[int, ...]) -> tuple[Any, jax.Array | None]:
+        _core.check(self)
+        kernel = self.get_variable("params", "kernel")
+        if kernel is None and self.is_initializing() and self.kernel_quantizer is not None:
+            self.put_variable("params", MARK, Mark(self.kernel_quantizer, shape))
+        if not isinstance(kernel, FrozenKernel):
+            kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
+        elif kernel.shape != shape:
+            raise ValueError(
+                f"{self.name or 'This layer'} needs a kernel of shape {shape} for these inputs, "
+                f"but the frozen one has shape {kernel.shape}."
+            )
+        if not self.use_bias:
+            return kernel, None
+        return kernel, self.param("bias", self.bias_init, shape[-1:], self.param_dtype)
+
+
+class Dense(QuantizedLayer):
+    """`layers.Linear` for linen, with the arguments of `nn.Dense`.
+
+    >>> layer, x = Dense(1, kernel_init=nn.initializers.ones), jnp.array([0.5, -2.0, 0.1])
+    >>> layer.apply(layer.init(jax.random.key(0), x), x)
+    Array([1.], dtype=float32)
+    """
+
+    features: int
+
+    @nn.compact
+    def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
+        x = _core.as_input(inputs, 1)
+        features = _inputs.as_int(self.features, "features", minimum=0)
+        return _core.dense(self, x, *self._weights((x.shape[-1], features)))
+
+
+class Conv(QuantizedLayer):
+    """`layers.Conv` for linen, with the arguments of `nn.Conv`."""
+
+    features: int
+    kernel_size: int | Sequence[int]
+    strides: int | Sequence[int] | None = 1
+    padding: Padding = "SAME"
+    pad_value: float = 0
+    kernel_dilation: int | Sequence[int] | None = 1
+    feature_group_count: int = 1
+
+    @nn.compact
+    def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
+        x = _core.as_input(inputs, 1)
+        features = _inputs.as_int(self.features, "features", minimum=0)
+        shape = _core.kernel_shape(
+            self.kernel_size, x.shape[-1], features, self.feature_group_count
+        )
+        return _core.conv(self, len(shape) - 2, x, *self._weights(shape))

@@ -1,0 +1,179 @@
+"""The Flax NNX layers."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, Initializer
+
+from bnnjax import _inputs
+from bnnjax._backends import Implementation
+from bnnjax._window import Padding
+from bnnjax.layers import _core
+from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel, KernelFormat, freeze_kernel
+from bnnjax.quant import SteSign
+
+_SIGN = SteSign()
+_LECUN_NORMAL = nnx.initializers.lecun_normal()
+
+
+class FrozenWeight(nnx.Variable):
+    """Packed words, or their scale or zero point. Not a `Param`, so optimizers pass it by."""
+
+
+class QuantizedLayer(nnx.Module):
+    """The parameters that `Linear` and `Conv` have in common."""
+
+    kernel: nnx.Variable
+    kernel_format: KernelFormat | None  # None until the layer is frozen
+
+    def __init__(
+        self,
+        kernel_shape: tuple[int, ...],
+        input_quantizer: AnyQuantizer,
+        kernel_quantizer: AnyQuantizer,
+        use_bias: bool,
+        dtype: Dtype | None,
+        param_dtype: Dtype,
+        kernel_init: Initializer,
+        bias_init: Initializer,
+        implementation: Implementation | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.kernel_shape, self.kernel_format = kernel_shape, None
+        self.input_quantizer, self.kernel_quantizer = input_quantizer, kernel_quantizer
+        self.use_bias, self.dtype, self.param_dtype = use_bias, dtype, param_dtype
+        self.implementation = implementation
+        _core.check(self)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), kernel_shape, param_dtype))
+        self.bias: nnx.Param | None = nnx.data(
+            nnx.Param(bias_init(rngs.params(), kernel_shape[-1:], param_dtype))
+            if use_bias
+            else None
+        )
+
+    def _weights(self) -> tuple[jax.Array | FrozenKernel, jax.Array | None]:
+        kernel, scale, zero_point, bias = (
+            None if (variable := getattr(self, name, None)) is None else variable.get_value()
+            for name in ("kernel", "kernel_scale", "kernel_zero_point", "bias")
+        )
+        assert kernel is not None
+        if self.kernel_format is None:
+            return kernel, bias
+        return FrozenKernel(kernel, scale, zero_point, self.kernel_format), bias
+
+
+def freeze_layer(layer: QuantizedLayer) -> None:
+    """Swaps the latent kernel for its quantized form, in place."""
+    if layer.kernel_format is not None:
+        return
+    latent = jnp.asarray(layer.kernel.get_value())
+    frozen = freeze_kernel(layer.kernel_quantizer, latent, len(layer.kernel_shape))
+    layer.kernel_format = frozen.format
+    variable = nnx.Param if frozen.format.code is None else FrozenWeight
+    # The words have the kernel's rank, so its sharding annotations still apply.
+    layer.kernel = variable(frozen.data, **layer.kernel.get_metadata() | {"eager_sharding": False})
+    for name, part in (("kernel_scale", frozen.scale), ("kernel_zero_point", frozen.zero_point)):
+        if part is not None:
+            setattr(layer, name, FrozenWeight(part))
+
+
+class Linear(QuantizedLayer):
+    """`input_quantizer(x) @ kernel_quantizer(kernel) + bias`, on packed kernels in training too.
+
+    >>> layer = Linear(3, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    >>> layer([0.5, -2.0, 0.1])
+    Array([1.], dtype=float32)
+
+    The arguments not listed here are those of `nnx.Linear`. Quantizers see their operand in its own
+    dtype, and the product is returned in `dtype`.
+
+    Args:
+        input_quantizer: A `quant.Quantizer`, a function, or None to leave the input as it is.
+        kernel_quantizer: The same for the kernel. The product is packed only if this one has codes.
+        implementation: The back end, as in `matmul`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        input_quantizer: AnyQuantizer = _SIGN,
+        kernel_quantizer: AnyQuantizer = _SIGN,
+        use_bias: bool = True,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        kernel_init: Initializer = _LECUN_NORMAL,
+        bias_init: Initializer = nnx.initializers.zeros,
+        implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features = _inputs.as_int(in_features, "in_features", minimum=0)
+        self.out_features = _inputs.as_int(out_features, "out_features", minimum=0)
+        super().__init__(
+            (self.in_features, self.out_features),
+            *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
+            *(kernel_init, bias_init, implementation, rngs),
+        )
+
+    def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
+        return _core.dense(self, inputs, *self._weights())
+
+
+class Conv(QuantizedLayer):
+    """A 1-D to 3-D convolution of quantized operands: quantize, pad, correlate, add the bias.
+
+    >>> layer = Conv(8, 16, kernel_size=(3, 3), strides=2, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((4, 10, 10, 8))).shape
+    (4, 5, 5, 16)
+
+    The arguments are those of `nnx.Conv` and `Linear`. As in Flax, an int for `kernel_size` means a
+    1-D convolution, and `feature_group_count=in_features` a depthwise one.
+
+    Args:
+        padding: As in `conv`, or `"CIRCULAR"` or `"REFLECT"`.
+        pad_value: 0, which is a true zero even for binary input, or a value of the quantized input.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] | None = 1,
+        *,
+        padding: Padding = "SAME",
+        pad_value: float = 0,
+        kernel_dilation: int | Sequence[int] | None = 1,
+        feature_group_count: int = 1,
+        input_quantizer: AnyQuantizer = _SIGN,
+        kernel_quantizer: AnyQuantizer = _SIGN,
+        use_bias: bool = True,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        kernel_init: Initializer = _LECUN_NORMAL,
+        bias_init: Initializer = nnx.initializers.zeros,
+        implementation: Implementation | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features = _inputs.as_int(in_features, "in_features", minimum=0)
+        self.out_features = _inputs.as_int(out_features, "out_features", minimum=0)
+        shape = _core.kernel_shape(
+            kernel_size, self.in_features, self.out_features, feature_group_count
+        )
+        self.kernel_size, self.feature_group_count = shape[:-2], int(feature_group_count)
+        self.pad_value = _core.as_pad_value(pad_value)
+        # Tuples of ints, whatever was given, since these attributes must be hashable.
+        window = _core.window_of(shape[:-2], shape[:-2], strides, padding, kernel_dilation)
+        self.strides, self.kernel_dilation = window.strides, window.dilation
+        self.padding: Padding = padding.upper() if isinstance(padding, str) else window.padding
+        super().__init__(
+            shape,
+            *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
+            *(kernel_init, bias_init, implementation, rngs),
+        )
+
+    def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
+        return _core.conv(self, len(self.kernel_size), inputs, *self._weights())

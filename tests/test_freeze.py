@@ -1,0 +1,190 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import programs
+import pytest
+from backends import complete_backends
+from flax import linen as nn
+from flax import nnx, serialization
+
+import bnnjax as bnn
+from bnnjax import quant
+from bnnjax.layers import Conv, Linear, linen
+
+X = np.random.default_rng(0).normal(size=(4, 5, 40)).astype(np.float32)
+KEY = jax.random.key(0)
+
+
+def network(seed=0):
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(
+        Conv(40, 40, 3, kernel_quantizer=quant.XnorSign(), rngs=rngs),
+        nnx.BatchNorm(40, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+        Linear(40, 40, rngs=rngs),
+    )
+
+
+class LinenNetwork(nn.Module):
+    @nn.compact
+    def __call__(self, x, train=False):
+        x = linen.Conv(40, 3, kernel_quantizer=quant.XnorSign())(x)
+        x = nn.BatchNorm(use_running_average=not train)(x)
+        return nn.Dense(3)(linen.Dense(40, name="binary")(x))
+
+
+@complete_backends
+def test_a_frozen_model_is_the_original_in_inference_mode(implementation):
+    model = network()
+    before = nnx.graphdef(model), jax.tree.leaves(nnx.state(model))
+    frozen = bnn.freeze(model, implementation)
+    assert nnx.graphdef(model) == before[0]
+    assert all(a is b for a, b in zip(before[1], jax.tree.leaves(nnx.state(model)), strict=True))
+    model.eval()
+    np.testing.assert_array_equal(jax.jit(frozen)(X), jax.jit(model)(X))
+    calls = [e for e in programs.equations(frozen, X) if e.primitive.name.startswith("bnn_")]
+    assert [e.primitive.name[4:] for e in calls] == ["binarize", "conv", "binarize", "matmul"]
+    assert {e.params["implementation"] for e in calls} == {implementation}
+
+
+def test_a_frozen_model_outlives_the_originals_buffers():
+    model = network()
+    frozen = bnn.freeze(bnn.freeze(model))
+    expected = jax.jit(frozen)(X)
+    for leaf in jax.tree.leaves(nnx.state(model, nnx.Param, nnx.BatchStat, ...)[:2]):
+        leaf.delete()  # as donation does
+    np.testing.assert_array_equal(frozen(X), expected)
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "size"), [(quant.SteSign(), 32_768), (quant.SteTern(), 65_536)]
+)
+def test_weights_are_not_stored_as_floats(quantizer, size):
+    layer = Linear(512, 512, kernel_quantizer=quantizer, use_bias=False, rngs=nnx.Rngs(0))
+    assert programs.nbytes(nnx.state(bnn.freeze(layer))) == size
+
+
+def test_a_float_only_quantizer_leaves_no_latent_weights():
+    frozen = bnn.freeze(Linear(4, 4, kernel_quantizer=jnp.sign, rngs=nnx.Rngs(0)))
+    np.testing.assert_array_equal(abs(frozen.kernel[...]), 1)
+
+
+def test_differentiating_a_frozen_model_raises():
+    frozen = bnn.freeze(network())
+    weights_only = bnn.freeze(Linear(40, 2, input_quantizer=None, rngs=nnx.Rngs(0)))
+    for differentiate in (
+        lambda: nnx.grad(lambda model: model(X).sum())(frozen),
+        lambda: jax.grad(lambda x: jax.jit(frozen)(x).sum())(X),
+        lambda: jax.jvp(weights_only, [X], [X]),
+    ):
+        with pytest.raises(TypeError, match="frozen model cannot be differentiated"):
+            differentiate()
+
+
+def test_a_head_trains_on_a_frozen_backbone():
+    backbone, head = bnn.freeze(network()), Linear(40, 2, rngs=nnx.Rngs(0))
+    gradients = nnx.jit(nnx.grad(lambda head: head(backbone(X)).sum()))(head)
+    np.testing.assert_array_equal(gradients.bias[...], [20, 20])
+
+
+def test_scan_and_vmap_over_stacked_frozen_layers():
+    layers = [
+        Linear(40, 40, kernel_quantizer=quant.AbsmeanTernary(), rngs=nnx.Rngs(i)) for i in range(3)
+    ]
+    layers[1].kernel[...] *= 5  # each layer has a scale of its own
+
+    def stack(layers):
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+
+    stacked = bnn.freeze(stack(layers))
+    chex.assert_trees_all_close(stacked, stack(map(bnn.freeze, layers)))
+    call = jax.jit(Linear.__call__)
+    scanned = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+    expected = call(layers[2], call(layers[1], call(layers[0], X)))
+    np.testing.assert_allclose(scanned(X, stacked), expected, rtol=1e-6)
+    ensemble = jax.vmap(call, (0, None))(stacked, X)
+    np.testing.assert_allclose(ensemble, [call(layer, X) for layer in layers], rtol=1e-6)
+    with pytest.raises(ValueError, match="under scan or vmap"):
+        stacked(X)
+
+
+def test_vmap_over_inputs_is_one_kernel_call():
+    frozen = bnn.freeze(network())
+    assert "scan" not in programs.primitives(jax.vmap(frozen), X)
+    np.testing.assert_array_equal(jax.jit(jax.vmap(frozen))(X), jax.jit(frozen)(X))
+
+
+def test_a_frozen_model_round_trips_through_orbax(tmp_path):
+    frozen = bnn.freeze(network())
+    graph, abstract = nnx.split(nnx.eval_shape(lambda: bnn.freeze(network(1))))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "frozen", nnx.state(frozen))
+        checkpointer.wait_until_finished()
+        restored = nnx.merge(graph, checkpointer.restore(tmp_path / "frozen", abstract))
+    np.testing.assert_array_equal(jax.jit(restored)(X), jax.jit(frozen)(X))
+
+
+@pytest.fixture(scope="module")
+def variables():
+    return jax.jit(LinenNetwork().init)(KEY, X)
+
+
+def test_a_linen_model_freezes(variables):
+    module, frozen = bnn.freeze(LinenNetwork(), variables, implementation="xla")
+    assert variables["params"]["binary"]["kernel"].dtype == np.float32
+    assert programs.nbytes(frozen["params"]["binary"]["kernel"]) == 2 * 40 * 4
+    expected = jax.jit(LinenNetwork().apply)(variables, X)
+    restored = serialization.from_bytes(frozen, serialization.to_bytes(frozen))
+    np.testing.assert_array_equal(jax.jit(module.apply)(restored, X), expected)
+    calls = [e for e in programs.equations(module.apply, frozen, X) if "problem" in e.params]
+    assert [e.params["implementation"] for e in calls] == ["xla"] * 4
+    with pytest.raises(TypeError, match="frozen model cannot be differentiated"):
+        jax.grad(lambda x: module.apply(frozen, x).sum())(X)
+
+
+def test_linen_checkpoints_freeze_or_say_why_not(variables, tmp_path):
+    expected = bnn.freeze(LinenNetwork(), variables)[1]
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "trained", variables)
+        checkpointer.wait_until_finished()
+        from_orbax = checkpointer.restore(tmp_path / "trained", variables)
+    data = serialization.to_bytes(variables)
+    for restored in (from_orbax, serialization.from_bytes(variables, data)):
+        chex.assert_trees_all_equal(bnn.freeze(LinenNetwork(), restored)[1], expected)
+    with pytest.raises(ValueError, match="into the tree from the module's init"):
+        bnn.freeze(LinenNetwork(), serialization.msgpack_restore(data))
+
+
+def test_a_linen_scan_freezes():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return linen.Dense(40, kernel_quantizer=quant.XnorSign())(x), None
+
+    stack = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)()
+    variables = jax.jit(stack.init)(KEY, X, None)
+    _, frozen = bnn.freeze(stack, variables)
+    chex.assert_trees_all_close(stack.apply(frozen, X, None), stack.apply(variables, X, None))
+
+
+def test_a_lone_linen_layer_freezes_from_params_made_by_hand():
+    variables = {"params": {"kernel": X[0].T, "bias": X[0, :, 0]}}
+    module, frozen = bnn.freeze(linen.Dense(5), variables)
+    assert programs.nbytes(frozen) == 2 * 5 * 4 + 5 * 4
+    np.testing.assert_array_equal(module.apply(frozen, X), module.apply(variables, X))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: bnn.freeze(LinenNetwork()), "linen module and its variables"),
+        (lambda: bnn.freeze(jnp.tanh), "takes an NNX module"),
+        (lambda: bnn.freeze(network(), implementation="fast"), "implementation must be"),
+        (lambda: bnn.freeze(nn.Dense(2), {"params": {"kernel": X[0]}}), "no quantized layer"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
