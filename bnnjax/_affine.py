@@ -41,7 +41,7 @@ def checked_scale(scale: Any, shape: Shape, name: str = "scale") -> float | jax.
             )
     if np.isscalar(scale):
         return float(array)
-    return with_rank(jnp.asarray(array, jnp.float32), len(shape))
+    return _leaf(array, np.float32, len(shape))
 
 
 def checked_zero_point(
@@ -60,7 +60,12 @@ def checked_zero_point(
         raise TypeError(f"{name} must have an integer dtype under a transform, got {array.dtype}.")
     if np.isscalar(zero_point):
         return int(array)
-    return with_rank(jnp.asarray(array.astype(np.int32)), len(shape))
+    return _leaf(array, np.int32, len(shape))
+
+
+def _leaf(array: jax.Array | np.ndarray, dtype: type, rank: int) -> jax.Array:
+    with jax.ensure_compile_time_eval():  # a constant stays visible to the exact arithmetic
+        return jnp.asarray(with_rank(array.astype(dtype), rank))
 
 
 def _broadcastable(value: Any, shape: Shape, name: str) -> jax.Array | np.ndarray:

@@ -79,7 +79,7 @@ class QuantizedArray:
         zero_point: _inputs.ArrayLike = 0,
     ) -> None:
         if not isinstance(codes, PackedArray):
-            codes = _integer_codes(codes)
+            codes = integer_array(codes, "codes")
         scale = _affine.checked_scale(scale, codes.shape)
         zero_point = _affine.checked_zero_point(zero_point, codes.shape, *code_range(codes))
         vars(self).update(vars(unchecked_quantized(codes, scale, zero_point)))
@@ -154,7 +154,7 @@ def pack(
     code = Code(bits, encoding)
     array = _inputs.as_array(values, "values")
     axis = _inputs.negative_axis(axis, array.ndim)
-    if not _inputs.is_traced(array) and getattr(array, "is_fully_addressable", True):
+    if _affine.is_visible(array):
         _check_held(np.asarray(array), code)
     words = _pack_values(jnp.asarray(array.astype(np.float32)), code, axis)
     return PackedArray(words, array.shape[axis], code.bits, encoding, axis)
@@ -213,16 +213,19 @@ def pack_held(values: jax.Array, code: Code, axis: int) -> PackedArray:
     return PackedArray(words, values.shape[axis], code.bits, code.encoding, axis)
 
 
-def _integer_codes(codes: _inputs.ArrayLike) -> jax.Array:
-    array = _inputs.as_array(codes, "codes")
+def integer_array(value: _inputs.ArrayLike, name: str) -> jax.Array:
+    """An integer array of at most 32 bits; wider host data is narrowed only if it fits."""
+    array = _inputs.as_array(value, name)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(
-            f"codes must be a PackedArray or an integer array, got {array.dtype}: "
+            f"{name} must be an integer array, got {array.dtype}: "
             "use quant.quantize to round real numbers."
         )
-    if isinstance(array, np.ndarray) and (array != array.astype(np.int32)).any():
-        raise ValueError(f"codes must fit int32, got values from {array.min()} to {array.max()}.")
-    return jnp.asarray(array)
+    if array.dtype.itemsize < 4 or array.dtype == np.int32:
+        return jnp.asarray(array)
+    if _affine.is_visible(array) and ((host := np.asarray(array)) != host.astype(np.int32)).any():
+        raise ValueError(f"{name} must fit int32, got values from {host.min()} to {host.max()}.")
+    return jnp.asarray(array.astype(np.int32))
 
 
 def _check_held(values: np.ndarray, code: Code) -> None:

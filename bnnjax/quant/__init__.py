@@ -1,5 +1,8 @@
-"""Quantizers for training."""
+"""Quantizers for training, conversion to and from codes, and exact integer arithmetic."""
 
+from bnnjax.quant._ascend import ascend_dequantize, ascend_quantize, ascend_requantize
+from bnnjax.quant._litert import add, multiply, requantize, subtract
+from bnnjax.quant._quantize import dequantize, quantize
 from bnnjax.quant._training import (
     AbsmaxInt8,
     AbsmeanTernary,
@@ -26,4 +29,13 @@ __all__ = [
     "SteTern",
     "SwishSign",
     "XnorSign",
+    "add",
+    "ascend_dequantize",
+    "ascend_quantize",
+    "ascend_requantize",
+    "dequantize",
+    "multiply",
+    "quantize",
+    "requantize",
+    "subtract",
 ]

@@ -16,7 +16,7 @@ from bnnjax._backends import Implementation
 from bnnjax._code import INT8, Code
 from bnnjax._inputs import ArrayLike
 from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized
-from bnnjax.quant._rounding import divide
+from bnnjax.quant._numeric import divide, floats
 
 Encoded = PackedArray | QuantizedArray
 TERNARY = Code(2, "signed")
@@ -46,7 +46,7 @@ class _Surrogate(abc.ABC):
     """A quantizer whose derivative is `_slope`. Both hooks get float32 or float64."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return _with_slope(self, _floats(x))
+        return _with_slope(self, floats(x))
 
     @abc.abstractmethod
     def _values(self, x: jax.Array) -> jax.Array: ...
@@ -73,7 +73,7 @@ class _Sign(_Surrogate):
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> PackedArray:
-        return ops.binarize(_floats(x), axis, implementation)
+        return ops.binarize(floats(x), axis, implementation)
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class SteHeaviside(_Surrogate):
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> PackedArray:
-        return _pack_truth(_floats(x) > 0, "unsigned", axis, implementation)
+        return _pack_truth(floats(x) > 0, "unsigned", axis, implementation)
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class SteTern(_Surrogate):
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> PackedArray:
-        return _pack_ternary(self._values(_floats(x)), axis)
+        return _pack_ternary(self._values(floats(x)), axis)
 
 
 @dataclass(frozen=True)
@@ -181,16 +181,16 @@ class MagnitudeAwareSign(_Surrogate):
         _tidy(self, "clip_value", optional=True)
 
     def _values(self, x: jax.Array) -> jax.Array:
-        return _filter_magnitude(x) * _wide(_sign(x))
+        return filter_magnitude(x) * _wide(_sign(x))
 
     def _slope(self, x: jax.Array) -> jax.Array:
-        return lax.stop_gradient(_filter_magnitude(x)) * _window(x, self.clip_value)
+        return lax.stop_gradient(filter_magnitude(x)) * _window(x, self.clip_value)
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
-        x = _floats(x)
-        return _scaled(ops.binarize(x, axis, implementation), _filter_magnitude(x))
+        x = floats(x)
+        return _scaled(ops.binarize(x, axis, implementation), filter_magnitude(x))
 
 
 @dataclass(frozen=True)
@@ -205,14 +205,14 @@ class XnorSign:
     center: bool = False
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = _floats(x)
+        x = floats(x)
         w = self._prepared(x)
-        return (_filter_magnitude(w) * _wide(SteSign()(w))).astype(x.dtype)
+        return (filter_magnitude(w) * _wide(SteSign()(w))).astype(x.dtype)
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
-        return MagnitudeAwareSign().encode(self._prepared(_floats(x)), axis, implementation)
+        return MagnitudeAwareSign().encode(self._prepared(floats(x)), axis, implementation)
 
     def _prepared(self, w: jax.Array) -> jax.Array:
         if not self.center:
@@ -266,7 +266,7 @@ class DoReFa(_Surrogate):
                 f"k_bit={self.k_bit} does not pack, as the most is 8. To run it in float, pass the "
                 f"layer DoReFa({self.k_bit}, {self.mode!r}).__call__."
             )
-        codes = self._codes(_floats(x))
+        codes = self._codes(floats(x))
         code = Code(self.k_bit, "unsigned" if self.mode == "activations" else "bipolar")
         if self.k_bit == 1:
             return _pack_truth(codes > 0, code.encoding, axis, implementation)
@@ -301,7 +301,7 @@ class AbsmeanTernary(_BitNet):
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
-        codes, scale = self._codes_and_scale(_wide(_floats(x)))
+        codes, scale = self._codes_and_scale(_wide(floats(x)))
         return _scaled(_pack_ternary(codes, axis), scale)
 
 
@@ -316,16 +316,9 @@ class AbsmaxInt8(_BitNet):
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
-        codes, scale = self._codes_and_scale(_wide(_floats(x)))
+        codes, scale = self._codes_and_scale(_wide(floats(x)))
         plain = _inputs.negative_axis(axis, codes.ndim) == -1
         return _scaled(codes.astype(jnp.int8) if plain else pack_held(codes, INT8, axis), scale)
-
-
-def _floats(x: ArrayLike) -> jax.Array:
-    array = _inputs.as_array(x, "x")
-    if array.dtype == np.longdouble:
-        array = array.astype(np.float64)
-    return jnp.asarray(array if _inputs.is_float(array) else array.astype(np.float32))
 
 
 def _wide(x: jax.Array) -> jax.Array:
@@ -342,7 +335,7 @@ def _window(x: jax.Array, clip_value: float | None) -> jax.Array:
     return jnp.ones_like(x) if clip_value is None else (abs(x) <= clip_value).astype(x.dtype)
 
 
-def _filter_magnitude(x: jax.Array) -> jax.Array:
+def filter_magnitude(x: jax.Array) -> jax.Array:
     return abs(_wide(x)).mean(tuple(range(x.ndim - 1)), keepdims=True)
 
 
