@@ -1,0 +1,147 @@
+"""The kernel that matmul and convolution share: an implicit GEMM, pipelined through shared memory.
+
+A block is one warpgroup. It computes the transposed tile `weights.T @ activations.T`, for three
+reasons. wgmma takes its left operand from registers, so the weights can be read in their stored
+layout, [words, N], and unpacked on the way. It wants its right operand K-major, as activations
+are. And that operand may be as narrow as 8 rows, so a small batch wastes little.
+
+The rows of a tile are batch items at one output position. Each tap of the window is then one box
+of the image, whatever the strides and dilation, and starts on a multiple of 8 rows: a swizzled copy
+from any other row would be wrong, and the interpreter would not show it.
+
+Nothing is masked. The copy engine reads zeros beyond the end of any axis, and drops such writes.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from bnnjax.pallas.gpu import _interpreter, _stages
+from bnnjax.pallas.gpu._plan import Block, Plan, Ref, Vectors
+from bnnjax.pallas.gpu._tiles import ROW_GROUP, ceil_div
+
+
+def launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors) -> jax.Array:
+    """Takes activations [rows, pixels, depth] and weights [taps, planes, words, N].
+
+    The result is [rows, positions or splits, N], possibly longer on its first and last axes.
+    """
+    if plan.interpret:
+        return _interpreter.run(_launch, plan, activations, weights, vectors)
+    return _launch(plan, activations, weights, vectors)
+
+
+def _launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors) -> jax.Array:
+    tiles = plan.tiles
+    # Columns vary fastest, so that blocks which run together read the same activations.
+    grid = (
+        ceil_div(plan.rows, tiles.rows),
+        plan.positions,
+        tiles.splits,
+        ceil_div(plan.columns, tiles.columns),
+    )
+
+    def product(activations: Ref, weights: Ref, vectors: Vectors, result: Ref) -> None:
+        block = Block(*_unravel(lax.axis_index("block"), grid))
+        pipeline = functools.partial(_pipeline, plan, block, activations, weights)
+        _stages.store(plan, block, plan.method.dots(plan, pipeline), vectors, result)
+
+    return plgpu.kernel(
+        product,
+        out_type=_stages.result_type(plan),
+        grid=(math.prod(grid),),  # only CUDA's first grid axis may exceed 65,535
+        grid_names=("block",),
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if plan.interpret else None,
+    )(activations, weights, vectors)
+
+
+def _pipeline(
+    plan: Plan,
+    block: Block,
+    activations: Ref,
+    weights: Ref,
+    step: Callable[[Ref, Ref, Any], Any],
+    carry: Any,
+) -> Any:
+    """Folds `step` over the block's tiles. It must await its wgmmas: its tiles are then reused."""
+    tiles, form = plan.tiles, plan.method.form
+    steps = plan.problem.window.taps * tiles.steps
+    depth = plan.step_bytes // activations.dtype.itemsize
+    width = tiles.columns + form.margin
+
+    def run(weight_slots: Ref, activation_slots: Ref, arrived: Ref) -> Any:
+        def fetch(index: jax.Array, slot: jax.Array) -> None:
+            tap, chunk = _unravel(index, (plan.problem.window.taps, tiles.steps))
+            chunk += block.split * tiles.steps
+            words = pl.ds(chunk * tiles.words, tiles.words)
+            columns = pl.ds(block.column_tile * tiles.columns, width)
+            rows = pl.ds(block.row_tile * plan.stacked_rows, plan.stacked_rows)
+            pixel = _pixel(plan, block.position, tap, outside=activations.shape[1])
+            for source, slots in (
+                (weights.at[tap, :, words, columns], weight_slots),
+                (activations.at[rows, pixel, pl.ds(chunk * depth, depth)], activation_slots),
+            ):
+                plgpu.copy_gmem_to_smem(source, slots.at[slot], arrived.at[slot])
+
+        def advance(index: jax.Array, carry: Any) -> Any:
+            slot = lax.rem(index, jnp.int32(tiles.stages))
+            plgpu.barrier_wait(arrived.at[slot])
+            carry = step(weight_slots.at[slot], activation_slots.at[slot], carry)
+            if steps > tiles.stages:
+
+                @pl.when(index + tiles.stages < steps)
+                def refill() -> None:
+                    plgpu.commit_smem()  # every warp has read the slot before it is overwritten
+                    fetch(index + tiles.stages, slot)
+
+            return carry
+
+        _loop(tiles.stages, lambda index, _: fetch(index, index), None)
+        return _loop(steps, advance, carry)
+
+    return pl.run_scoped(
+        run,
+        plgpu.SMEM((tiles.stages, form.weight_planes, tiles.words, width), weights.dtype),
+        plgpu.SMEM(
+            (tiles.stages, plan.stacked_rows, depth),
+            activations.dtype,
+            transforms=(
+                plgpu.TilingTransform((ROW_GROUP, plan.swizzle // activations.dtype.itemsize)),
+                plgpu.SwizzleTransform(plan.swizzle),
+            ),
+        ),
+        plgpu.Barrier(num_arrivals=2, num_barriers=tiles.stages),
+    )
+
+
+def _pixel(plan: Plan, position: jax.Array, tap: jax.Array, outside: int) -> jax.Array:
+    """The flat index of the pixel that a tap sees, or `outside` where it sees padding."""
+    window = plan.problem.window
+    outputs, offsets = _unravel(position, plan.output), _unravel(tap, window.shape)
+    pixel, inside = jnp.int32(0), jnp.bool_(True)
+    for axis, length in enumerate(plan.image):
+        index = outputs[axis] * window.strides[axis] + offsets[axis] * window.dilation[axis]
+        index -= window.padding[axis][0]
+        pixel = pixel * length + index
+        inside &= (index >= 0) & (index < length)
+    return lax.select(inside, pixel, jnp.int32(outside)) if window.is_padded else pixel
+
+
+def _unravel(index: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
+    minor = []
+    for length in map(jnp.int32, reversed(shape[1:])):
+        minor.append(lax.rem(index, length))
+        index = lax.div(index, length)
+    return [index, *reversed(minor)]
+
+
+def _loop(count: int, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
+    return lax.fori_loop(0, count, body, carry)

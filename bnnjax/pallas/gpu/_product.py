@@ -1,0 +1,156 @@
+"""What XLA does around the kernel: it lays out the operands and computes the corrections.
+
+Every call becomes a convolution. The stored weights go to the kernel as they are.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import fields, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bnnjax import _arithmetic
+from bnnjax._bits import word_count
+from bnnjax._code import Code
+from bnnjax._problem import Conv, Product, Stage
+from bnnjax._window import Window
+from bnnjax.pallas.gpu import _kernel, _tiles
+from bnnjax.pallas.gpu._one_bit import OneBit
+from bnnjax.pallas.gpu._plan import Method, Plan, Vectors
+from bnnjax.pallas.gpu._tiles import MOST_ROWS, ROW_GROUP, ceil_div, round_up
+from bnnjax.pallas.gpu._unpacked import Unpacked
+
+_POINT = Window(shape=(1,), strides=(1,), dilation=(1,), padding=((0, 0),))
+
+
+def compute(
+    problem: Product, operands: Sequence[jax.Array], one_bit: bool, interpret: bool
+) -> jax.Array:
+    x, weights, *per_channel = operands
+    shape, dtype = problem.result(x.shape, weights.shape)
+    method: Method
+    if one_bit and isinstance(problem.lhs, Code):
+        method = OneBit(problem.lhs, problem.rhs)
+    else:
+        method = Unpacked(problem.lhs_code or problem.lhs, problem.rhs)
+
+    if not isinstance(problem, Conv) or _is_pointwise(problem.window):
+        common = {field.name: getattr(problem, field.name) for field in fields(Product)}
+        problem = Conv(**common, window=_POINT, groups=1, pad_value=0)
+        x = x.reshape(-1, 1, x.shape[-1])
+    problem, u = method.encode(problem, x)
+    problem, u = _cut_into_strips(problem, method, u)
+    y = _convolve(problem, method, u, weights, per_channel, interpret).astype(dtype)
+    if problem.window != _POINT:  # joins the strips
+        y = y.reshape(shape[0], -1, *shape[2:])[:, : shape[1]]
+    return y.reshape(shape)
+
+
+def _is_pointwise(window: Window) -> bool:
+    return window.taps == math.prod(window.strides) == 1 and not window.is_padded
+
+
+def _cut_into_strips(problem: Conv, method: Method, u: jax.Array) -> tuple[Conv, jax.Array]:
+    """Fills the rows of a tile from a small batch, by cutting each image into overlapping strips."""
+    window, (batch, length) = problem.window, u.shape[:2]
+    height = window.output_shape(u.shape[1:-2])[0]
+    strip_height = ceil_div(height, max(1, MOST_ROWS // batch))
+    # A correction for padding holds for all the rows of a tile, but only outer strips have any.
+    if strip_height == height or (_pads_wrongly(problem, method) and any(window.padding[0])):
+        return problem, u
+    stride, span = window.strides[0], (window.shape[0] - 1) * window.dilation[0] + 1
+    starts = np.arange(0, height, strip_height) * stride
+    lines = starts[:, None] + np.arange((strip_height - 1) * stride + span)
+    before = window.padding[0][0]
+    after = max(0, int(lines.max()) + 1 - before - length)
+    u = jnp.pad(u, [(0, 0), (before, after)] + [(0, 0)] * (u.ndim - 2))[:, lines]
+    window = replace(window, padding=((0, 0), *window.padding[1:]))
+    return replace(problem, window=window), u.reshape(-1, *u.shape[2:])
+
+
+def _pads_wrongly(problem: Conv, method: Method) -> bool:
+    """The kernel pads with u = 0, which stands for the activations' shift."""
+    (_, shift), _ = method.forms
+    return problem.window.is_padded and problem.pad_value != shift
+
+
+def _convolve(
+    problem: Conv,
+    method: Method,
+    u: jax.Array,
+    weights: jax.Array,
+    per_channel: Sequence[jax.Array],
+    interpret: bool,
+) -> jax.Array:
+    """The result as [rows, positions, N], or with words for N."""
+    rows, image, columns = u.shape[0], u.shape[1:-2], weights.shape[-1]
+    taps, words = problem.window.taps, word_count(problem.depth)
+    positions = math.prod(problem.window.output_shape(image))
+    tiles = _tiles.choose(method.form, rows, positions, taps, words, columns)
+    plan = Plan(problem, method, tiles, image, rows, columns, interpret)
+    row_terms, column_terms = _corrections(plan, u, weights)
+    # The copy engine needs rows of a multiple of 16 bytes.
+    weights = _pad(weights.reshape(taps, problem.rhs.bits, words, columns), -1, 4)
+    activations = _stack_planes(plan, u)
+
+    if tiles.splits > 1:
+        partial = replace(problem, stage=Stage.SUMS, dtype=problem.accumulator)
+        parts = _kernel.launch(replace(plan, problem=partial), activations, weights, Vectors())
+        sums = parts[..., :columns].sum(1, problem.accumulator, keepdims=True)
+        sums += 0 if row_terms is None else row_terms.T[..., None]
+        sums += 0 if column_terms is None else column_terms
+        return _arithmetic.output_stage(problem, sums, *per_channel)
+
+    vectors = Vectors(
+        None if row_terms is None else _pad(row_terms, -1, tiles.rows),
+        None if column_terms is None else _pad(column_terms, -1, tiles.columns),
+        tuple(_pad(vector, -1, tiles.columns) for vector in per_channel),
+    )
+    width = word_count(columns) if problem.stage is Stage.THRESHOLD else columns
+    return _kernel.launch(plan, activations, weights, vectors)[:rows, :, :width]
+
+
+def _corrections(
+    plan: Plan, u: jax.Array, weights: jax.Array
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The terms of `expand_product` besides the dots: [positions, rows] and [positions or 1, N]."""
+    problem, window, forms = plan.problem, plan.problem.window, plan.method.forms
+    (_, shift), (weight_multiplier, weight_shift) = forms
+    zero = jnp.int32(0)
+    row_terms = column_terms = None
+    if weight_shift:
+        first, *rest = window.views(plan.method.row_sums(u)[..., None])
+        row_sums = sum(rest, first).reshape(plan.rows, -1).T
+        row_terms = _arithmetic.expand_product(zero, row_sums, zero, 0, *forms)
+    if shift:
+        planes = _arithmetic.plane_sums(weights, problem.rhs, -2).reshape(window.taps, -1)
+        offsets = problem.terms * (problem.rhs.offset - weight_shift)
+        column_sums = (planes.sum(0, jnp.int32, keepdims=True) + offsets) // weight_multiplier
+        column_terms = _arithmetic.expand_product(zero, zero, column_sums, problem.terms, *forms)
+    if _pads_wrongly(problem, plan.method):
+        border = _arithmetic.padding_correction(problem, plan.image, weights, shift)
+        border = border.reshape(plan.positions, -1)
+        column_terms = border if column_terms is None else column_terms + border
+    return row_terms, column_terms
+
+
+def _stack_planes(plan: Plan, u: jax.Array) -> jax.Array:
+    """From [rows, *image, planes, depth] to [rows, pixels, depth], a tile's planes in turn."""
+    planes, depth = u.shape[-2:]
+    u = u.reshape(plan.rows, -1, planes, depth)
+    if plan.problem.window.is_padded and u.shape[1] == 1:
+        u = _pad(u, 1, 2)  # Mosaic drops an axis of length 1, and would not read zeros beyond it
+    u = _pad(u, -1, plan.swizzle // u.dtype.itemsize)
+    if planes == 1:
+        return _pad(u[:, :, 0], 0, ROW_GROUP)
+    u = _pad(u, 0, plan.tiles.rows).reshape(-1, plan.tiles.rows, *u.shape[1:])
+    return jnp.moveaxis(u, 3, 1).reshape(-1, u.shape[2], u.shape[4])
+
+
+def _pad(x: jax.Array, axis: int, multiple: int) -> jax.Array:
+    edges = [(0, 0, 0)] * x.ndim
+    edges[axis] = (0, round_up(x.shape[axis], multiple) - x.shape[axis], 0)
+    return lax.pad(x, np.zeros((), x.dtype), edges)

@@ -1,0 +1,114 @@
+"""The end of the kernel: corrections, the output stage and the store.
+
+A block's sums are [columns, rows], and the result is row-major. They turn in shared memory, which
+the pipeline has left by then.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from bnnjax._arithmetic import scaled, thresholded
+from bnnjax._bits import WORD_BITS
+from bnnjax._problem import Stage
+from bnnjax.pallas.gpu._fragments import indices, spread
+from bnnjax.pallas.gpu._plan import Block, Plan, Ref, Vectors
+from bnnjax.pallas.gpu._tiles import round_up
+
+_LANES = 32
+_WARPS = 4
+
+
+def result_type(plan: Plan) -> jax.ShapeDtypeStruct:
+    tiles, dtype = plan.tiles, plan.stored_dtype
+    if plan.problem.stage is Stage.THRESHOLD:  # plain stores, so whole tiles
+        rows = round_up(plan.rows, tiles.rows)
+        width = round_up(plan.columns, tiles.columns) // WORD_BITS
+    else:  # the copy engine clips tiles, but needs rows of a multiple of 16 bytes
+        rows, width = plan.rows, round_up(plan.columns, 16 // dtype.itemsize)
+    return jax.ShapeDtypeStruct((rows, plan.positions * tiles.splits, width), dtype)
+
+
+def store(plan: Plan, block: Block, dots: jax.Array, vectors: Vectors, result: Ref) -> None:
+    tiles = plan.tiles
+    rows = pl.ds(block.row_tile * tiles.rows, tiles.rows)
+    columns = pl.ds(block.column_tile * tiles.columns, tiles.columns)
+
+    def along(axis: int, ref: Ref) -> jax.Array:
+        vector = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+        return spread(vector, (tiles.columns, tiles.rows), axis, plgpu.Layout.WGMMA)
+
+    sums = dots * plan.multiplier
+    if vectors.row_terms is not None:
+        sums += along(1, vectors.row_terms.at[block.position, rows])
+    if vectors.column_terms is not None:
+        position = block.position if vectors.column_terms.shape[0] > 1 else 0
+        sums += along(0, vectors.column_terms.at[position, columns])
+    per_channel = [along(0, vector.at[columns]) for vector in vectors.per_channel]
+
+    position = block.position * tiles.splits + block.split
+    if plan.problem.stage is Stage.THRESHOLD:
+        words = tiles.columns // WORD_BITS
+        target = result.at[rows, position, pl.ds(block.column_tile * words, words)]
+        real_columns = plan.columns - block.column_tile * tiles.columns
+        _store_bits(thresholded(sums, *per_channel), real_columns, target)
+    else:
+        values = scaled(sums, *per_channel) if per_channel else sums
+        _store_values(values.astype(result.dtype), result.at[rows, position, columns])
+
+
+def _store_values(values: jax.Array, target: Ref) -> None:
+    def through(tile: Ref) -> None:
+        tile.transpose((1, 0))[...] = plgpu.layout_cast(values, plgpu.Layout.WGMMA_TRANSPOSED)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(tile, target)
+        plgpu.wait_smem_to_gmem(0)
+
+    pl.run_scoped(through, plgpu.SMEM(target.shape, target.dtype))
+
+
+def _store_bits(bits: jax.Array, real_columns: jax.Array, target: Ref) -> None:
+    """The 32 bits of a word lie in 16 threads of two warps. Each row's go to one thread."""
+    (columns, rows), words = bits.shape, target.shape[1]
+    column = indices((columns, rows), 0, plgpu.Layout.WGMMA)
+    place = jnp.where(column < real_columns, 1 << (column & (WORD_BITS - 1)), 0)
+    reading, writing = _thread_per_row(rows, words)
+
+    def through(tile: Ref) -> None:
+        tile[:, :rows] = jnp.where(bits, place, 0)
+        placed = plgpu.load(tile.at[:, :rows], layout=reading, optimized=False)
+        index = indices((rows, words), 1, writing)
+        packed = plgpu.layout_cast(jnp.zeros((rows, words), jnp.int32), writing)
+        for i in range(words):
+            word = placed[i * WORD_BITS : (i + 1) * WORD_BITS].sum(0, dtype=jnp.int32)
+            packed = lax.select(index == i, spread(word, (rows, words), 0, writing), packed)
+        target[...] = lax.bitcast_convert_type(packed, jnp.uint32)
+
+    # The margin puts the four columns that half a warp writes at once in different banks.
+    pl.run_scoped(through, plgpu.SMEM((columns, rows | 8), jnp.int32))
+
+
+def _thread_per_row(rows: int, words: int) -> tuple[Any, Any]:
+    """Layouts for [columns, rows] and [rows, words]. Spare threads repeat the others' work."""
+    from jax.experimental.mosaic import gpu as mgpu
+
+    lanes = min(rows, _LANES)
+
+    def layout(tiles: Any, warp_dim: int, lane_dim: int) -> Any:
+        spare_warps, spare_lanes = _WARPS * lanes // rows, _LANES // lanes
+        full = mgpu.TiledLayout(
+            plgpu.Tiling(tiles),
+            (*[plgpu.Replicated(spare_warps)] * (spare_warps > 1), warp_dim),
+            (*[plgpu.Replicated(spare_lanes)] * (spare_lanes > 1), lane_dim),
+            vector_dim=-1,
+            _check_canonical=False,
+        ).canonicalize()
+        return plgpu.Layout.TILED(full.tiling, full.warp_dims, full.lane_dims, full.vector_dim)
+
+    return layout(((1, rows), (lanes,), (1,)), -3, -2), layout(
+        ((rows, words), (lanes, words)), -4, -2
+    )

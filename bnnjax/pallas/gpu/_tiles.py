@@ -1,0 +1,76 @@
+"""The choice of tiles: a pure function of the shapes."""
+
+from dataclasses import dataclass
+
+MULTIPROCESSORS = 132  # of an H100 SXM or an H200
+SLAB = 64  # the output channels in one wgmma
+ROW_GROUP = 8  # activation rows come in these, to wgmma and to its swizzled copies
+
+MOST_ROWS = 128  # by two slabs, 128 registers of sums: two blocks fit on a multiprocessor
+_PIPELINE_BYTES = 108 * 1024  # and so do two pipelines
+_MOST_STAGES = 9
+
+
+@dataclass(frozen=True)
+class Form:
+    """What an inner step asks of its tiles."""
+
+    word_bytes: int  # the bytes of one activation row that meet one word of weights
+    word_choices: tuple[int, ...]  # the words per step that it can take, ascending
+    planes: int  # activation planes, which are stacked along the rows
+    weight_planes: int
+    margin: int  # columns copied beyond the tile, only to spread its rows over the banks
+    two_sums: bool  # each step is summed apart from the total, in as many registers again
+
+
+@dataclass(frozen=True)
+class Tiles:
+    rows: int  # of the batch, per block
+    columns: int  # output channels per block
+    words: int  # of each weight plane, per pipeline step
+    steps: int  # per tap and block
+    splits: int  # blocks that share one sum
+    stages: int  # steps held in shared memory
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def choose(form: Form, rows: int, positions: int, taps: int, words: int, columns: int) -> Tiles:
+    """For `rows` items with `positions` outputs each, and weights [taps, words, columns]."""
+    tile_rows = ROW_GROUP
+    while tile_rows < rows and 2 * tile_rows * form.planes <= MOST_ROWS:
+        tile_rows *= 2
+    tile_columns = SLAB if columns <= SLAB or form.two_sums else 2 * SLAB
+
+    def blocks() -> int:
+        return ceil_div(rows, tile_rows) * positions * ceil_div(columns, tile_columns)
+
+    # A second block on each multiprocessor computes while the first unpacks, waits or stores.
+    if blocks() < 2 * MULTIPROCESSORS:
+        tile_columns = SLAB
+    while blocks() < MULTIPROCESSORS and tile_rows > 32:
+        tile_rows //= 2
+
+    activation_bytes = form.planes * tile_rows * form.word_bytes
+    bytes_per_word = activation_bytes + 4 * form.weight_planes * (tile_columns + form.margin)
+    least, *more = form.word_choices
+    fitting = [least, *(n for n in more if 3 * n * bytes_per_word <= _PIPELINE_BYTES)]
+    # A step's barriers cost about as much as the shortest step's arithmetic.
+    step_words = min(fitting, key=lambda n: ceil_div(words, n) * (n + least))
+    steps = ceil_div(words, step_words)
+
+    # Splitting costs a second launch, so it is for a long sum that leaves half the chip idle.
+    splits = 1
+    if positions == 1 and 2 * blocks() <= MULTIPROCESSORS:
+        splits = max(1, min(2 * MULTIPROCESSORS // blocks(), steps // 4))
+    split_steps = ceil_div(steps, splits)
+    stages = min(taps * split_steps, _PIPELINE_BYTES // (step_words * bytes_per_word), _MOST_STAGES)
+    return Tiles(
+        tile_rows, tile_columns, step_words, split_steps, ceil_div(steps, split_steps), stages
+    )
