@@ -1,0 +1,53 @@
+"""Finds the compiled kernels and registers them with XLA."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import warnings
+from typing import NamedTuple
+
+import jax
+
+_HANDLERS = ("bnnjax_binarize", "bnnjax_product")
+
+
+class Status(NamedTuple):
+    isa: str | None  # the instruction set in use
+    problem: str | None  # or why there is none
+
+
+@functools.cache
+def load() -> Status:
+    """Loads the library, once. If that fails, warns, once."""
+    status = _register()
+    if status.problem:
+        warnings.warn(
+            f"bnnjax runs on its slower 'xla' back end on this CPU, because {status.problem}.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return status
+
+
+def _register() -> Status:
+    advice = "install bnnjax with pip, where a C++ compiler is on the PATH"
+    spec = importlib.util.find_spec("bnnjax.cpu._kernels")
+    if spec is None:
+        return Status(None, f"its native library is not built ({advice})")
+    try:
+        library = ctypes.CDLL(spec.origin)
+        # Registering before the back end starts would be deferred to its start, and a library that
+        # does not fit this jaxlib would then take all of JAX down with it.
+        jax.devices("cpu")
+        for name in _HANDLERS:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)))
+    except (OSError, AttributeError, RuntimeError) as error:
+        return Status(None, f"its native library does not load here: {error} ({advice})")
+    library.bnnjax_isa.restype = ctypes.c_char_p
+    if (isa := library.bnnjax_isa()) is None:
+        raise ValueError(
+            "BNNJAX_MAX_ISA must be portable, avx2 or avx512 on x86, and portable, neon or "
+            f"neon_dot on Arm, got {os.environ.get('BNNJAX_MAX_ISA')!r}."
+        )
+    return Status(isa.decode(), None)

@@ -1,0 +1,114 @@
+// The driver of depthwise convolution. A task is a block of rows by a strip of channels.
+#include <cstring>
+
+#include "image.h"
+#include "scratch.h"
+
+namespace bnnjax {
+namespace {
+
+constexpr int64_t kBlockRows = 128, kChunkRows = 16;
+
+uint32_t as_lane(const Product& p, double value) {
+  if (p.storage != Storage::kFloats) return int32_t(value);
+  const float real = value;
+  uint32_t bits;
+  std::memcpy(&bits, &real, sizeof bits);
+  return bits;
+}
+
+// [tap][channel] from the channel `first` on.
+void decode_weights(const Product& p, int64_t first, int64_t count, uint32_t* taps) {
+  std::fill_n(taps, p.taps() * kStripColumns, 0);
+  for (int64_t tap = 0; tap < p.taps(); ++tap) {
+    for (int64_t c = 0; c < count; ++c) {
+      int32_t value = p.rhs.offset();
+      for (int plane = 0; plane < p.rhs.bits; ++plane) {
+        const uint32_t word = p.weights[(tap * p.rhs.bits + plane) * p.groups + first + c];
+        value += p.rhs.plane_weight(plane) * int32_t(word & 1);
+      }
+      taps[tap * kStripColumns + c] = as_lane(p, value);
+    }
+  }
+}
+
+// Stages the channels [first, first + count) of a run of source pixels.
+void stage(const Product& p, const Kernels& kernels, int64_t source, int64_t pixels, int64_t first,
+           int64_t count, uint32_t* staged) {
+  if (p.storage == Storage::kFloats) {
+    for (int64_t i = 0; i < pixels; ++i) {
+      std::memcpy(staged + i * kStripColumns, p.activations + 4 * ((source + i) * p.groups + first),
+                  4 * count);
+    }
+    return;
+  }
+  const bool packed = p.storage == Storage::kPacked;
+  Pixels run = {};
+  run.planes = packed ? p.lhs.bits : 0;
+  run.plane_stride = 4 * ceil_div(p.groups, kWordBits);
+  run.source_stride = packed ? run.planes * run.plane_stride : p.groups;
+  run.source = p.activations + source * run.source_stride + (packed ? first / 8 : first);
+  run.staged = reinterpret_cast<std::byte*>(staged);
+  run.staged_stride = 4 * kStripColumns;
+  run.count = pixels;
+  run.elements = count;
+  run.byte_bias = p.lhs.is_signed() ? 128 : 0;
+  int32_t plane_weights[8];
+  for (int plane = 0; plane < p.lhs.bits; ++plane) plane_weights[plane] = p.lhs.plane_weight(plane);
+  kernels.widen(run, plane_weights, packed ? p.lhs.offset() : p.lhs.lowest());
+}
+
+}  // namespace
+
+void run_depthwise(const Product& p, const Kernels& kernels, const Threads& threads) {
+  const Image image(p, false);
+  const int64_t rows =
+      std::min(p.rows(), std::clamp(image.most_pixels(1), kBlockRows, 32 * kBlockRows));
+  const int64_t row_blocks = ceil_div(p.rows(), rows), strips = ceil_div(p.groups, kStripColumns);
+  const int workers = threads.worth_using(1.0 * p.rows() * p.groups * p.taps() / kernels.lanes);
+  share(threads, workers, strips * row_blocks, [&](const NextTask& next) {
+    Scratch scratch;
+    const int64_t staged_lanes = image.most_pixels(rows) * kStripColumns;
+    uint32_t* const staged = scratch.take<uint32_t>(staged_lanes);
+    uint32_t* const taps = scratch.take<uint32_t>(p.taps() * kStripColumns);
+    int64_t* const origins = scratch.take<int64_t>(rows);
+    int32_t* const edges = scratch.take<int32_t>(rows);
+    // Surplus lanes are computed too, and stale bits there could be slow denormals.
+    if (p.groups % kernels.lanes) std::fill_n(staged, staged_lanes, 0);
+    alignas(64) uint32_t sums[kChunkRows * kStripColumns] = {}, operands[2][kStripColumns] = {};
+    const uint32_t no_terms[kStripColumns] = {};
+
+    for (int64_t task, decoded = -1; (task = next()) >= 0;) {
+      const int64_t first = task / row_blocks * kStripColumns, first_row = task % row_blocks * rows;
+      const int64_t count = std::min<int64_t>(kStripColumns, p.groups - first);
+      const int64_t row_count = std::min(rows, p.rows() - first_row);
+      if (std::exchange(decoded, first) != first) {
+        decode_weights(p, first, count, taps);
+        if (p.stage != Stage::kSums) {
+          std::copy_n(p.first + first, count, operands[0]);
+          std::copy_n(p.second + first, count, operands[1]);
+        }
+      }
+      image.locate(first_row, row_count, kStripColumns, origins, edges);
+      image.for_runs(first_row, row_count, [&](int64_t pixel, int64_t pixels, int64_t source) {
+        uint32_t* const to = staged + pixel * kStripColumns;
+        if (source >= 0) return stage(p, kernels, source, pixels, first, count, to);
+        std::fill_n(to, pixels * kStripColumns, as_lane(p, p.pad_value));
+      });
+
+      const bool is_float = p.storage == Storage::kFloats;
+      const int64_t per_word = p.stage == Stage::kThreshold ? kWordBits : 1;
+      const int64_t out_stride = ceil_div(p.groups, per_word);
+      for (int64_t row = 0; row < row_count; row += kChunkRows) {
+        const int64_t chunk = std::min(kChunkRows, row_count - row);
+        kernels.depthwise({staged, taps, origins + row, image.tap_offsets().data(), chunk, p.taps(),
+                           count, is_float, sums});
+        kernels.finish({sums, kStripColumns, chunk, count, is_float ? nullptr : no_terms, 0, edges,
+                        no_terms, p.stage, operands[0], operands[1],
+                        p.out + (first_row + row) * out_stride + first / per_word, out_stride});
+      }
+    }
+  });
+}
+
+}  // namespace bnnjax

@@ -1,0 +1,38 @@
+// How a product is put together from what the micro-kernels compute.
+//
+//   sum(a * w) = the sum over parts of lhs multiplier * rhs multiplier * kernel(a part, w part)
+//              + per_count * counts[column] + constant + per_byte * sum(staged bytes of the row)
+//              + padding_error * sum(weights of the taps that fall outside the image)
+//
+// where counts[column] is the sum of (w - offset) / step. All of it wraps around in 32 bits.
+#pragma once
+
+#include <vector>
+
+#include "problem.h"
+
+namespace bnnjax {
+
+// Some planes of an operand.
+struct Part {
+  int first_plane, planes;
+  int32_t multiplier;
+};
+
+struct Formula {
+  Arithmetic arithmetic;
+  std::vector<Part> lhs, rhs;
+  uint32_t per_count = 0, constant = 0, per_byte = 0;
+  double padded_with;  // what the staged image is padded with
+  uint32_t padding_error = 0;
+  Pixels staging = {};  // the fields that depend on the codes
+
+  Formula(const Product&, const Kernels&);
+
+ private:
+  void use_bit_planes(const Product&);
+  void use_bytes(const Product&);
+  void add_weight_sums(const Product&, int32_t times);
+};
+
+}  // namespace bnnjax

@@ -1,0 +1,78 @@
+// Each worker has a contiguous range of tasks, for locality, and then takes from the others'.
+//
+// The caller works too, and waits only for tasks that a running thread has claimed. So a busy pool
+// cannot deadlock it, and a worker that wakes late finds nothing to do and delays no one.
+#include "parallel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <new>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace bnnjax {
+namespace {
+
+constexpr double kCyclesPerWake = 40e3;
+
+struct alignas(64) Range {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
+struct Job {
+  std::vector<Range> ranges;
+  const std::function<void(const NextTask&)>* work;  // valid while some task is unfinished
+  std::atomic<int64_t> unfinished;
+  std::atomic<bool> out_of_memory{false};
+
+  void join(size_t worker) {
+    size_t emptied = 0;
+    int64_t claimed = 0;
+    const auto claim = [&]() -> int64_t {
+      for (; emptied < ranges.size(); ++emptied) {
+        Range& range = ranges[(worker + emptied) % ranges.size()];
+        const int64_t task = range.next.fetch_add(1, std::memory_order_relaxed);
+        if (task < range.end) return ++claimed, task;
+      }
+      return -1;
+    };
+    int64_t first = claim();
+    if (first < 0) return;
+    try {
+      (*work)([&] { return first >= 0 ? std::exchange(first, -1) : claim(); });
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+      while (claim() >= 0) continue;
+    }
+    unfinished.fetch_sub(claimed, std::memory_order_release);
+  }
+};
+
+}  // namespace
+
+int Threads::worth_using(double cycles) const {
+  return int(std::clamp<double>(cycles / kCyclesPerWake, 1, std::max(count, 1)));
+}
+
+void share(const Threads& threads, int workers, int64_t tasks,
+           const std::function<void(const NextTask&)>& work) {
+  workers = int(std::min<int64_t>(workers, tasks));
+  const auto job = std::make_shared<Job>();
+  job->ranges = std::vector<Range>(workers);
+  for (int i = 0; i < workers; ++i) {
+    job->ranges[i].next = tasks * i / workers;
+    job->ranges[i].end = tasks * (i + 1) / workers;
+  }
+  job->work = &work;
+  job->unfinished = tasks;
+  for (int i = 1; i < workers; ++i) threads.schedule([job, i] { job->join(i); });
+  job->join(0);
+  // Sleeping would cost more than the last task takes.
+  while (job->unfinished.load(std::memory_order_acquire) > 0) std::this_thread::yield();
+  if (job->out_of_memory) throw std::bad_alloc();
+}
+
+}  // namespace bnnjax

@@ -1,0 +1,24 @@
+// Shares tasks between the calling thread and a borrowed pool.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace bnnjax {
+
+struct Threads {
+  int count;
+  std::function<void(std::function<void()>)> schedule;
+
+  // How many are worth waking for about this many cycles of work.
+  int worth_using(double cycles) const;
+};
+
+// Gives a worker its next task, or -1 once there is none.
+using NextTask = std::function<int64_t()>;
+
+// Calls `work` on up to `workers` threads, and returns once all `tasks` are done.
+void share(const Threads&, int workers, int64_t tasks,
+           const std::function<void(const NextTask&)>& work);
+
+}  // namespace bnnjax

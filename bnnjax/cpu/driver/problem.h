@@ -1,0 +1,78 @@
+// The calls that the driver runs. A matmul is a convolution with a one-tap window.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "../kernels.h"
+#include "parallel.h"
+
+namespace bnnjax {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+enum class Encoding { kBipolar, kUnsigned, kSigned };
+
+// value = offset + the sum of plane_weight(i) * bit[i], as in _code.py.
+struct Code {
+  int bits;
+  Encoding encoding;
+
+  bool is_bipolar() const { return encoding == Encoding::kBipolar; }
+  bool is_signed() const { return encoding == Encoding::kSigned; }
+  int32_t step() const { return is_bipolar() ? 2 : 1; }
+  int32_t offset() const { return is_bipolar() ? 1 - (1 << bits) : 0; }
+  int32_t lowest() const { return is_signed() ? -(1 << (bits - 1)) : offset(); }
+  int32_t plane_weight(int i) const {
+    return is_signed() && i == bits - 1 ? lowest() : step() << i;
+  }
+};
+
+struct Axis {
+  int64_t input = 1, output = 1, window = 1, stride = 1, dilation = 1, before = 0;
+
+  // The part of the padded axis that some window touches.
+  int64_t padded() const { return (output - 1) * stride + (window - 1) * dilation + 1; }
+};
+
+enum class Storage { kPacked, kBytes, kFloats };
+
+struct Product {
+  Storage storage;  // of the activations
+  Code lhs, rhs;    // plain bytes have an 8-bit code
+  Stage stage;
+  int64_t batch;
+  std::array<Axis, 3> axes;
+  int64_t groups, depth, columns;  // depth and columns are per group
+  double pad_value;
+
+  // [batch, *input, channels]. When packed, each group starts on a word: [plane, group, word].
+  // A depthwise convolution reads plain [plane, word], and its threshold takes any channel count.
+  const std::byte* activations;
+  const uint32_t* weights;         // [*window, plane, word, groups * columns]
+  const uint32_t *first, *second;  // the stage's operands
+  uint32_t* out;                   // with groups, a threshold needs whole words per group
+
+  int64_t words() const { return ceil_div(depth, kWordBits); }
+  int64_t taps() const { return axes[0].window * axes[1].window * axes[2].window; }
+  int64_t rows() const { return batch * axes[0].output * axes[1].output * axes[2].output; }
+  int64_t channels_out() const { return groups * columns; }
+  bool is_depthwise() const { return groups > 1 && depth == 1 && columns == 1; }
+};
+
+// x [outer, length, inner] to words [outer, ceil(length / 32), inner].
+struct Binarize {
+  const std::byte* x;
+  int64_t outer, length, inner;
+  int bytes;
+  uint32_t infinity;
+  uint32_t* out;
+};
+
+// None takes an empty problem. They throw std::bad_alloc if scratch memory runs out.
+void run(const Product&, const Kernels&, const Threads&);
+void run_depthwise(const Product&, const Kernels&, const Threads&);
+void run(const Binarize&, const Kernels&, const Threads&);
+
+}  // namespace bnnjax

@@ -1,0 +1,98 @@
+// The driver of matmul and convolution: the loops around the micro-kernels.
+#include "plan.h"
+#include "rows.h"
+#include "scratch.h"
+#include "strip.h"
+
+namespace bnnjax {
+namespace {
+
+class Worker {
+ public:
+  explicit Worker(const Plan& plan)
+      : plan_(plan),
+        rows_(plan, scratch_),
+        strip_(plan, scratch_),
+        one_pass_(plan.depth_blocks == 1 && plan.formula.rhs.size() == 1),
+        sums_(scratch_.take<uint32_t>(one_pass_ ? plan.chunk * plan.strip
+                                                : plan.rows * plan.columns)) {}
+
+  void run(int64_t task) {
+    const Product& p = plan_.product;
+    const int64_t group = task / plan_.column_blocks / plan_.row_blocks;
+    const int64_t row_block = task / plan_.column_blocks % plan_.row_blocks;
+    const int64_t first = task % plan_.column_blocks * plan_.columns;
+    const int64_t end = std::min(first + plan_.columns, p.columns);
+    for (int64_t depth_block = 0; depth_block < plan_.depth_blocks; ++depth_block) {
+      rows_.stage(group, row_block, depth_block);
+      for (int64_t column = first; column < end; column += plan_.strip) {
+        strip_.select(group * p.columns + column, std::min(plan_.strip, end - column));
+        uint32_t* const sums = one_pass_ ? sums_ : sums_ + (column - first) * plan_.rows;
+        for (const Part& part : plan_.formula.rhs) pass(part, depth_block, sums);
+      }
+    }
+  }
+
+ private:
+  // All rows against one part of the strip's weights. The last pass finishes them.
+  void pass(const Part& rhs, int64_t depth_block, uint32_t* sums) {
+    const Formula& formula = plan_.formula;
+    const bool is_first = depth_block == 0 && &rhs == &formula.rhs.front();
+    const bool is_last = depth_block == plan_.depth_blocks - 1 && &rhs == &formula.rhs.back();
+    const Panel panel = plan_.method.stream
+                            ? Panel{}
+                            : strip_.panel(rhs, depth_block, rows_.steps, rows_.step_offsets);
+    Finish finish = is_last ? strip_.finish() : Finish{};
+    uint32_t* const out = finish.out;
+    const int64_t chunk = is_last ? plan_.chunk : rows_.count;
+    for (int64_t row = 0; row < rows_.count; row += chunk) {
+      Block block = {};
+      block.row_offsets = rows_.offsets + row;
+      block.rows = std::min(chunk, rows_.count - row);
+      block.sums = one_pass_ ? sums : sums + row * plan_.strip;
+      block.sums_stride = plan_.strip;
+      block.accumulate = !is_first;
+      for (size_t part = 0; part < formula.lhs.size(); ++part, block.accumulate = true) {
+        block.staged = rows_.staged(part);
+        block.multiplier = formula.lhs[part].multiplier * rhs.multiplier;
+        plan_.method.stream ? stream(block, rhs, depth_block) : plan_.method.multiply(block, panel);
+      }
+      if (!is_last) continue;
+      finish.sums = block.sums;
+      finish.sums_stride = block.sums_stride;
+      finish.rows = block.rows;
+      finish.edges = rows_.edges + row;
+      finish.row_terms = rows_.terms + row;
+      finish.out = out + (rows_.first + row) * finish.out_stride;
+      plan_.kernels.finish(finish);
+    }
+  }
+
+  void stream(Block block, const Part& rhs, int64_t depth_block) {
+    const std::byte* const window = block.staged;
+    for (int64_t tap = 0; tap < plan_.product.taps(); ++tap, block.accumulate = true) {
+      block.staged = window + rows_.step_offsets[tap * rows_.steps];
+      plan_.method.stream(block, strip_.weights(tap, rhs, depth_block));
+    }
+  }
+
+  const Plan& plan_;
+  Scratch scratch_;
+  Rows rows_;
+  Strip strip_;
+  const bool one_pass_;
+  uint32_t* const sums_;  // [strip][row][column], or just one chunk's if one pass is all
+};
+
+}  // namespace
+
+void run(const Product& product, const Kernels& kernels, const Threads& threads) {
+  if (product.is_depthwise()) return run_depthwise(product, kernels, threads);
+  const Plan plan(product, kernels, threads);
+  share(threads, plan.workers, plan.tasks(), [&](const NextTask& next) {
+    Worker worker(plan);
+    for (int64_t task; (task = next()) >= 0;) worker.run(task);
+  });
+}
+
+}  // namespace bnnjax

@@ -1,0 +1,112 @@
+#include "rows.h"
+
+#include <cstring>
+
+namespace bnnjax {
+namespace {
+
+// The bytes that `elements` take in one plane of a pixel.
+int64_t source_bytes(const Product& p, int64_t elements) {
+  if (p.storage == Storage::kPacked) return 4 * ceil_div(elements, kWordBits);
+  return p.storage == Storage::kFloats ? 4 * elements : elements;
+}
+
+int source_planes(const Product& p) { return p.storage == Storage::kPacked ? p.lhs.bits : 1; }
+
+}  // namespace
+
+Rows::Rows(const Plan& plan, Scratch& scratch)
+    : plan_(plan),
+      part_bytes_(round_up(plan.pixels * plan.pixel_bytes, 64)),
+      staged_(scratch.take<std::byte>(plan.formula.lhs.size() * part_bytes_)),
+      pixel_sums_(scratch.take<uint32_t>(plan.formula.per_byte ? plan.pixels : 0)) {
+  const Product& p = plan.product;
+  offsets = scratch.take<int64_t>(plan.rows);
+  step_offsets = scratch.take<int64_t>(p.taps() * plan.pixel_bytes / plan.method.step_bytes);
+  edges = scratch.take<int32_t>(plan.rows);
+  terms = scratch.take<uint32_t>(plan.rows);
+  const int64_t pixel_bytes = source_planes(p) * source_bytes(p, p.depth);
+  padding_pixel_ = scratch.take<std::byte>(plan.image.is_padded() ? pixel_bytes : 0);
+  if (plan.image.is_padded()) fill_padding_pixel();
+}
+
+// One group's worth of a source pixel.
+void Rows::fill_padding_pixel() {
+  const Product& p = plan_.product;
+  const double value = plan_.formula.padded_with;
+  if (p.storage == Storage::kFloats) {
+    std::fill_n(reinterpret_cast<float*>(padding_pixel_), p.depth, float(value));
+  } else if (p.storage == Storage::kBytes) {
+    std::memset(padding_pixel_, int(value), p.depth);
+  } else {
+    const uint32_t code = (int(value) - p.lhs.offset()) / p.lhs.step();
+    for (int plane = 0; plane < p.lhs.bits; ++plane) {
+      uint32_t* words = reinterpret_cast<uint32_t*>(padding_pixel_) + plane * p.words();
+      std::fill_n(words, p.words(), -(code >> plane & 1));
+      words[p.words() - 1] >>= p.words() * kWordBits - p.depth;
+    }
+  }
+}
+
+void Rows::stage(int64_t group, int64_t row_block, int64_t depth_block) {
+  const Product& p = plan_.product;
+  const Image& image = plan_.image;
+  if (first != row_block * plan_.rows) {
+    first = row_block * plan_.rows;
+    count = std::min(plan_.rows, p.rows() - first);
+    image.locate(first, count, plan_.pixel_bytes, offsets, edges);
+  } else if (group == group_ && depth_block == depth_block_) {
+    return;
+  }
+  group_ = group;
+  depth_block_ = depth_block;
+
+  const int64_t skipped = depth_block * plan_.words * kWordBits;
+  Pixels run = plan_.formula.staging;
+  run.elements = std::min(plan_.words * kWordBits, p.depth - skipped);
+  run.steps = plan_.steps(run.elements);
+  run.staged_stride = plan_.pixel_bytes;
+  if (steps != run.steps) {
+    steps = run.steps;
+    int64_t* offset = step_offsets;
+    for (const int64_t tap : image.tap_offsets()) {
+      for (int64_t s = 0; s < steps; ++s) {
+        *offset++ = tap * plan_.pixel_bytes + s * plan_.method.step_bytes;
+      }
+    }
+  }
+
+  const int64_t group_bytes = source_bytes(p, p.depth);
+  const auto stage_run = [&](int64_t pixel, int64_t pixels, int64_t source) {
+    const bool padding = source < 0;
+    run.count = pixels;
+    run.plane_stride = padding ? group_bytes : p.groups * group_bytes;
+    run.source_stride = padding ? 0 : source_planes(p) * run.plane_stride;
+    const std::byte* start =
+        padding ? padding_pixel_ : p.activations + source * run.source_stride + group * group_bytes;
+    for (size_t part = 0; part < plan_.formula.lhs.size(); ++part) {
+      const int plane = plan_.formula.lhs[part].first_plane;
+      run.source = start + plane * run.plane_stride + source_bytes(p, skipped);
+      run.staged = staged_ + part * part_bytes_ + pixel * plan_.pixel_bytes;
+      plan_.method.stage(run);
+    }
+  };
+  const int64_t pixels = image.for_runs(first, count, stage_run);
+
+  if (depth_block == 0) std::fill_n(terms, count, 0);
+  if (plan_.formula.per_byte) add_byte_sums(run, pixels);
+}
+
+void Rows::add_byte_sums(Pixels run, int64_t pixels) {
+  run.staged = staged_;
+  run.count = pixels;
+  plan_.kernels.sum_bytes(run, pixel_sums_);
+  for (int64_t r = 0; r < count; ++r) {
+    const uint32_t* window = pixel_sums_ + offsets[r] / plan_.pixel_bytes;
+    uint32_t sum = 0;
+    for (const int64_t tap : plan_.image.tap_offsets()) sum += window[tap];
+    terms[r] += plan_.formula.per_byte * sum;
+  }
+}
+
+}  // namespace bnnjax

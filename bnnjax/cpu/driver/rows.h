@@ -1,0 +1,38 @@
+// A worker's block of rows: the stretch of the padded image that they touch, in the form that the
+// micro-kernel reads. Each pixel is staged once, however many windows cover it.
+#pragma once
+
+#include "plan.h"
+#include "scratch.h"
+
+namespace bnnjax {
+
+class Rows {
+ public:
+  Rows(const Plan&, Scratch&);
+
+  // Does only the work that the last call has not done already.
+  void stage(int64_t group, int64_t row_block, int64_t depth_block);
+
+  const std::byte* staged(size_t part) const { return staged_ + part * part_bytes_; }
+
+  int64_t first = -1, count = 0;
+  int64_t steps = 0;      // per tap, in this block of words
+  int64_t* offsets;       // of each row's window
+  int64_t* step_offsets;  // within a window
+  int32_t* edges;
+  uint32_t* terms;  // the formula's term for each row, over the depth staged so far
+
+ private:
+  void fill_padding_pixel();
+  void add_byte_sums(Pixels, int64_t pixels);
+
+  const Plan& plan_;
+  const int64_t part_bytes_;
+  std::byte* const staged_;
+  std::byte* padding_pixel_ = nullptr;
+  uint32_t* const pixel_sums_;
+  int64_t group_ = -1, depth_block_ = -1;
+};
+
+}  // namespace bnnjax

@@ -1,0 +1,160 @@
+#include "strip.h"
+
+namespace bnnjax {
+namespace {
+
+int64_t panel_bytes(const Plan& plan) {
+  if (plan.method.stream) return 0;
+  const int64_t steps = plan.product.taps() * plan.pixel_bytes / plan.method.step_bytes;
+  return steps * plan.method.panel_bytes * plan.strip;
+}
+
+}  // namespace
+
+Strip::Strip(const Plan& plan, Scratch& scratch)
+    : plan_(plan),
+      counts_matter_(plan.formula.per_count ||
+                     (plan.formula.padding_error && plan.image.is_padded())),
+      terms_stride_(round_up(plan.strip, kStripColumns)),
+      panel_(scratch.take<std::byte>(panel_bytes(plan))),
+      ragged_(scratch.take<uint32_t>(plan.formula.rhs.front().planes * plan.words * terms_stride_)),
+      zeros_(scratch.take<uint32_t>(plan.words)),
+      tap_counts_(scratch.take<uint32_t>(counts_matter_ * plan.product.taps() * terms_stride_)),
+      terms_(scratch.take<uint32_t>((plan.image.edges() + 1) * terms_stride_)),
+      operands_(scratch.take<uint32_t>(2 * terms_stride_)) {
+  std::fill_n(zeros_, plan.words, 0);
+}
+
+void Strip::select(int64_t first, int64_t count) {
+  if (first == first_) return;
+  first_ = first;
+  count_ = count;
+  panel_part_ = nullptr;
+  has_terms_ = false;
+}
+
+Weights Strip::stored(int64_t tap, const Part& part, int64_t first_word, int64_t words,
+                      int64_t unit) {
+  const Product& p = plan_.product;
+  Weights w = {};
+  w.word_stride = p.channels_out();
+  w.plane_stride = p.words() * w.word_stride;
+  w.words = p.weights + (tap * p.rhs.bits + part.first_plane) * w.plane_stride +
+            first_word * w.word_stride + first_;
+  w.count = std::min(words, p.words() - first_word);
+  w.columns = round_up(count_, unit);
+  w.planes = part.planes;
+  w.flip = p.rhs.is_signed() && part.first_plane + part.planes == p.rhs.bits ? UINT32_MAX : 0;
+  w.step = p.rhs.step();
+  w.lowest = p.rhs.lowest();
+
+  // Kernels read whole tiles. Surplus columns do no harm, unless they lie past the last weight.
+  const int64_t end = w.words - p.weights + (w.planes - 1) * w.plane_stride +
+                      (w.count - 1) * w.word_stride + w.columns;
+  if (end <= p.taps() * p.rhs.bits * w.plane_stride) return w;
+  uint32_t* copy = ragged_;
+  for (int plane = 0; plane < w.planes; ++plane) {
+    for (int64_t word = 0; word < w.count; ++word, copy += w.columns) {
+      const uint32_t* from = w.words + plane * w.plane_stride + word * w.word_stride;
+      std::fill(std::copy_n(from, count_, copy), copy + w.columns, 0);
+    }
+  }
+  w.words = ragged_;
+  w.word_stride = w.columns;
+  w.plane_stride = w.count * w.columns;
+  return w;
+}
+
+Weights Strip::weights(int64_t tap, const Part& part, int64_t depth_block) {
+  const int64_t unit = std::min<int64_t>(plan_.strip, kStripColumns);
+  return stored(tap, part, depth_block * plan_.words, plan_.words, unit);
+}
+
+Panel Strip::panel(const Part& part, int64_t depth_block, int64_t steps_per_tap,
+                   const int64_t* step_offsets) {
+  const int64_t taps = plan_.product.taps();
+  const Panel panel = {panel_, step_offsets, taps * steps_per_tap, plan_.strip};
+  if (panel_part_ != &part || panel_depth_block_ != depth_block) {
+    panel_part_ = &part;
+    panel_depth_block_ = depth_block;
+    for (int64_t tap = 0; tap < taps; ++tap) {
+      plan_.method.unpack(weights(tap, part, depth_block), panel, tap * steps_per_tap,
+                          steps_per_tap);
+    }
+  }
+  return panel;
+}
+
+// The popcounts of the weights are their xor-popcount product with a row of zeros.
+void Strip::count_taps() {
+  const Product& p = plan_.product;
+  const auto stream = plan_.kernels.method(Arithmetic::kXor, 1, Form::kStream).stream;
+  const int64_t no_offset = 0;
+  Block block = {
+      reinterpret_cast<const std::byte*>(zeros_), &no_offset, 1, tap_counts_, 0, 0, false};
+  for (int64_t tap = 0; tap < p.taps(); ++tap, block.sums += terms_stride_) {
+    for (int plane = 0; plane < p.rhs.bits; ++plane) {
+      block.multiplier = p.rhs.plane_weight(plane) / p.rhs.step();
+      for (int64_t word = 0; word < p.words(); word += plan_.words) {
+        block.accumulate = plane > 0 || word > 0;
+        stream(block, stored(tap, {plane, 1, 0}, word, plan_.words, kStripColumns));
+      }
+    }
+  }
+}
+
+// One row of terms per edge.
+void Strip::make_terms() {
+  const Product& p = plan_.product;
+  const Formula& formula = plan_.formula;
+  const int64_t width = round_up(count_, kWordBits);
+  if (!counts_matter_) return void(std::fill_n(terms_, width, formula.constant));
+  count_taps();
+  const auto add_counts = [&](uint32_t* __restrict sums, int64_t tap) {
+    const uint32_t* __restrict counts = tap_counts_ + tap * terms_stride_;
+    for (int64_t c = 0; c < width; ++c) sums[c] += counts[c];
+  };
+  uint32_t* const inside = terms_ + plan_.image.edges() * terms_stride_;
+  std::fill_n(inside, width, 0);
+  if (formula.per_count) {
+    for (int64_t tap = 0; tap < p.taps(); ++tap) add_counts(inside, tap);
+    for (int64_t c = 0; c < width; ++c) inside[c] *= formula.per_count;
+  }
+  const uint32_t per_count = formula.padding_error * p.rhs.step();
+  const uint32_t per_tap = formula.padding_error * p.rhs.offset() * uint32_t(p.depth);
+  for (int64_t edge = 0; edge < plan_.image.edges(); ++edge) {
+    uint32_t* const terms = terms_ + edge * terms_stride_;
+    uint32_t constant = formula.constant;
+    std::fill_n(terms, width, 0);
+    plan_.image.for_taps_outside(edge, [&](int64_t tap) {
+      add_counts(terms, tap);
+      constant += per_tap;
+    });
+    for (int64_t c = 0; c < width; ++c) terms[c] = terms[c] * per_count + inside[c] + constant;
+  }
+}
+
+Finish Strip::finish() {
+  const Product& p = plan_.product;
+  Finish finish = {};
+  finish.columns = count_;
+  finish.stage = p.stage;
+  finish.terms = p.storage == Storage::kFloats ? nullptr : terms_;
+  finish.terms_stride = terms_stride_;
+  finish.first = operands_;
+  finish.second = operands_ + terms_stride_;
+  const int64_t per_word = p.stage == Stage::kThreshold ? kWordBits : 1;
+  finish.out = p.out + first_ / per_word;
+  finish.out_stride = ceil_div(p.channels_out(), per_word);
+  if (!std::exchange(has_terms_, true)) {
+    if (finish.terms) make_terms();
+    if (p.stage != Stage::kSums) {
+      uint32_t *const second = operands_ + terms_stride_, *const end = second + terms_stride_;
+      std::fill(std::copy_n(p.first + first_, count_, operands_), second, 0);
+      std::fill(std::copy_n(p.second + first_, count_, second), end, 0);
+    }
+  }
+  return finish;
+}
+
+}  // namespace bnnjax

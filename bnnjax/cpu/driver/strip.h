@@ -1,0 +1,39 @@
+// A worker's strip of columns: their weights, and what the output stage needs to know of them.
+#pragma once
+
+#include "plan.h"
+#include "scratch.h"
+
+namespace bnnjax {
+
+class Strip {
+ public:
+  Strip(const Plan&, Scratch&);
+
+  // The columns [first, first + count) of the output.
+  void select(int64_t first, int64_t count);
+
+  // One tap's weights in the stored layout, valid until the next call.
+  Weights weights(int64_t tap, const Part&, int64_t depth_block);
+  // All taps' weights, unpacked.
+  Panel panel(const Part&, int64_t depth_block, int64_t steps_per_tap, const int64_t* step_offsets);
+  // The fields of a Finish that depend on the columns alone.
+  Finish finish();
+
+ private:
+  Weights stored(int64_t tap, const Part&, int64_t first_word, int64_t words, int64_t unit);
+  void count_taps();
+  void make_terms();
+
+  const Plan& plan_;
+  const bool counts_matter_;
+  const int64_t terms_stride_;  // whole strips, as counting streams
+  std::byte* const panel_;
+  uint32_t *const ragged_, *const zeros_, *const tap_counts_, *const terms_, *const operands_;
+  int64_t first_ = -1, count_ = 0;
+  const Part* panel_part_ = nullptr;
+  int64_t panel_depth_block_ = 0;
+  bool has_terms_ = false;
+};
+
+}  // namespace bnnjax

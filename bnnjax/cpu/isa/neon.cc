@@ -1,0 +1,60 @@
+// Arm NEON. Built twice: with and without the dot-product extension.
+#include <arm_neon.h>
+
+#include "../kernels.h"
+
+namespace bnnjax {
+namespace {
+
+constexpr int kLanes = 4, kRegisters = 32;
+#include "../micro/vectors.h"
+
+template <class Vector>
+BNNJAX_INLINE Vector in_register(Vector v) {
+  asm("" : "+w"(v));
+  return v;
+}
+
+constexpr int64_t kMostCountSteps = 31;  // a byte gains at most 8 per step
+
+BNNJAX_INLINE Words count_bits(Words v) { return Words(vcntq_u8(uint8x16_t(v))); }
+BNNJAX_INLINE Words total_count(Words v) { return Words(vpaddlq_u16(vpaddlq_u8(uint8x16_t(v)))); }
+
+#ifdef __ARM_FEATURE_DOTPROD
+using Dots = Ints;
+
+BNNJAX_INLINE Dots add_dots(Dots sum, Words a, Words w) {
+  return Dots(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(w)));
+}
+#else
+using Dots = Shorts;
+
+BNNJAX_INLINE Dots add_dots(Dots sum, Words a, Words w) {
+  const int16x8_t low = vmull_s8(vget_low_s8(int8x16_t(a)), vget_low_s8(int8x16_t(w)));
+  return sum + Shorts(vpaddq_s16(low, vmull_high_s8(int8x16_t(a), int8x16_t(w))));
+}
+#endif
+
+BNNJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
+
+BNNJAX_INLINE uint32_t lane_bits(Ints mask) {
+  return vaddvq_u32(uint32x4_t(mask & Ints{1, 2, 4, 8}));
+}
+
+struct Tables {
+  static constexpr int kIndexBits = 0;
+};
+
+#include "../micro/all.h"
+
+}  // namespace
+
+#ifdef BNNJAX_NEON_DOT
+const Kernels kNeonDot = kernels("neon_dot", 2);
+#else
+const Kernels kNeon = kernels("neon", 8);
+#endif
+
+}  // namespace bnnjax

@@ -1,0 +1,52 @@
+// Any processor: 128-bit vectors, which the compiler maps to whatever the baseline has.
+#include "../kernels.h"
+
+namespace bnnjax {
+namespace {
+
+constexpr int kLanes = 4, kRegisters = 16;
+#include "../micro/vectors.h"
+
+template <class Vector>
+BNNJAX_INLINE Vector in_register(Vector v) {
+  return v;
+}
+
+constexpr int64_t kMostCountSteps = 31;  // a byte gains at most 8 per step
+
+BNNJAX_INLINE Words count_bits(Words v) {
+  v -= v >> 1 & 0x55555555;
+  v = (v & 0x33333333) + (v >> 2 & 0x33333333);
+  return (v + (v >> 4)) & 0x0F0F0F0F;
+}
+
+BNNJAX_INLINE Words total_count(Words v) {
+  v = (v & 0x00FF00FF) + (v >> 8 & 0x00FF00FF);
+  return (v & 0xFFFF) + (v >> 16);
+}
+
+using Dots = Shorts;
+
+BNNJAX_INLINE Dots add_dots(Dots sum, Words a, Words w) {
+  const Shorts even = Shorts(Halves(a) << 8) >> 8, odd = Shorts(a) >> 8;
+  return sum + even * (Shorts(w) & 0xFF) + odd * (Shorts(w) >> 8);
+}
+
+BNNJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+BNNJAX_INLINE uint32_t lane_bits(Ints mask) {
+  mask &= Ints{1, 2, 4, 8};
+  return mask[0] | mask[1] | mask[2] | mask[3];
+}
+
+struct Tables {
+  static constexpr int kIndexBits = 0;
+};
+
+#include "../micro/all.h"
+
+}  // namespace
+
+const Kernels kPortable = kernels("portable", 2);
+
+}  // namespace bnnjax
