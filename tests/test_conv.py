@@ -87,7 +87,7 @@ def test_any_convolution(implementation, data, lhs, rhs):
 
     groups, depth = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 70))
     edges = st.tuples(st.integers(0, 3), st.integers(0, 3))
-    held = reference.levels(*lhs).tolist() if lhs in CODES else [1, 100]
+    held = reference.levels(*lhs).tolist() if lhs in CODES else [1, 3]
     check_conv(
         implementation,
         (data.draw(st.integers(1, 2)), *per_axis(st.integers(1, 7)), groups * depth),

@@ -1,0 +1,82 @@
+"""Packing, unpacking, and PackedArray as a pytree."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from flax import serialization
+from harness import CODES, kind_id
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bnnjax as bnn
+
+
+@pytest.mark.parametrize("code", CODES, ids=kind_id)
+def test_every_value_survives(code):
+    values = np.resize(reference.levels(*code), 257)
+    packed = bnn.pack(values, *code)
+    np.testing.assert_array_equal(packed.words, reference.words(values, *code), strict=True)
+    np.testing.assert_array_equal(bnn.unpack(packed), values.astype(np.int32), strict=True)
+
+
+@given(
+    shape=st.lists(st.sampled_from([0, 1, 2, 31, 32, 33, 65]), min_size=1, max_size=3),
+    code=st.sampled_from(CODES),
+    axis=st.integers(-3, 2),
+)
+def test_any_axis_and_length(shape, code, axis):
+    axis = max(min(axis, len(shape) - 1), -len(shape))
+    values = np.random.default_rng(0).choice(reference.levels(*code), shape)
+    packed = bnn.pack(values, *code, axis)
+    assert (packed.shape, packed.bits, packed.encoding) == (tuple(shape), *code)
+    assert packed.nbytes == packed.words.nbytes
+    np.testing.assert_array_equal(packed.words, reference.words(values, *code, axis))
+    np.testing.assert_array_equal(bnn.unpack(packed), values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1, 0, 1],
+        (1.0, 0.0, 1.0),
+        np.array([True, False, True]),
+        np.array([1, 0, 1], ">i8"),
+        np.array([1, 0, 1], jnp.bfloat16),
+    ],
+    ids=["list", "tuple", "bool", "big-endian", "bfloat16"],
+)
+def test_values_as_users_bring_them(values):
+    assert bnn.pack(values, encoding="unsigned").words.tolist() == [0b101]
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ((1, "bipolar"), [-1, -1, -1, 1, 1, 1, 1]),
+        ((2, "bipolar"), [-3, -3, -1, 1, 1, 3, 3]),
+        ((2, "unsigned"), [0, 0, 0, 0, 1, 3, 3]),
+        ((2, "signed"), [-2, -2, -1, 0, 1, 1, 1]),
+    ],
+    ids=kind_id,
+)
+def test_traced_values_saturate(code, expected):
+    values = jnp.array([np.nan, -300, -0.6, 0, 1.4, 300, np.inf])
+    assert bnn.unpack(jax.jit(lambda x: bnn.pack(x, *code))(values)).tolist() == expected
+
+
+def test_survives_flax_serialization():
+    packed = bnn.pack([[1, -1, 0]] * 2, 2, "signed")
+    blank = bnn.pack(np.zeros((2, 3)), 2, "signed")
+    restored = serialization.from_bytes(blank, serialization.to_bytes(packed))
+    assert bnn.unpack(restored).tolist() == [[1, -1, 0]] * 2
+
+
+class TestVariants(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_round_trip(self):
+        values = jnp.arange(-8, 8).reshape(8, 2)
+        round_trip = self.variant(lambda x: bnn.unpack(bnn.pack(x, 4, "signed", axis=0)))
+        chex.assert_trees_all_equal(round_trip(values), values)
