@@ -1,0 +1,36 @@
+# Each target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+# More requirements, such as jax==0.10.2.
+PINS ?=
+
+bin := $(VENV)/bin
+installed := $(VENV)/.installed
+native := CMakeLists.txt $(shell find bnnjax/cpu -name '*.cc' -o -name '*.h')
+
+.PHONY: demo test lint bench check-cpu check-gpu check-tpu check-install
+
+demo: $(installed)
+	$(bin)/python examples/digits.py
+
+test: $(installed)
+	$(bin)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(installed)
+	$(bin)/ruff check .
+	$(bin)/ruff format --check .
+	$(bin)/mypy
+
+bench: $(installed)
+	$(bin)/python -m bench.cpu
+
+check-cpu: $(installed)
+	PYTHON=$(bin)/python .ci/$@
+
+check-gpu check-tpu check-install:
+	PYTHON=$(PYTHON) .ci/$@
+
+$(installed): pyproject.toml $(native)
+	$(PYTHON) -m venv $(VENV)
+	BNNJAX_REQUIRE_NATIVE=1 $(bin)/pip install --quiet --editable '.[test,lint,bench]' $(PINS)
+	touch $@
