@@ -2,7 +2,10 @@
 
 from bnnjax import layers, optim, quant
 from bnnjax.arrays import PackedArray, QuantizedArray, pack, unpack
+from bnnjax.deploy._files import load, save
 from bnnjax.deploy._freeze import freeze
+from bnnjax.deploy._fuse import fuse
+from bnnjax.deploy._summary import summary
 from bnnjax.ops import binarize, conv, matmul, max_pool
 
 __all__ = [
@@ -11,11 +14,15 @@ __all__ = [
     "binarize",
     "conv",
     "freeze",
+    "fuse",
     "layers",
+    "load",
     "matmul",
     "max_pool",
     "optim",
     "pack",
     "quant",
+    "save",
+    "summary",
     "unpack",
 ]

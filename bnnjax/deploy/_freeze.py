@@ -20,7 +20,7 @@ Variables = Mapping[str, Any]
 
 
 @overload
-def freeze(model: Model, implementation: Implementation | None = None) -> Model: ...
+def freeze(model: Model, *, implementation: Implementation | None = None) -> Model: ...
 @overload
 def freeze(
     model: Linen, variables: Variables, implementation: Implementation | None = None
@@ -57,6 +57,15 @@ def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any
     )
 
 
+def abstract_frozen(model: Any) -> Any:
+    """The shapes that `freeze` would give an NNX module or linen variables. Computes nothing."""
+    if not isinstance(model, nnx.Module):
+        return jax.eval_shape(lambda variables: _freeze_linen(None, variables, None), model)
+    graph, state = nnx.split(model)
+    frozen = jax.eval_shape(lambda state: nnx.split(freeze(nnx.merge(graph, state))), state)
+    return nnx.merge(*frozen)
+
+
 def _freeze_nnx(model: Model, implementation: Implementation | None) -> Model:
     frozen = nnx.clone(model)
     for _, layer in list(nnx.iter_modules(frozen)):
@@ -69,7 +78,7 @@ def _freeze_nnx(model: Model, implementation: Implementation | None) -> Model:
 
 
 def _freeze_linen(
-    module: nn.Module, variables: Variables, implementation: Implementation | None
+    module: nn.Module | None, variables: Variables, implementation: Implementation | None
 ) -> Variables:
     entries = traverse_util.flatten_dict(variables, keep_empty_nodes=True)
     marks = _linen.marks(variables)

@@ -138,7 +138,7 @@ def _apply(
     dtype = _result_dtype(layer, x, kernel, bias)
     bias = None if bias is None else jnp.asarray(bias, dtype)
     if isinstance(kernel, FrozenKernel):
-        x, kernel, bias = without_derivative((x, kernel, bias))
+        x, (kernel, bias) = without_derivative(x), without_derivative((kernel, bias))
         implementation, encoded = kernel.implementation or layer.implementation, kernel.encoded
     else:
         kernel, implementation = jnp.asarray(kernel), layer.implementation

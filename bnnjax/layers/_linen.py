@@ -60,7 +60,7 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
     @nn.nowrap
     def _weights(self, shape: tuple[int, ...]) -> tuple[Any, jax.Array | None]:
         _core.check(self)
-        kernel = self.get_variable("params", "kernel")
+        kernel: Any = self.get_variable("params", "kernel")
         if kernel is None and self.is_initializing() and self.kernel_quantizer is not None:
             self.put_variable("params", MARK, Mark(self.kernel_quantizer, shape))
         if not isinstance(kernel, FrozenKernel):

@@ -1,6 +1,7 @@
 """The Flax NNX layers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,14 +55,19 @@ class QuantizedLayer(nnx.Module):
         )
 
     def _weights(self) -> tuple[jax.Array | FrozenKernel, jax.Array | None]:
-        kernel, scale, zero_point, bias = (
-            None if (variable := getattr(self, name, None)) is None else variable.get_value()
-            for name in ("kernel", "kernel_scale", "kernel_zero_point", "bias")
-        )
-        assert kernel is not None
-        if self.kernel_format is None:
-            return kernel, bias
-        return FrozenKernel(kernel, scale, zero_point, self.kernel_format), bias
+        return kernel_of(self), _value(self, "bias")
+
+
+def kernel_of(layer: QuantizedLayer) -> jax.Array | FrozenKernel:
+    if layer.kernel_format is None:
+        return _value(layer, "kernel")
+    parts = (_value(layer, name) for name in ("kernel", "kernel_scale", "kernel_zero_point"))
+    return FrozenKernel(*parts, format=layer.kernel_format)  # type: ignore[misc]
+
+
+def _value(layer: QuantizedLayer, name: str) -> Any:
+    variable = getattr(layer, name, None)
+    return None if variable is None else variable.get_value()
 
 
 def freeze_layer(layer: QuantizedLayer) -> None:

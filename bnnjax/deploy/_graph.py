@@ -1,0 +1,148 @@
+"""A traced function as one flat list of operations, which is easy to rewrite and to run again."""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import NamedSharding, Sharding
+
+# The calls that only group operations, with the parameter that holds their body.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+@dataclass(eq=False)
+class Value:
+    """An input, a constant, or a result of `node`."""
+
+    aval: Any
+    node: "Node | None" = None
+    constant: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.aval.shape
+
+    @property
+    def sharding(self) -> NamedSharding | None:
+        """None unless the value is split over an explicit mesh."""
+        return self.aval.sharding if any(self.aval.sharding.spec) else None
+
+
+@dataclass(eq=False)
+class Node:
+    equation: JaxprEqn  # for its primitive and parameters; `inputs` and `outputs` replace its own
+    inputs: list[Value]
+    outputs: list[Value]
+    rewritten: Callable[..., jax.Array] | None = None  # runs in place of the primitive
+
+    @property
+    def name(self) -> str:
+        return "rewritten" if self.rewritten else self.equation.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+    def run(self, *operands: Any, **changes: Any) -> list[Any]:
+        if self.rewritten:
+            return [self.rewritten(*operands)]
+        primitive = self.equation.primitive
+        results = primitive.bind(*operands, **primitive.get_bind_params(self.params | changes))
+        return results if primitive.multiple_results else [results]
+
+    def run_unsharded(self, *operands: Any) -> list[Any]:
+        shardings = (name for name, value in self.params.items() if isinstance(value, Sharding))
+        return self.run(*operands, **dict.fromkeys(shardings))
+
+
+class Graph:
+    """The operations of a closed jaxpr in order, with nested calls inlined. Forward pass only."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.nodes: list[Node] = []
+        self._signs: dict[Any, list[Value]] = {}
+        self.inputs = [Value(aval) for aval in jaxpr.in_avals]
+        self.outputs = self._inline(jaxpr, self.inputs)
+        self.prune()
+
+    def prune(self) -> None:
+        """Drops the nodes that neither an output nor an effect needs."""
+        self.nodes = needed(self.nodes, self.outputs, keep_effects=True)
+
+    def users(self) -> dict[Value, set[Node | None]]:
+        """The nodes that read each value. None stands for the caller."""
+        users: dict[Value, set[Node | None]] = collections.defaultdict(set)
+        for value in self.outputs:
+            users[value].add(None)
+        for node in self.nodes:
+            for value in node.inputs:
+                users[value].add(node)
+        return users
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        known = dict(zip(self.inputs, arguments, strict=True))
+
+        def read(value: Value) -> Any:
+            if value.constant is None:
+                return known[value]
+            if isinstance(value.constant, np.ndarray) and value.sharding:
+                return jax.sharding.reshard(value.constant, value.sharding)
+            return value.constant
+
+        for node in self.nodes:
+            with node.equation.ctx.manager:
+                known.update(zip(node.outputs, node.run(*map(read, node.inputs)), strict=True))
+        return [read(value) for value in self.outputs]
+
+    def _inline(self, body: Any, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr, constants = getattr(body, "jaxpr", body), getattr(body, "consts", ())
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        for variable, constant in zip(jaxpr.constvars, constants, strict=True):
+            values[variable] = Value(variable.aval, constant=constant)
+
+        def read(atom: Any) -> Value:
+            return (
+                Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else values[atom]
+            )
+
+        for equation in jaxpr.eqns:
+            results = self._add(equation, [read(atom) for atom in equation.invars])
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _add(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
+        name, params = equation.primitive.name, equation.params
+        shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+        if name in _CALLS and not any(isinstance(s, Sharding) for s in shardings):
+            return self._inline(params[_CALLS[name]], inputs)
+        if name == "stop_gradient":
+            return inputs
+        node = Node(equation, inputs, [])
+        node.outputs = [Value(variable.aval, node) for variable in equation.outvars]
+        self.nodes.append(node)
+        if name == "bnn_binarize":  # branches that binarize the same value share its bits
+            return self._signs.setdefault((inputs[0], params["problem"]), node.outputs)
+        return node.outputs
+
+
+def needed(
+    nodes: Sequence[Node], values: Iterable[Value], keep_effects: bool = False
+) -> list[Node]:
+    """Those of `nodes` that `values` are computed by, in order."""
+    wanted, kept = set(values), []
+    for node in reversed(nodes):
+        is_read = any(value in wanted and value.constant is None for value in node.outputs)
+        if is_read or (keep_effects and node.equation.effects):
+            wanted.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]

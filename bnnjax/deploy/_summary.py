@@ -1,0 +1,156 @@
+"""A table of what each layer of a model costs, and where it runs."""
+
+import collections
+import io
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+from jax.extend.core import Literal, jaxprs_in_params
+from rich.console import Console
+from rich.table import Table
+
+from bnnjax import _backends, _inputs
+from bnnjax._problem import Target
+from bnnjax.deploy._freeze import abstract_frozen
+from bnnjax.deploy._weights import WEIGHTS, named_weights
+from bnnjax.layers._core import FLOAT_SCOPE
+
+_NO_LAYER = "(no weights)"
+
+# The layers whose weights a value is computed from; None if it depends on the model's input.
+Owners = frozenset[str] | None
+
+
+class _Product(NamedTuple):
+    layer: str
+    input_bits: str
+    kernel_bits: str
+    multiply_adds: int
+    backend: str
+    note: str
+
+
+class _Text(str):
+    """A string that a notebook or a prompt shows as it would be printed."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summary(model: nnx.Module, x: Any) -> str:
+    """A table of each layer's bits, bytes once frozen, multiply-adds on `x` and back end.
+
+    For a layer that is not on a packed kernel, or not on the device's best back end, it says why.
+    The model is traced and not run. Print the result.
+
+    Args:
+        model: An NNX module: trainable, frozen or abstract.
+        x: An example of its input, or a `jax.ShapeDtypeStruct`.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be an NNX module, got {type(model).__name__}.")
+    frozen = abstract_frozen(model)
+    weights = named_weights(frozen)
+    graph, *states = nnx.split(frozen, WEIGHTS, ...)
+    x = _inputs.as_array(x, "x") if isinstance(x, list) else x
+    trace = jax.make_jaxpr(lambda states, x: nnx.merge(graph, *states, copy=True)(x))
+    jaxpr = trace(states, x).jaxpr
+
+    layers = [name.rpartition(".")[0] or type(model).__name__ for name in weights]
+    owners: list[Owners] = [frozenset([layer]) for layer in layers]
+    owners += [None] * (len(jaxpr.invars) - len(owners))
+    sizes: dict[str, int] = collections.defaultdict(int)
+    for layer, weight in zip(layers, weights.values(), strict=True):
+        sizes[layer] += weight.size * weight.dtype.itemsize
+    return _render(list(_products(jaxpr, owners, "", 1)), sizes)
+
+
+def _products(jaxpr: Any, inputs: Sequence[Owners], scope: str, repeats: int) -> Iterator[_Product]:
+    """Every matrix product and convolution, assigned to the layer that its weights come from."""
+    known: dict[Any, Owners] = dict(zip(jaxpr.invars[::-1], inputs[::-1], strict=False))
+    for equation in jaxpr.eqns:
+        operands = [
+            frozenset() if isinstance(atom, Literal) else known.get(atom, frozenset())
+            for atom in equation.invars
+        ]
+        weights = frozenset().union(*(owners for owners in operands if owners))
+        known.update(dict.fromkeys(equation.outvars, None if None in operands else weights))
+        inner_scope = f"{scope}/{equation.source_info.name_stack}"
+        if terms := _terms(equation):
+            layer = ", ".join(sorted(operands[1] or operands[0] or ())) or _NO_LAYER
+            yield _describe(equation, layer, terms * repeats, inner_scope)
+            continue
+        passes = equation.params["length"] if equation.primitive.name == "scan" else 1
+        for body in jaxprs_in_params(equation.params):
+            yield from _products(body, operands, inner_scope, repeats * passes)
+
+
+def _terms(equation: Any) -> int:
+    """The multiply-adds in each element of the result; 0 if the equation is no product."""
+    name, params = equation.primitive.name, equation.params
+    if name in ("bnn_matmul", "bnn_conv"):
+        return int(params["problem"].terms)
+    if name == "dot_general":
+        (_, summed), _ = params["dimension_numbers"]
+        return math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
+    if name == "conv_general_dilated":
+        _, *summed = params["dimension_numbers"].rhs_spec
+        return math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
+    if name == "jit" and params["name"] == "depthwise_conv":
+        return math.prod(equation.invars[1].aval.shape[:-1])
+    return 0
+
+
+def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
+    operands = [atom.aval for atom in equation.invars]
+    _, has_reason, reason = scope.rpartition(FLOAT_SCOPE)
+    reason = reason.partition("/")[0] if has_reason else ""
+    if (problem := equation.params.get("problem")) is None:
+        count = terms * equation.outvars[0].aval.size
+        note = f"not packed: {reason or 'not a bnnjax layer'}"
+        return _Product(layer, str(operands[0].dtype), str(operands[1].dtype), count, "float", note)
+
+    count = terms * math.prod(problem.positions(operands[0].shape)) * operands[1].shape[-1]
+    item = operands[0].shape[-problem.item_rank :]
+    rows = math.prod(operands[0].shape[: -problem.item_rank])
+    operands[0] = jax.ShapeDtypeStruct((rows, *item), operands[0].dtype)
+    device, implementation = jax.local_devices()[0], equation.params["implementation"]
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    target = Target("cuda" if is_cuda else device.platform, device.device_kind)
+    backend = _backends.choose(implementation, problem, target, operands)
+    notes = [f"float activations: {reason}"] if reason else []
+    if implementation is None and backend == "xla":
+        for name in _backends.PREFERRED.get(target.platform, ()):
+            notes.append(
+                f"not {name}: {_backends.BACKENDS[name].refusal(problem, target, operands)}"
+            )
+    return _Product(layer, str(problem.lhs), str(problem.rhs), count, backend, "; ".join(notes))
+
+
+def _render(products: list[_Product], sizes: dict[str, int]) -> str:
+    table = Table("layer", "input", "kernel", box=None, pad_edge=False)
+    for heading in ("bytes", "multiply-adds"):
+        table.add_column(heading, justify="right")
+    for heading in ("back end", "note"):
+        table.add_column(heading)
+    unlisted = dict(sizes)  # a layer that is called twice is stored once
+    for layer, inputs, kernel, count, backend, note in products:
+        table.add_row(
+            layer, inputs, kernel, f"{unlisted.pop(layer, 0):,}", f"{count:,}", backend, note
+        )
+    if unlisted:
+        note = f"BatchNorm and other weights outside a product, in {len(unlisted)} modules"
+        table.add_row("(other)", "", "", f"{sum(unlisted.values()):,}", "", "", note)
+    total = sum(product.multiply_adds for product in products)
+    packed = sum(product.multiply_adds for product in products if product.backend != "float")
+    note = f"{packed / max(total, 1):.1%} of the multiply-adds are on packed kernels"
+    table.add_row("total", "", "", f"{sum(sizes.values()):,}", f"{total:,}", "", note)
+
+    text = io.StringIO()
+    Console(file=text, width=1000, markup=False, color_system=None, force_jupyter=False).print(
+        table
+    )
+    return _Text("\n".join(line.rstrip() for line in text.getvalue().splitlines()))
