@@ -1,0 +1,72 @@
+"""What the examples share: a training loop, and measurements of a trained model."""
+
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from tqdm import tqdm
+
+import bnnjax as bnn
+
+
+def train(
+    model: nnx.Module, images: np.ndarray, labels: np.ndarray, epochs: int, batch_size: int
+) -> None:
+    """Adam on the latent weights, which are clipped to [-1, 1]. Ends in inference mode."""
+    batches = len(images) // batch_size
+    transformation = optax.chain(
+        optax.adam(optax.cosine_decay_schedule(1e-2, epochs * batches)),
+        optax.masked(bnn.optim.clip_latent_weights(), bnn.optim.quantized_kernels(model)),
+    )
+    optimizer = nnx.Optimizer(model, transformation, wrt=nnx.Param)
+
+    def loss(model: nnx.Module, x: jax.Array, y: jax.Array) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
+
+    @nnx.jit
+    def step(model: nnx.Module, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array) -> jax.Array:
+        value, gradients = nnx.value_and_grad(loss)(model, x, y)
+        optimizer.update(model, gradients)
+        return value
+
+    rng = np.random.default_rng(0)
+    with tqdm(total=epochs * batches, desc="Training", unit="step", mininterval=1) as progress:
+        for _ in range(epochs):
+            for batch in rng.permutation(len(images))[: batches * batch_size].reshape(batches, -1):
+                value = step(model, optimizer, images[batch], labels[batch])
+                progress.set_postfix(loss=f"{value:.3f}", refresh=False)
+                progress.update()
+    model.eval()
+
+
+def classify(predict: Callable[[jax.Array], jax.Array], images: np.ndarray) -> np.ndarray:
+    batches = (images[start : start + 500] for start in range(0, len(images), 500))
+    return np.concatenate([np.argmax(predict(batch), axis=-1) for batch in batches])
+
+
+def kibibytes(model: nnx.Module) -> float:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(model))) / 1024
+
+
+def print_speeds(packed: Callable, float32: Callable, images: np.ndarray) -> None:
+    """Times both functions in turns, so that a busy machine slows them alike."""
+    for batch_size in (1, min(256, len(images))):
+        x = jax.device_put(images[:batch_size])
+        turns = [[_milliseconds(f, x) for f in (packed, float32)] for _ in range(5)]
+        ours, theirs = np.min(turns, axis=0)
+        print(
+            f"Speed at batch {batch_size}: {ours:.3f} ms packed, {theirs:.3f} ms in float32 "
+            f"({theirs / ours:.1f}x)"
+        )
+
+
+def _milliseconds(function: Callable, x: jax.Array) -> float:
+    times = []
+    for _ in range(9):  # the median leaves out the first call, which compiles
+        start = time.perf_counter()
+        function(x).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 1e3 * float(np.median(times))
