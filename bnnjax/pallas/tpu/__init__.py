@@ -28,7 +28,7 @@ def _refusal(problem: Problem, target: Target, operands: Sequence[Any]) -> str |
             return "it has 1-D and 2-D convolutions, but no 3-D one"
         flat, x = _tiles.as_2d(problem, operands[0].shape)
         chip, columns = _tiles.chip_of(target), operands[1].shape[-1]
-        if _tiles.conv_tile(flat, chip, flat.positions(x), columns) is None:
+        if _tiles.conv_tile(flat, chip, x, columns) is None:
             return "the part of the image under one window is too large for the chip's VMEM"
     return None
 

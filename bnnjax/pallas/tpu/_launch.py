@@ -1,13 +1,11 @@
 """What the kernels share around their inner step: the grid, the sum along K, the output stage."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -15,9 +13,8 @@ from jax.experimental.pallas import tpu as pltpu
 from bnnjax import _arithmetic
 from bnnjax._bits import WORD_BITS, word_count
 from bnnjax._problem import Product, Shape, Stage, Target
+from bnnjax.pallas.tpu._interpreter import interpret
 from bnnjax.pallas.tpu._tiles import LANES, chip_of, count
-
-_INTERPRETER = threading.Lock()
 
 
 def launch(
@@ -45,23 +42,26 @@ def launch(
 
     def kernel(*refs: Any) -> None:
         blocks, refs = refs[: len(inputs)], refs[len(inputs) :]
-        vectors, (out, total, *own) = refs[: len(per_channel)], refs[len(per_channel) :]
+        vectors, (out, *own) = refs[: len(per_channel)], refs[len(per_channel) :]
         k, columns_left = pl.program_id(len(tile)), columns - pl.program_id(len(rows)) * width
 
         def finish(sums: jax.Array) -> None:
-            result = _stage(problem, sums, [vector[...] for vector in vectors], columns_left)
+            result = _stage(problem, sums, [vector[...] for vector in vectors])
+            if problem.stage is Stage.THRESHOLD:
+                result = _pack_lanes(result, columns_left, out.shape[-1])
             out[...] = result.reshape(out.shape).astype(out.dtype)
 
-        part = step(k, *blocks, *own)
+        part = step(k, *blocks, *own[: len(scratch)])
         if steps == 1:
             finish(part)
         else:
+            total = own[-1]
             total[...] = part + jnp.where(k == 0, 0, total[...])
             pl.when(k == steps - 1)(lambda: finish(total[...]))
 
     if problem.stage is Stage.THRESHOLD:
         # A tile's words are too few to be a block of lanes, so each column of tiles has a slab.
-        words = width // WORD_BITS
+        words = word_count(min(width, columns))
         out_shape = jax.ShapeDtypeStruct((grid[-2], *positions, words), jnp.uint32)
         out_spec = pl.BlockSpec((None, *rows, words), lambda *i: (i[-2], *i[:-2], 0))
     else:
@@ -69,8 +69,10 @@ def launch(
         out_shape = jax.ShapeDtypeStruct(shape, problem.dtype if storable else jnp.float32)
         out_spec = pl.BlockSpec(tile, lambda *i: i[:-1])
     vector_spec = pl.BlockSpec((1, width), lambda *i: (0, i[-2]))
-    arrays, specs = zip(*inputs, *((v[None], vector_spec) for v in per_channel), strict=True)
+    operands = [*inputs, *((vector[None], vector_spec) for vector in per_channel)]
+    arrays, specs = zip(*operands, strict=True)
 
+    running_sum = pltpu.VMEM((math.prod(rows), width), problem.accumulator)
     interpreted = target.platform == "cpu"
     call = pl.pallas_call(
         kernel,
@@ -78,7 +80,7 @@ def launch(
         grid=grid,
         in_specs=specs,
         out_specs=out_spec,
-        scratch_shapes=[pltpu.VMEM((math.prod(rows), width), problem.accumulator), *scratch],
+        scratch_shapes=[*scratch, running_sum] if steps > 1 else scratch,
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=(*[pltpu.PARALLEL] * len(tile), pltpu.ARBITRARY),
             vmem_limit_bytes=chip_of(target).vmem,
@@ -87,56 +89,37 @@ def launch(
         name=name,
     )
     with jax.enable_x64(False):  # a TPU has no 64-bit lanes
-        result = _interpret(call, out_shape, arrays) if interpreted else call(*arrays)
+        result = interpret(call, out_shape, operands) if interpreted else call(*arrays)
     if problem.stage is Stage.THRESHOLD:
         return jnp.moveaxis(result, 0, -2).reshape(*positions, -1)[..., : word_count(columns)]
     return result.astype(problem.dtype)
 
 
-def _interpret(
-    call: Callable[..., jax.Array], result: jax.ShapeDtypeStruct, arrays: Sequence[jax.Array]
-) -> jax.Array:
-    """Runs an interpreted kernel as a program of its own, and one at a time.
-
-    The interpreter has ordered effects, which our primitives do not declare, and it simulates one
-    chip's memory for the whole process.
-    """
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        shapes = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
-        program = jax.jit(call).lower(*shapes).compile()
-
-    def run(*values: jax.Array) -> np.ndarray:
-        with _INTERPRETER:
-            return np.asarray(program(*map(np.asarray, values)))
-
-    return jax.pure_callback(run, result, *arrays)
-
-
-def _stage(
-    problem: Product, sums: jax.Array, vectors: Sequence[jax.Array], columns_left: jax.Array
-) -> jax.Array:
+def _stage(problem: Product, sums: jax.Array, vectors: Sequence[jax.Array]) -> jax.Array:
     match problem.stage:
         case Stage.SUMS:
             return sums
         case Stage.SCALE:
             return _arithmetic.scaled(sums, *vectors)
         case Stage.THRESHOLD:
-            inside = lax.broadcasted_iota(jnp.int32, sums.shape, 1) < columns_left
-            return _pack_lanes(_arithmetic.thresholded(sums, *vectors) & inside)
+            return _arithmetic.thresholded(sums, *vectors)
 
 
-def _pack_lanes(bits: jax.Array) -> jax.Array:
-    """Booleans [M, N] to words [M, N / 32], for N up to 2048.
+def _pack_lanes(bits: jax.Array, used: jax.Array, words: int) -> jax.Array:
+    """The first `used` columns of booleans [M, N] as words [M, words], for N up to 2048.
 
     Summing neighbouring lanes is the matrix unit's work: a dot with powers of two. float32 cannot
     hold a whole word, so the low halves gather in lanes 0 to 63 and the high ones from lane 64.
     """
-    width, words, half = bits.shape[1], bits.shape[1] // WORD_BITS, LANES // 2
-    column, lane = (lax.broadcasted_iota(jnp.int32, (width, LANES), axis) for axis in (0, 1))
-    home = (column >> 5) + half * ((column >> 4) & 1)
-    powers = jnp.where(lane == home, 1 << (column & 15), 0)
+    half, starts = LANES // 2, range(0, bits.shape[1], LANES)
+    column, lane = (lax.broadcasted_iota(jnp.int32, (LANES, LANES), axis) for axis in (0, 1))
+    distance = lane - (column >> 5) - half * ((column >> 4) & 1)
+    power = (1 << (column & 15)).astype(jnp.float32)
+    powers = jnp.concatenate([jnp.where(distance == i // WORD_BITS, power, 0) for i in starts])
+    ones = jnp.where(lax.broadcasted_iota(jnp.int32, (1, bits.shape[1]), 1) < used, 1.0, 0.0)
     halves = jnp.dot(
-        *(x.astype(jnp.float32).astype(jnp.bfloat16) for x in (bits, powers)),
+        jnp.where(bits, ones, 0).astype(jnp.bfloat16),
+        powers.astype(jnp.bfloat16),
         precision=lax.Precision.DEFAULT,
         preferred_element_type=jnp.float32,
     ).astype(jnp.int32)

@@ -4,7 +4,7 @@ Both kernels read the weights as [bits, W, N]: words down the sublanes, columns 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,9 @@ from bnnjax._code import BINARY, Code
 from bnnjax._problem import Product, Target
 from bnnjax.pallas.tpu import _step, _tiles, _unpack
 from bnnjax.pallas.tpu._launch import launch
+
+# The columns whose popcounts are finished together: more would not stay in registers.
+_STRIP = 2 * _tiles.LANES
 
 
 def matmul(problem: Product, target: Target, operands: Sequence[jax.Array]) -> jax.Array:
@@ -36,7 +39,7 @@ def matmul(problem: Product, target: Target, operands: Sequence[jax.Array]) -> j
         block = None, problem.lhs.bits, tile.rows, _tiles.LANES
         a_spec = pl.BlockSpec(block, lambda i, j, k: (k, 0, i, 0))
     else:
-        a = a.astype(_step.plain_dtype(problem))
+        a = a.astype(_tiles.plain_dtype(problem))
         a_spec = pl.BlockSpec((tile.rows, tile.depth), lambda i, j, k: (i, k))
 
     if _tiles.popcounts_win(problem, rows):
@@ -61,46 +64,53 @@ def _unpacking_step(
 ) -> jax.Array:
     """On the matrix unit. Past the end of K the activations are 0, and any weights will do."""
     lhs, rhs, unit = problem.lhs, problem.rhs, _tiles.unit_dtype(problem, chip)
-    b = _unpack.for_unit(_unpack.weights_interleaved(_words(b_ref), rhs), rhs, unit)
-    depth, headroom = len(b), _unpack.headroom(rhs)
-    if isinstance(lhs, Code):
-        a = _unpack.for_unit(_unpack.packed_interleaved(_words(a_ref), lhs, depth), lhs, unit)
-        headroom += _unpack.headroom(lhs)
-    else:
-        a = _unpack.plain_interleaved(a_ref[...])
-    if problem.depth % depth:
-        a = _unpack.zero_from(a, problem.depth - k * depth)
-    return _step.multiply(problem, a, b, headroom)
+    a, b = a_ref[...], b_ref[...]
+    depth = WORD_BITS * b.shape[1]
+    ragged = problem.depth % depth
+
+    def operands(start: int, stop: int) -> tuple[jax.Array, jax.Array]:
+        if isinstance(lhs, Code):
+            rows = _unpack.for_unit(_unpack.packed_interleaved(a, lhs, start, stop), lhs, unit)
+        else:
+            rows = _unpack.plain_interleaved(a[:, start:stop])
+        if 0 < ragged < stop:
+            rows = _unpack.zero_from(rows, problem.depth - k * depth - start)
+        columns = _unpack.weights_interleaved(b[:, start // WORD_BITS : stop // WORD_BITS], rhs)
+        return rows, _unpack.for_unit(columns, rhs, unit)
+
+    headroom = _unpack.headroom(rhs) + (_unpack.headroom(lhs) if isinstance(lhs, Code) else 0)
+    return _step.multiply(problem, unit, depth, operands, headroom)
 
 
 def _popcount_step(problem: Product, rows: int, k: jax.Array, a_ref: Any, b_ref: Any) -> jax.Array:
     """On the vector unit: each row's words stand in a column, and meet every column of weights."""
     lhs, rhs = problem.lhs, problem.rhs
     assert isinstance(lhs, Code)
-    b = _words(b_ref)
-    depth = WORD_BITS * b.shape[1]
+    b = _unpack.signed(b_ref[...])
+    _, words, columns = b.shape
+    depth = WORD_BITS * words
     terms = jnp.minimum(problem.depth - k * depth, depth)
     if problem.depth % depth:
         b = jnp.where(WORD_BITS * lax.broadcasted_iota(jnp.int32, b.shape, 1) < terms, b, 0)
-    a = _words(a_ref)[0].T[: b.shape[1]]
+    a = _unpack.signed(a_ref[0]).T[:words]
+    strip = min(columns, _STRIP)
+    spread_rows = [jnp.broadcast_to(a[:, m : m + 1], (words, strip)) for m in range(rows)]
 
-    def ones(words: jax.Array) -> jax.Array:
-        return _arithmetic.popcount(words).sum(0, keepdims=True)
+    def ones(bits: jax.Array) -> jax.Array:
+        return _arithmetic.popcount(bits).sum(0, keepdims=True)
 
-    def weighted(planes: jax.Array) -> jax.Array:
-        counts = (w * ones(plane) for w, plane in zip(rhs.plane_weights, planes, strict=True))
-        return functools.reduce(jnp.add, counts)
+    def weighted(planes: Iterable[jax.Array]) -> jax.Array:
+        return _step.add(w * ones(p) for w, p in zip(rhs.plane_weights, planes, strict=True))
 
-    def for_each_row(count: Any) -> jax.Array:
-        counts = [count(a[:, m : m + 1]) for m in range(rows)]
-        return jnp.concatenate(counts + counts[-1:] * (a.shape[1] - rows))
+    def for_each_row(count: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        counts = [count(row) for row in spread_rows]
+        return jnp.concatenate(counts + counts[-1:] * (_tiles.SUBLANES - rows))
 
-    if lhs == rhs == BINARY:
-        return terms - 2 * for_each_row(lambda row: ones(row ^ b[0]))
-    dots = for_each_row(lambda row: weighted(row[None] & b))
-    forms = (lhs.plane_weights[0], lhs.offset), (1, rhs.offset)
-    return _arithmetic.expand_product(dots, for_each_row(ones), weighted(b), terms, *forms)
+    def sums(planes: list[jax.Array]) -> jax.Array:
+        if lhs == rhs == BINARY:
+            return terms - 2 * for_each_row(lambda row: ones(row ^ planes[0]))
+        dots = for_each_row(lambda row: weighted(row & plane for plane in planes))
+        forms = (lhs.plane_weights[0], lhs.offset), (1, rhs.offset)
+        return _arithmetic.expand_product(dots, for_each_row(ones), weighted(planes), terms, *forms)
 
-
-def _words(ref: Any) -> jax.Array:
-    return lax.bitcast_convert_type(ref[...], jnp.int32)
+    return jnp.concatenate([sums(list(part)) for part in jnp.split(b, columns // strip, 2)], 1)

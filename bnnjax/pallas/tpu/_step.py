@@ -1,6 +1,7 @@
 """The inner step of matmul and convolution: one tile through the matrix unit."""
 
 import functools
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -12,33 +13,47 @@ from bnnjax.pallas.tpu._tiles import GROUP, bfloat16_terms
 
 # float32 holds every integer up to here.
 _EXACT_FLOAT = 2**24
+_SLICE = 2 * GROUP
+
+# From `start` and `stop` along K: activations, and weights in the matrix unit's dtype.
+Operands = Callable[[int, int], tuple[jax.Array, jax.Array]]
 
 
-def plain_dtype(problem: Product) -> np.dtype:
-    """The dtype in which a kernel reads activations that are not packed. It holds them all."""
-    if code := problem.lhs_code:
-        return np.dtype(jnp.int8 if code.highest <= 127 else jnp.bfloat16)
-    return np.dtype(jnp.bfloat16 if bfloat16_terms(problem) == 1 else jnp.float32)
+def multiply(
+    problem: Product, unit: np.dtype, depth: int, operands: Operands, headroom: int
+) -> jax.Array:
+    """`a @ b / 2 ** headroom` in the accumulator's dtype, where `operands` makes slices of a and b.
+
+    They are asked for slice by slice, so that the matrix unit works while the next is unpacked.
+    """
+    terms, run = bfloat16_terms(problem), depth
+    if problem.lhs_code and unit == jnp.bfloat16:
+        # Integers are summed in float32 only while that is sure to be exact: 256 terms at least.
+        most = _EXACT_FLOAT // (problem.lhs_code.magnitude * problem.rhs.magnitude)
+        run = most - most % GROUP
+
+    def dot(start: int, stop: int) -> jax.Array:
+        a, b = operands(start, stop)
+        # The terms of a float go in as more rows, so that the weights are loaded once.
+        a = a.astype(unit) if terms == 1 else jnp.concatenate(_split(a, terms))
+        wide = jnp.int32 if unit == jnp.int8 else jnp.float32
+        return jnp.dot(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=wide)
+
+    def exact_sum(start: int, stop: int) -> jax.Array:
+        return add(dot(*piece) for piece in _pieces(start, stop, _SLICE))
+
+    sums = add(exact_sum(*piece).astype(problem.accumulator) for piece in _pieces(0, depth, run))
+    if problem.lhs_code:
+        return sums >> headroom
+    return add(reversed(jnp.split(sums, terms))) * 2.0**-headroom
 
 
-def multiply(problem: Product, a: jax.Array, b: jax.Array, headroom: int) -> jax.Array:
-    """`a @ b / 2 ** headroom` in the accumulator's dtype, for b in the matrix unit's dtype."""
-    if b.dtype == jnp.int8:
-        return jnp.dot(a.astype(jnp.int8), b, preferred_element_type=jnp.int32) >> headroom
-    if problem.lhs_code is None:
-        terms = bfloat16_terms(problem)
-        # As more rows, so that the weights are loaded once.
-        products = _float_dot(jnp.concatenate(_split(a, terms)), b)
-        return functools.reduce(jnp.add, jnp.split(products, terms)[::-1]) * 2.0**-headroom
-    # Integers are summed in float32 only for as long as it is sure to be exact: 256 terms or more.
-    run = _EXACT_FLOAT // (problem.lhs_code.magnitude * problem.rhs.magnitude) // GROUP * GROUP
-    a = a.astype(jnp.bfloat16)
-    runs = (_float_dot(a[:, k : k + run], b[k : k + run]) for k in range(0, len(b), run))
-    return functools.reduce(jnp.add, (x.astype(jnp.int32) for x in runs)) >> headroom
+def add(arrays: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.add, arrays)
 
 
-def _float_dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.dot(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+def _pieces(start: int, stop: int, length: int) -> list[tuple[int, int]]:
+    return [(i, min(i + length, stop)) for i in range(start, stop, length)]
 
 
 def _split(x: jax.Array, terms: int) -> list[jax.Array]:

@@ -18,11 +18,19 @@ SUBLANES, LANES = 8, 128
 GROUP = SUBLANES * WORD_BITS
 
 _MIB = 2**20
-# A kernel's body is unrolled, so these bound its compile time: the length of K in one step, and
-# the int8 multiply-adds.
-_STEP_DEPTH = LANES * WORD_BITS
-_STEP_WORK = 2**31
-_STEP_TAPS = 16
+# The taps, and the pixels of the image, that one step of a convolution unrolls.
+_STEP_TAPS, _STEP_PIXELS = 16, 8192
+# The rows, depth and columns of a matmul's tile, best first. Each tile puts its activations in
+# order anew, so wide ones are best. The depth is at most one register of packed activations.
+_MATMUL_TILES = (
+    (256, 4096, 2048),
+    (256, 4096, 1024),
+    (256, 4096, 512),
+    (256, 2048, 512),
+    (256, 1024, 512),
+    (256, 512, 512),
+    (128, 512, 256),
+)
 # Up to this many rows times planes, popcounts cost less than loading the matrix unit does.
 _FEW_ROWS = 8
 
@@ -30,24 +38,29 @@ _FEW_ROWS = 8
 class Chip(NamedTuple):
     int8_unit: bool  # whether the matrix unit multiplies int8; all multiply bfloat16
     vmem: int  # the bytes that a kernel may use
+    step_work: int  # the int8 multiply-adds in one step, which is unrolled: a second of compiling
 
 
-_V4 = Chip(False, 15 * _MIB)
+_V4 = Chip(False, 15 * _MIB, 2**30)
+_V5E = Chip(True, 64 * _MIB, 2**29)
+_V5P = Chip(True, 48 * _MIB, 2**29)
+_V6E = Chip(True, 64 * _MIB, 2**31)
+_V7X = Chip(False, 48 * _MIB, 2**31)
 CHIPS = {
     "TPU v4": _V4,
-    "TPU v5 lite": Chip(True, 64 * _MIB),
-    "TPU v5e": Chip(True, 64 * _MIB),
-    "TPU v5": Chip(True, 48 * _MIB),
-    "TPU v5p": Chip(True, 48 * _MIB),
-    "TPU v6 lite": Chip(True, 64 * _MIB),
-    "TPU v6e": Chip(True, 64 * _MIB),
-    "TPU7x": Chip(False, 48 * _MIB),
+    "TPU v5 lite": _V5E,
+    "TPU v5e": _V5E,
+    "TPU v5": _V5P,
+    "TPU v5p": _V5P,
+    "TPU v6 lite": _V6E,
+    "TPU v6e": _V6E,
+    "TPU7x": _V7X,
 }
 
 
 def chip_of(target: Target) -> Chip:
     """Where no chip is named, the interpreter plays a v5e, and a TPU gets what runs on them all."""
-    return CHIPS.get(target.device_kind, CHIPS["TPU v5e"] if target.platform == "cpu" else _V4)
+    return CHIPS.get(target.device_kind, _V5E if target.platform == "cpu" else _V4)
 
 
 def unit_dtype(problem: Product, chip: Chip) -> np.dtype:
@@ -55,6 +68,13 @@ def unit_dtype(problem: Product, chip: Chip) -> np.dtype:
     lhs = problem.lhs_code
     fits_int8 = lhs is not None and max(lhs.highest, problem.rhs.highest) <= 127
     return np.dtype(jnp.int8 if chip.int8_unit and fits_int8 else jnp.bfloat16)
+
+
+def plain_dtype(problem: Product) -> np.dtype:
+    """The dtype in which a kernel reads activations that are not packed. It holds them all."""
+    if code := problem.lhs_code:
+        return np.dtype(jnp.int8 if code.highest <= 127 else jnp.bfloat16)
+    return np.dtype(jnp.bfloat16 if bfloat16_terms(problem) == 1 else jnp.float32)
 
 
 def bfloat16_terms(problem: Product) -> int:
@@ -74,37 +94,42 @@ class MatmulTile(NamedTuple):
 
 
 def matmul_tile(problem: Product, chip: Chip, rows: int, columns: int) -> MatmulTile:
-    """Wide tiles, since the activations are put in order again for each."""
-    depth = _even_split(problem.depth, _STEP_DEPTH, GROUP)
-    for most_rows, most_columns in (256, 2048), (256, 1024), (256, 512), (128, 512), (64, 256):
+    for most_rows, most_depth, most_columns in _MATMUL_TILES:
         tile = MatmulTile(
             _even_split(rows, most_rows, SUBLANES if rows <= 32 else 32),
-            depth,
+            _even_split(problem.depth, most_depth, GROUP),
             _even_split(columns, most_columns, LANES if columns <= LANES else 2 * LANES),
         )
-        if _fits(problem, chip, *tile, held=2 * tile.rows * depth * _itemsize(problem)):
+        lanes = problem.lhs.bits * LANES if isinstance(problem.lhs, Code) else tile.depth
+        held = 2 * tile.rows * lanes * _itemsize(problem)
+        if _is_short(problem, chip, *tile) and _fits(problem, chip, *tile, held):
             break
     return tile
 
 
+class Span(NamedTuple):
+    """One axis of a convolution's tile: the batch, the height or the width.
+
+    Tile i's patch begins at pixel `i * hop - margin`. Its block of the image begins there too, or
+    at pixel 0.
+    """
+
+    outputs: int
+    hop: int
+    before: int  # the padding in front of the image
+    margin: int  # that, rounded up to the alignment
+    alignment: int  # of a block's start and length
+    length: int  # of the image
+    last_start: int  # of any block
+    block: int
+    patch: int
+
+
 class ConvTile(NamedTuple):
-    images: int
-    height: int  # of the output, as is the width
-    width: int
+    spans: tuple[Span, ...]
     taps: int
     channels: int
     columns: int
-
-    def patch(self, problem: Conv) -> Shape:
-        """The images, height and width of the input under this tile."""
-        window = problem.window
-        height, width = (
-            (length - 1) * stride + (taps - 1) * gap + 1
-            for length, stride, taps, gap in zip(
-                self[1:3], window.strides, window.shape, window.dilation, strict=True
-            )
-        )
-        return self.images, height, round_up(width, SUBLANES)
 
 
 def as_2d(problem: Conv, x: Shape) -> tuple[Conv, Shape]:
@@ -116,22 +141,53 @@ def as_2d(problem: Conv, x: Shape) -> tuple[Conv, Shape]:
     return dataclasses.replace(problem, window=new), (x[0], 1, *x[1:])
 
 
-def conv_tile(problem: Conv, chip: Chip, positions: Shape, columns: int) -> ConvTile | None:
-    """For a 2-D convolution. None if even the patch under eight outputs overflows VMEM."""
-    images, height, width = positions
+def conv_tile(problem: Conv, chip: Chip, x: Shape, columns: int) -> ConvTile | None:
+    """For a 2-D convolution. None if even the patch under a register of outputs overflows VMEM."""
+    images, height, width = problem.positions(x)
     taps = max(n for n in range(1, _STEP_TAPS + 1) if problem.window.taps % n == 0)
     channels = min(WORD_BITS * word_count(problem.depth), LANES)
     columns = _even_split(columns, 2 * LANES, LANES)
+    packed = isinstance(problem.lhs, Code)
+    pixel_bytes = _itemsize(problem) * (round_up(x[-1], LANES) if packed else LANES)
+    register = SUBLANES * 4 // _itemsize(problem)  # the pixels in one, and in a unit of memory
     for pixels in 1024, 512, 256, 128, 64, 32, 16, 8:
-        tile_width = _even_split(width, pixels, SUBLANES)
-        tile_height = _even_split(height, pixels // tile_width, 1)
-        tile_images = _even_split(images, pixels // (tile_height * tile_width), 1)
-        tile = ConvTile(tile_images, tile_height, tile_width, taps, channels, columns)
-        # Two buffers of the patch, and one copy in 32-bit lanes.
-        held = math.prod(tile.patch(problem)) * LANES * (2 * _itemsize(problem) + 4)
-        if _fits(problem, chip, math.prod(tile[:3]), taps * LANES, columns, held):
-            return tile
+        across = _even_split(width, pixels, SUBLANES if width <= pixels else register)
+        down = _even_split(height, max(pixels // across, 1), 1)
+        spans = (
+            _span(_even_split(images, max(pixels // (down * across), 1), 1), images, x[0]),
+            _span(down, height, x[1], *_along(problem.window, 0)),
+            _span(across, width, x[2], *_along(problem.window, 1), register),
+        )
+        rows = math.prod(span.outputs for span in spans)
+        block, patch = math.prod(s.block for s in spans), math.prod(s.patch for s in spans)
+        held = block * (2 * pixel_bytes + 4 * LANES) + patch * 4 * LANES
+        short = block <= _STEP_PIXELS and _is_short(problem, chip, rows, taps * channels, columns)
+        if (short or pixels == 8) and _fits(problem, chip, rows, taps * LANES, columns, held):
+            return ConvTile(spans, taps, channels, columns)
     return None
+
+
+def _along(window: Window, axis: int) -> tuple[int, int, int]:
+    reach = (window.shape[axis] - 1) * window.dilation[axis] + 1
+    return window.strides[axis], reach, window.padding[axis][0]
+
+
+def _span(
+    outputs: int,
+    all_outputs: int,
+    length: int,
+    stride: int = 1,
+    reach: int = 1,
+    before: int = 0,
+    alignment: int = 1,
+) -> Span:
+    hop, margin = outputs * stride, round_up(before, alignment)
+    seen = margin - before + (outputs - 1) * stride + reach
+    block = round_up(min(seen, length), alignment)
+    last_start = max((count(all_outputs, outputs) - 1) * hop - margin, 0)
+    last_start = min(last_start, (length - 1) // alignment * alignment)
+    patch = round_up(max(seen, margin + block), alignment)
+    return Span(outputs, hop, before, margin, alignment, length, last_start, block, patch)
 
 
 def round_up(length: int, multiple: int) -> int:
@@ -149,16 +205,19 @@ def _even_split(length: int, most: int, multiple: int) -> int:
 
 
 def _itemsize(problem: Product) -> int:
-    """The most bytes that an activation takes on its way to a kernel."""
-    return 4 if problem.lhs_code is None else 2
+    return 4 if isinstance(problem.lhs, Code) else plain_dtype(problem).itemsize
+
+
+def _is_short(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> bool:
+    # The matrix unit takes as long to load its weights as to multiply 128 rows by them.
+    rows = max(rows * bfloat16_terms(problem), 128)
+    return unit_dtype(problem, chip).itemsize * rows * depth * columns <= chip.step_work
 
 
 def _fits(problem: Product, chip: Chip, rows: int, depth: int, columns: int, held: int) -> bool:
-    """Whether a step is short enough, and fits VMEM beside `held` bytes of activations."""
-    unit, terms = unit_dtype(problem, chip).itemsize, bfloat16_terms(problem)
-    # The matrix unit takes as long to load its weights as to multiply 128 rows by them.
-    work = max(rows * terms, 128) * unit * depth * columns
+    """Whether a step fits VMEM beside `held` bytes of activations, were all of it to spill."""
+    terms = bfloat16_terms(problem)
     packed = 2 * problem.rhs.bits * depth * columns // 8
-    unpacked = unit * depth * (rows * terms + columns)
+    unpacked = unit_dtype(problem, chip).itemsize * depth * (rows * terms + columns)
     sums = 4 * rows * columns * (3 + terms)
-    return work <= _STEP_WORK and held + packed + unpacked + sums <= chip.vmem
+    return held + packed + unpacked + sums <= chip.vmem

@@ -21,6 +21,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
+from bnnjax._bits import WORD_BITS, word_count
 from bnnjax._code import Code
 from bnnjax.pallas.tpu._tiles import GROUP, LANES, SUBLANES
 
@@ -30,17 +31,22 @@ def headroom(code: Code) -> int:
     return max({"signed": 8, "bipolar": 7, "unsigned": 0}[code.encoding] - code.bits, 0)
 
 
-def weights_interleaved(planes: jax.Array, code: Code) -> jax.Array:
+def signed(words: jax.Array) -> jax.Array:
+    """Mosaic computes on int32."""
+    return lax.bitcast_convert_type(words, jnp.int32)
+
+
+def weights_interleaved(words: jax.Array, code: Code) -> jax.Array:
     """Words [bits, W, N], with W a multiple of 8, to int8 [32 W, N]."""
-    columns = planes.shape[-1]
-    groups = _twos_complement([plane.reshape(-1, SUBLANES, columns) for plane in planes], code)
-    words = jnp.stack([_bytes(groups, code, bit) for bit in range(8)], 1)
-    return pltpu.bitcast(words.reshape(-1, columns), jnp.int8)
+    columns = words.shape[-1]
+    groups = [plane.reshape(-1, SUBLANES, columns) for plane in _planes(words, code)]
+    fours = jnp.stack([_bytes(groups, code, bit) for bit in range(8)], 1)
+    return pltpu.bitcast(fours.reshape(-1, columns), jnp.int8)
 
 
-def weights_in_order(planes: jax.Array, code: Code) -> jax.Array:
+def weights_in_order(words: jax.Array, code: Code) -> jax.Array:
     """Words [bits, W, N] to int8 [32 W, N]."""
-    _, count, columns = planes.shape
+    _, count, columns = words.shape
     shape = count, SUBLANES, columns
     starts = 4 * lax.broadcasted_iota(jnp.int32, shape, 1)
 
@@ -48,21 +54,35 @@ def weights_in_order(planes: jax.Array, code: Code) -> jax.Array:
         nibbles = (lax.broadcast_in_dim(plane, shape, (0, 2)) >> starts) & 0xF
         return nibbles * 0x00204081  # copies at 0, 7, 14 and 21: bit i lands on bit 8 i
 
-    words = _bytes([spread(plane) for plane in _twos_complement(list(planes), code)], code, 0)
-    return pltpu.bitcast(words.reshape(-1, columns), jnp.int8)
+    fours = _bytes([spread(plane) for plane in _planes(words, code)], code, 0)
+    return pltpu.bitcast(fours.reshape(-1, columns), jnp.int8)
 
 
-def packed_interleaved(planes: jax.Array, code: Code, depth: int) -> jax.Array:
-    """Activations' words [bits, M, 128] to int8 [M, depth]."""
-    s, r = _lane_coordinates(planes.shape[1])
-    signed = _twos_complement(list(planes), code)
+def packed_interleaved(words: jax.Array, code: Code, start: int, stop: int) -> jax.Array:
+    """Activations' words [bits, M, 128] to the int8 columns from `start` to `stop`."""
+    s, r = _lane_coordinates(words.shape[1])
+    planes = _planes(words, code)
     halves = []
-    for group in range(depth // GROUP):
+    for first in range(start // WORD_BITS, stop // WORD_BITS, SUBLANES):
         # Each lane fetches its byte, shifted so that bits 0 and 4 are its two elements.
-        fetched = [_gather(plane, 8 * group + (r >> 2)) >> (8 * (r & 3) + s) for plane in signed]
-        words = [pltpu.bitcast(x.astype(jnp.int8), jnp.int32) for x in fetched]
-        halves += [_bytes(words, code, 0), _bytes(words, code, 4)]
+        fetched = [_gather(plane, first + (r >> 2)) >> (8 * (r & 3) + s) for plane in planes]
+        fours = [pltpu.bitcast(x.astype(jnp.int8), jnp.int32) for x in fetched]
+        halves += [_bytes(fours, code, 0), _bytes(fours, code, 4)]
     return pltpu.bitcast(jnp.concatenate(halves, 1), jnp.int8)
+
+
+def channels(words: jax.Array, code: Code, size: int, first: jax.Array) -> jax.Array:
+    """The int32 values `first` to `first + 127` of rows of `size` elements, in whole registers."""
+    lane = lax.broadcasted_iota(jnp.int32, (len(words), LANES), 1)
+    words, count, values = signed(words), word_count(size), jnp.int32(code.offset)
+    for plane, weight in enumerate(code.plane_weights):
+        index = plane * count + ((first + lane) >> 5)
+        starts = range(plane * count // LANES * LANES, (plane + 1) * count, LANES)
+        found, *later = (_gather(words[:, i : i + LANES], index & (LANES - 1)) for i in starts)
+        for start, candidate in zip(starts[1:], later, strict=True):
+            found = jnp.where(index >= start, candidate, found)
+        values += weight * ((found >> (lane & 31)) & 1)
+    return values
 
 
 def plain_interleaved(x: jax.Array) -> jax.Array:
@@ -94,11 +114,10 @@ def for_unit(unpacked: jax.Array, code: Code, unit: np.dtype) -> jax.Array:
     return unpacked.astype(unit)
 
 
-def _twos_complement(planes: list[jax.Array], code: Code) -> list[jax.Array]:
+def _planes(words: jax.Array, code: Code) -> list[jax.Array]:
     """Codes that count up from their lowest value become signed when their top bit is flipped."""
-    if code.encoding == "bipolar" or code.highest > 127:
-        return [*planes[:-1], ~planes[-1]]
-    return planes
+    *low, top = signed(words)
+    return [*low, ~top if code.encoding == "bipolar" or code.highest > 127 else top]
 
 
 def _bytes(planes: Sequence[jax.Array], code: Code, bit: int) -> jax.Array:

@@ -1,0 +1,105 @@
+"""Times the TPU kernels beside XLA's int8 and bfloat16 products: `python -m bench.tpu`.
+
+With `--small` it runs tiny shapes, which on a CPU go through the interpreter. That shows that the
+script works, and its times mean nothing.
+"""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import bnnjax as bnn
+from bench import harness
+from bench.tpu_compiler import BINARY, TERNARY, Kind
+
+Shape = tuple[int, ...]
+
+# (M, K, N), and the kinds of activations and weights.
+MATMULS: list[tuple[Shape, Kind, Kind]] = [
+    ((rows, 4096, 4096), lhs, rhs)
+    for rows in (8, 1024)
+    for lhs, rhs in [(BINARY, BINARY), ("int8", BINARY), ("int8", TERNARY), ("bfloat16", TERNARY)]
+]
+# Image and kernel, both 1-bit: the 3x3 convolutions of a ResNet.
+CONVS: list[tuple[Shape, Shape]] = [
+    ((8, side, side, channels), (3, 3, channels, channels))
+    for side, channels in [(56, 64), (28, 128), (14, 256), (7, 512)]
+]
+# A kernel takes microseconds and a call from Python far longer, so one call runs many layers.
+LAYERS = 32
+
+_rng = np.random.default_rng(0)
+
+
+def describe(kind: Kind) -> str:
+    return kind if isinstance(kind, str) else {BINARY: "1-bit", TERNARY: "ternary"}[kind]
+
+
+def _random(kind: Kind, shape: Shape, axis: int) -> tuple[np.ndarray, Any]:
+    """int8 values, and the operand of this kind that holds them."""
+    if kind == BINARY:
+        values = 2 * _rng.integers(0, 2, shape, np.int8) - 1
+    else:
+        most = 1 if kind == TERNARY else 127
+        values = _rng.integers(-most, most + 1, shape, np.int8)
+    if isinstance(kind, str):
+        return values, jnp.asarray(values, kind)
+    return values, bnn.pack(values, *kind, axis)
+
+
+def _dense(x: jax.Array, w: jax.Array) -> jax.Array:
+    wide = jnp.int32 if x.dtype == jnp.int8 else jnp.float32
+    if w.ndim == 2:
+        return jnp.dot(x, w, preferred_element_type=wide)
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, w, (1, 1), "SAME", dimension_numbers=layout, preferred_element_type=wide
+    )
+
+
+def _layers(product: Callable[..., jax.Array], x: Any, w: Any, count: int) -> Callable[[], Any]:
+    """Each layer has its own copy of the weights, so that all are read from HBM."""
+    copies = [jax.tree.map(jnp.copy, w) for _ in range(count)]
+    return functools.partial(jax.jit(lambda x, ws: [product(x, w) for w in ws]), x, copies)
+
+
+def measure(x_shape: Shape, w_shape: Shape, lhs: Kind, rhs: Kind, layers: int) -> list[str]:
+    (x_values, x), (w_values, w) = _random(lhs, x_shape, -1), _random(rhs, w_shape, -2)
+    op = bnn.matmul if len(w_shape) == 2 else bnn.conv
+    contenders = {
+        "bnnjax": _layers(functools.partial(op, implementation="pallas_tpu"), x, w, layers)
+    }
+    for dtype in "int8", "bfloat16":
+        dense = jnp.asarray(x_values, dtype), jnp.asarray(w_values, dtype)
+        contenders[dtype] = _layers(_dense, *dense, layers)
+    got, *others = (call()[0] for call in contenders.values())
+    for expected in others:  # every sum is an integer that float32 holds
+        np.testing.assert_array_equal(got, expected.astype(got.dtype))
+    ours, *theirs = harness.race(contenders).values()
+    work = [f"{x_shape} by {w_shape}", f"{describe(lhs)} by {describe(rhs)}"]
+    return [*work, f"{1e6 * ours / layers:.1f}", *(f"{time / ours:.2f}x" for time in theirs)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.tpu", description=__doc__)
+    parser.add_argument("--small", action="store_true", help="tiny shapes, for any device")
+    matmuls, convs, layers = MATMULS, CONVS, LAYERS
+    if parser.parse_args().small:
+        matmuls = [((2, 70, 9), BINARY, BINARY), ((9, 70, 9), "bfloat16", TERNARY)]
+        convs, layers = [((1, 4, 4, 8), (3, 3, 8, 8))], 1
+    elif jax.default_backend() != "tpu":
+        parser.error(f"JAX found no TPU, only {jax.default_backend()}. Install bnnjax[tpu].")
+    rows = [measure(shape[:2], shape[1:], lhs, rhs, layers) for shape, lhs, rhs in matmuls]
+    rows += [measure(image, kernel, BINARY, BINARY, layers) for image, kernel in convs]
+    header = ["Shapes", "Kinds", "us per layer", "Speed over int8", "Speed over bfloat16"]
+    harness.print_table(f"pallas_tpu on {harness.describe_machine()}", header, rows)
+
+
+if __name__ == "__main__":
+    main()
