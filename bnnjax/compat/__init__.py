@@ -1,5 +1,5 @@
 """Other tools' operators and files, as thin adapters over ours."""
 
-from bnnjax.compat import tvm, xnor
+from bnnjax.compat import bitnet, larq, tvm, xnor
 
-__all__ = ["tvm", "xnor"]
+__all__ = ["bitnet", "larq", "tvm", "xnor"]

@@ -1,0 +1,204 @@
+"""quantize and the integer arithmetic, beyond LiteRT's own cases in test_conformance.py."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+
+import bnnjax as bnn
+from bnnjax import QuantizedArray, quant
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(0.5, 1, size=(6, 40)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def strict_dtypes():
+    with jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+def codes_of(q):
+    return bnn.unpack(q.codes) if isinstance(q.codes, bnn.PackedArray) else q.codes
+
+
+def test_the_first_example():
+    @jax.jit
+    def run(x, w):
+        a, b = quant.quantize(x, bits=2), quant.quantize(w, bits=1, axis=-2, scale_axes=-1)
+        return bnn.matmul(a, b)
+
+    peak = abs(X).max()
+    expected = peak * np.rint(X / peak) @ (np.sign(X.T) * abs(X.T).mean(0))
+    np.testing.assert_allclose(run(X, X.T), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "levels", "scale"),
+    [
+        ({}, np.arange(-127, 128), abs(X).max() / 127),
+        ({"bits": 4, "scale_axes": 0}, np.arange(-7, 8), abs(X).max(1, keepdims=True) / 7),
+        ({"bits": 3, "encoding": "bipolar"}, reference.levels(3, "bipolar"), abs(X).max() / 7),
+        ({"bits": 3, "calibration": "absmean"}, np.arange(-3, 4), abs(X).mean() / 2),
+        ({"bits": 2, "calibration": "minmax", "axis": 0}, np.arange(4), np.ptp(X) / 3),
+        (
+            {"dtype": "uint8", "scale_axes": [-1]},
+            np.arange(256),
+            (X.max(0, initial=0) - X.min(0, initial=0)) / 255,
+        ),
+    ],
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
+)
+def test_calibration_and_nearest_codes(options, levels, scale):
+    @jax.jit
+    def run(x):
+        q = quant.quantize(x, **options)
+        return q, codes_of(q), quant.dequantize(q)
+
+    q, codes, real = run(X)
+    np.testing.assert_allclose(q.scale, np.broadcast_to(scale, q.scale.shape), rtol=1e-6)
+    exact = X / np.asarray(q.scale) + np.asarray(q.zero_point)
+    np.testing.assert_array_equal(codes, levels[abs(exact[..., None] - levels).argmin(-1)])
+    if options.get("calibration") != "absmean":
+        assert (abs(real - X) <= 0.5001 * np.diff(levels)[0] * np.asarray(q.scale)).all()
+    np.testing.assert_array_equal(run(np.zeros_like(X))[2], 0)
+
+
+@pytest.mark.parametrize(
+    ("rounding", "signed", "bipolar"),
+    [
+        ("away", [-3, -2, -1, 0, 2, 3], [-3, -3, -1, 1, 3, 3]),
+        ("even", [-2, -2, 0, 0, 2, 2], [-3, -3, -1, 1, 1, 3]),
+        ("floor", [-3, -2, -1, 0, 2, 2], [-3, -3, -1, -1, 1, 1]),
+        ("ceil", [-2, -2, 0, 0, 2, 3], [-1, -1, 1, 1, 3, 3]),
+        ("trunc", [-2, -2, 0, 0, 2, 2], [-1, -1, -1, 1, 1, 1]),
+    ],
+)
+def test_rounding(rounding, signed, bipolar):
+    def run(x):
+        options = {"scale": 1.0, "rounding": rounding}
+        return [
+            codes_of(quant.quantize(x, 3, encoding=e, **options)) for e in ("signed", "bipolar")
+        ]
+
+    got = jax.jit(run)(np.float32([-2.5, -2, -0.5, 0, 2, 2.5]))
+    np.testing.assert_array_equal(got, [signed, bipolar])
+
+
+def test_extremes_saturate_and_one_bit_of_zeros_is_zero():
+    q = jax.jit(lambda x: quant.quantize(x, scale=0.1))(np.float32([np.inf, -3e38, np.nan]))
+    assert q.codes.tolist() == [127, -128, -128]
+    zeros = jax.jit(lambda x: quant.dequantize(quant.quantize(x, 1)))(np.zeros(3))
+    assert zeros.tolist() == [0, 0, 0]
+
+
+def rescale(x, ratio):
+    """LiteRT's rule, in Python's unbounded integers."""
+    fraction, exponent = math.frexp(ratio)
+    m = math.floor(fraction * 2**31 + 0.5)
+    high, right = ((x << max(exponent, 0)) * m + 2**30) >> 31, max(-exponent, 0)
+    return int(math.copysign((abs(high) + (1 << right >> 1)) >> right, high))
+
+
+def test_requantize_is_exact_for_any_sums_and_ratios():
+    sums = RNG.integers(-(2**31) + 1, 2**31, (200, 60)) >> RNG.integers(32, size=(200, 60))
+    scales = np.float32(2 ** np.linspace(-40, 35, 60))
+    run = jax.jit(lambda x: quant.requantize(QuantizedArray(x, scales), 0.75, dtype="int16").codes)
+    expected = np.frompyfunc(rescale, 2, 1)(sums.astype(object), scales.astype(float) / 0.75)
+    np.testing.assert_array_equal(run(sums.astype(np.int32)), expected.clip(-(2**15), 2**15 - 1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_plain_arithmetic(dtype):
+    a, b = (5 * X).astype(dtype), (5 * X[0]).astype(dtype)
+
+    @jax.jit
+    def run(a, b):
+        return [
+            quant.add(a, b, activation="relu6"),
+            quant.subtract(a, b, activation="RELU_N1_TO_1"),
+            quant.multiply(a, b, activation="RELU"),
+            quant.add(a, 1),
+        ]
+
+    expected = [(a + b).clip(0, 6), (a - b).clip(-1, 1), (a * b).clip(0), a + 1]
+    np.testing.assert_array_equal(np.array(run(a, b)), np.array(expected), strict=True)
+
+
+def test_a_donated_operand_is_reused():
+    a, b = (QuantizedArray(jnp.full(4096, value, jnp.int8), 0.5) for value in (3, 4))
+    address = a.codes.unsafe_buffer_pointer()
+    total = jax.jit(functools.partial(quant.add, scale=0.5), donate_argnums=0)(a, b)
+    assert total.codes.unsafe_buffer_pointer() == address
+    np.testing.assert_array_equal(total.codes, 7)
+
+
+@pytest.mark.parametrize("sqrt_mode", [False, True])
+def test_ascend_quantize(sqrt_mode):
+    scale, offset = np.float32(1.7), np.float32(0.3)
+    ties = (np.arange(-140, 140, 0.5) - offset) / (scale * scale if sqrt_mode else scale)
+    x = ties.astype(np.float32)
+    modes = {"Round": np.rint, "Floor": np.floor, "Ceil": np.ceil, "Trunc": np.trunc}
+    run = jax.jit(lambda x: [quant.ascend_quantize(x, scale, offset, sqrt_mode, m) for m in modes])
+    real = (x * scale * scale if sqrt_mode else x * scale) + offset
+    expected = [function(real).clip(-128, 127) for function in modes.values()]
+    np.testing.assert_array_equal(np.array(run(x)), np.int8(expected), strict=True)
+
+
+def test_ascend_dequantize_and_requantize():
+    sums = RNG.integers(-100_000, 100_000, (2, 3, 50), np.int32)
+    scale = np.float32([2**-10, 3 * 2**-9, 0.5])  # so few bits that a scale word holds them
+    words = scale.view(np.uint32).astype(np.uint64) | (1 << 46) | 0x1FFF
+
+    @jax.jit
+    def run(x, scale):
+        return [
+            quant.ascend_dequantize(x, 0.1),
+            quant.ascend_dequantize(x, scale, sqrt_mode=True, relu=True, axis=1),
+            quant.ascend_requantize(x, scale, axis=1),
+            quant.ascend_requantize(x, words, relu=True, axis=1),
+        ]
+
+    real, column = sums.astype(np.float32), scale[:, None]
+    codes = np.rint(real * column).clip(-128, 127).astype(np.int8)
+    halves = np.float16([real * np.float32(0.1), (real * column * column).clip(0)])
+    for got, expected in zip(run(sums, scale), [*halves, codes, codes.clip(0)], strict=True):
+        np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def int8(*shape):
+    return QuantizedArray(np.zeros(shape, np.int8), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: quant.quantize(X, scale=0), "scale must be positive"),
+        (lambda: quant.quantize(X, 2, scale=1, zero_point=4), "codes' range, 0 to 3"),
+        (lambda: quant.quantize(X, scale=[1, 2], scale_axes=0), r"scale needs shape \(6,\)"),
+        (lambda: quant.quantize(X, scale=np.ones(6), axis=0), "pass scale_axes=0"),
+        (lambda: quant.quantize(X, zero_point=3), "zero_point needs a scale"),
+        (lambda: quant.quantize(X, 4, dtype="int8"), "not both"),
+        (lambda: quant.quantize(X, 9), "bits must be from 1 to 8"),
+        (lambda: quant.quantize(X, rounding="up"), "rounding must be one of"),
+        (lambda: quant.quantize([1, np.nan]), "not finite"),
+        (lambda: quant.dequantize(X), "must be a QuantizedArray"),
+        (lambda: quant.add(int8(2), int8(3), 1.0), "must broadcast"),
+        (lambda: quant.add(int8(2), int8(2)), "scale is missing"),
+        (lambda: quant.add(int8(2), int8(2), np.inf), "scale must be positive"),
+        (lambda: quant.add(int8(2), int8(2), 1.0, 200), "-128 to 127"),
+        (lambda: quant.add(np.int8([1]), np.int8([1])), "has no scale"),
+        (lambda: jax.jit(quant.requantize)(int8(2), 1.0), "scale is traced"),
+        (lambda: quant.multiply(*[QuantizedArray(np.int16([1]), 1, 5)] * 2, 1), "must be 0"),
+        (lambda: quant.ascend_quantize(X, -1.0), "scale must be positive"),
+        (lambda: quant.ascend_dequantize(X, 1.0), "integer array"),
+        (lambda: quant.ascend_requantize([2**40], 1.0), "must fit int32"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
