@@ -16,6 +16,7 @@ import numpy as np
 from bnnjax import _arithmetic, _bits
 from bnnjax._code import INT8, Code, Encoding
 from bnnjax._problem import Backend, Binarize, Conv, Problem, Product, Stage, Target
+from bnnjax._window import Window
 from bnnjax.cpu import _library
 
 
@@ -47,6 +48,23 @@ def _compute(problem: Problem, target: Target, operands: Sequence[jax.Array]) ->
 
 
 BACKEND = Backend(_refusal, _compute)
+
+
+def float_conv(
+    x: jax.Array, kernel: jax.Array, window: Window, groups: int, pad_value: float
+) -> jax.Array:
+    """A float32 convolution, ungrouped or with one channel per group, on the same driver."""
+    problem = Conv(
+        lhs=x.dtype,
+        rhs=INT8,  # stands for float weights, which the C++ tells by their dtype
+        depth=kernel.shape[-2],
+        stage=Stage.SUMS,
+        dtype=x.dtype,
+        window=window,
+        groups=groups,
+        pad_value=pad_value,
+    )
+    return _product(problem, x, kernel)
 
 
 def _binarize(x: jax.Array, axis: int) -> jax.Array:

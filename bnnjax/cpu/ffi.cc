@@ -125,6 +125,7 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
     }
     require(is_float || std::abs(pad_value) <= 255, "pad_value is out of range");
     p.pad_value = pad_value;
+    p.has_float_weights = is_float && p.rhs.bits == 8 && rhs.element_type() == ffi::F32;
 
     std::vector<int64_t> shape(image.begin(), image.end());
     const int64_t words = p.is_depthwise() ? ceil_div(groups, kWordBits) : groups * p.words();
@@ -138,15 +139,13 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
     shape.back() = to_bits ? ceil_div(channels_out, kWordBits) : channels_out;
     require_buffer("the result", *out, to_bits ? ffi::U32 : scales ? ffi::F32 : sums, shape);
     shape.assign(kernel.begin(), kernel.end());
-    shape[shape.size() - 2] = p.rhs.bits * p.words();
-    require_buffer("the weights", rhs, ffi::U32, shape);
+    shape[shape.size() - 2] = p.has_float_weights ? depth : p.rhs.bits * p.words();
+    require_buffer("the weights", rhs, p.has_float_weights ? ffi::F32 : ffi::U32, shape);
     for (size_t i = 0; i < per_channel.size(); ++i) {
       const auto vector = per_channel.get<ffi::AnyBuffer>(i);
       require(vector.has_value(), "the stage's operands must be arrays");
-      require_buffer("a stage's operand", *vector,
-                     scales ? ffi::F32
-                     : i    ? ffi::S32
-                            : sums,
+      const ffi::DataType threshold_type = i == 0 ? sums : ffi::S32;
+      require_buffer("a stage's operand", *vector, scales ? ffi::F32 : threshold_type,
                      {channels_out});
       (i ? p.second : p.first) = static_cast<const uint32_t*>(vector->untyped_data());
     }

@@ -66,7 +66,7 @@ struct Panel {
 struct Method {
   int steps_per_word, step_bytes;
   int panel_bytes;  // per step and column
-  int tile_rows;
+  int tile_rows, tile_columns;
   int (*steps_for)(int elements);  // the steps that cover a partly used word
   void (*stage)(const Pixels&);
   // Either these two,
@@ -106,10 +106,10 @@ struct Signs {
 
 // A depthwise convolution of one strip of channels, on int32 or float values.
 struct Depthwise {
-  const uint32_t* pixels;  // [pixel][kStripColumns]
+  const uint32_t* pixels;  // [pixel][width]
   const uint32_t* taps;    // [tap][kStripColumns]
   const int64_t *origins, *tap_offsets;
-  int64_t rows, tap_count, columns;
+  int64_t rows, tap_count, columns, width;
   bool is_float;
   uint32_t* sums;  // [row][kStripColumns]
 };

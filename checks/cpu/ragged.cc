@@ -55,6 +55,8 @@ Product any_product() {
   p.storage = between(0, 1) ? Storage::kPacked : Storage(between(1, 2));
   p.lhs = p.storage == Storage::kPacked ? any_code() : Code{8, Encoding(between(1, 2))};
   p.rhs = any_code();
+  p.has_float_weights = p.storage == Storage::kFloats && between(0, 3) == 0;
+  if (p.has_float_weights) p.rhs.bits = 8;
   p.stage = Stage(between(0, 2));
   p.batch = p.groups = 1;
   const int rank = between(0, 3), large = between(0, 11);
@@ -110,6 +112,7 @@ bool check_product(const Kernels& kernels) {
   const int64_t plane_words = p.is_depthwise() ? ceil_div(channels, 32) : p.groups * words;
   std::vector<uint32_t> packed(pixels * p.lhs.bits * plane_words);
   std::vector<uint32_t> weights(p.taps() * p.rhs.bits * words * outputs);
+  std::vector<uint32_t> float_weights(w.size());
   std::vector<uint8_t> bytes(a.size());
   std::vector<float> floats(a.size());
   const int a_mood = between(0, 9), w_mood = a_mood < 3 ? between(0, 3) : 3;
@@ -128,6 +131,7 @@ bool check_product(const Kernels& kernels) {
     const int64_t k = i % p.depth, column = i / p.depth % outputs, tap = i / p.depth / outputs;
     const int bits = any_bits(p.rhs, w_mood);
     w[i] = value_of(p.rhs, bits);
+    float_weights[(tap * p.depth + k) * outputs + column] = bits_as<uint32_t>(float(w[i]));
     for (int plane = 0; plane < p.rhs.bits; ++plane) {
       weights[((tap * p.rhs.bits + plane) * words + k / 32) * outputs + column] |=
           (bits >> plane & 1u) << k % 32;
@@ -173,7 +177,8 @@ bool check_product(const Kernels& kernels) {
   std::vector<uint32_t> out(expected.size(), 0xDEADBEEF);
   const void* const storages[] = {packed.data(), bytes.data(), floats.data()};
   p.activations = static_cast<const std::byte*>(storages[int(p.storage)]);
-  p.weights = weights.data(), p.first = first.data(), p.second = second.data(), p.out = out.data();
+  p.weights = (p.has_float_weights ? float_weights : weights).data();
+  p.first = first.data(), p.second = second.data(), p.out = out.data();
   run_on_threads(p, kernels);
   return out == expected;
 }

@@ -21,6 +21,10 @@ uint32_t as_lane(const Product& p, double value) {
 void decode_weights(const Product& p, int64_t first, int64_t count, uint32_t* taps) {
   std::fill_n(taps, p.taps() * kStripColumns, 0);
   for (int64_t tap = 0; tap < p.taps(); ++tap) {
+    if (p.has_float_weights) {
+      std::copy_n(p.weights + tap * p.groups + first, count, taps + tap * kStripColumns);
+      continue;
+    }
     for (int64_t c = 0; c < count; ++c) {
       int32_t value = p.rhs.offset();
       for (int plane = 0; plane < p.rhs.bits; ++plane) {
@@ -34,24 +38,22 @@ void decode_weights(const Product& p, int64_t first, int64_t count, uint32_t* ta
 
 // Stages the channels [first, first + count) of a run of source pixels.
 void stage(const Product& p, const Kernels& kernels, int64_t source, int64_t pixels, int64_t first,
-           int64_t count, uint32_t* staged) {
+           int64_t count, int64_t width, uint32_t* staged) {
+  Pixels run = {};
+  run.staged = reinterpret_cast<std::byte*>(staged);
+  run.staged_stride = 4 * width;
+  run.count = pixels;
+  run.elements = run.steps = count;
   if (p.storage == Storage::kFloats) {
-    for (int64_t i = 0; i < pixels; ++i) {
-      std::memcpy(staged + i * kStripColumns, p.activations + 4 * ((source + i) * p.groups + first),
-                  4 * count);
-    }
-    return;
+    run.source_stride = 4 * p.groups;
+    run.source = p.activations + source * run.source_stride + 4 * first;
+    return kernels.method(Arithmetic::kFloats, 8, Form::kWidePanel).stage(run);
   }
   const bool packed = p.storage == Storage::kPacked;
-  Pixels run = {};
   run.planes = packed ? p.lhs.bits : 0;
   run.plane_stride = 4 * ceil_div(p.groups, kWordBits);
   run.source_stride = packed ? run.planes * run.plane_stride : p.groups;
   run.source = p.activations + source * run.source_stride + (packed ? first / 8 : first);
-  run.staged = reinterpret_cast<std::byte*>(staged);
-  run.staged_stride = 4 * kStripColumns;
-  run.count = pixels;
-  run.elements = count;
   run.byte_bias = p.lhs.is_signed() ? 128 : 0;
   int32_t plane_weights[8];
   for (int plane = 0; plane < p.lhs.bits; ++plane) plane_weights[plane] = p.lhs.plane_weight(plane);
@@ -65,10 +67,11 @@ void run_depthwise(const Product& p, const Kernels& kernels, const Threads& thre
   const int64_t rows =
       std::min(p.rows(), std::clamp(image.most_pixels(1), kBlockRows, 32 * kBlockRows));
   const int64_t row_blocks = ceil_div(p.rows(), rows), strips = ceil_div(p.groups, kStripColumns);
-  const int workers = threads.worth_using(1.0 * p.rows() * p.groups * p.taps() / kernels.lanes);
+  const int64_t width = std::min<int64_t>(round_up(p.groups, kernels.lanes), kStripColumns);
+  const int workers = threads.worth_using(2.0 * p.rows() * p.groups * p.taps() / kernels.lanes);
   share(threads, workers, strips * row_blocks, [&](const NextTask& next) {
     Scratch scratch;
-    const int64_t staged_lanes = image.most_pixels(rows) * kStripColumns;
+    const int64_t staged_lanes = image.most_pixels(rows) * width;
     uint32_t* const staged = scratch.take<uint32_t>(staged_lanes);
     uint32_t* const taps = scratch.take<uint32_t>(p.taps() * kStripColumns);
     int64_t* const origins = scratch.take<int64_t>(rows);
@@ -89,11 +92,11 @@ void run_depthwise(const Product& p, const Kernels& kernels, const Threads& thre
           std::copy_n(p.second + first, count, operands[1]);
         }
       }
-      image.locate(first_row, row_count, kStripColumns, origins, edges);
+      image.locate(first_row, row_count, width, origins, edges);
       image.for_runs(first_row, row_count, [&](int64_t pixel, int64_t pixels, int64_t source) {
-        uint32_t* const to = staged + pixel * kStripColumns;
-        if (source >= 0) return stage(p, kernels, source, pixels, first, count, to);
-        std::fill_n(to, pixels * kStripColumns, as_lane(p, p.pad_value));
+        uint32_t* const to = staged + pixel * width;
+        if (source >= 0) return stage(p, kernels, source, pixels, first, count, width, to);
+        std::fill_n(to, pixels * width, as_lane(p, p.pad_value));
       });
 
       const bool is_float = p.storage == Storage::kFloats;
@@ -102,7 +105,7 @@ void run_depthwise(const Product& p, const Kernels& kernels, const Threads& thre
       for (int64_t row = 0; row < row_count; row += kChunkRows) {
         const int64_t chunk = std::min(kChunkRows, row_count - row);
         kernels.depthwise({staged, taps, origins + row, image.tap_offsets().data(), chunk, p.taps(),
-                           count, is_float, sums});
+                           count, width, is_float, sums});
         kernels.finish({sums, kStripColumns, chunk, count, is_float ? nullptr : no_terms, 0, edges,
                         no_terms, p.stage, operands[0], operands[1],
                         p.out + (first_row + row) * out_stride + first / per_word, out_stride});

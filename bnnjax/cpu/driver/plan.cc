@@ -20,13 +20,15 @@ int64_t even_piece(int64_t total, int64_t most, int64_t unit = 1) {
 
 Plan::Plan(const Product& p, const Kernels& kernels, const Threads& threads)
     : product(p), kernels(kernels), formula(p, kernels), image(p, formula.padding_error != 0) {
-  const Form form = p.rows() <= kFewRows             ? Form::kStream
+  const bool streams = p.rows() <= kFewRows && !p.has_float_weights;
+  const Form form = streams                          ? Form::kStream
                     : p.columns <= kStripColumns / 2 ? Form::kNarrowPanel
                                                      : Form::kWidePanel;
   method = kernels.method(formula.arithmetic, formula.rhs.front().planes, form);
   strip = form == Form::kNarrowPanel ? kStripColumns / 2 : kStripColumns;
 
-  const double vectors = double(p.rows()) * p.groups * round_up(p.columns, strip) / kernels.lanes;
+  const double vectors =
+      double(p.rows()) * p.groups * round_up(p.columns, method.tile_columns) / kernels.lanes;
   const double passes = formula.lhs.size() * formula.rhs.size();
   workers = threads.worth_using(vectors * (passes * p.taps() * steps(p.depth) + 2));
   cut_depth();

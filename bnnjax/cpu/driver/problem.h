@@ -41,6 +41,9 @@ enum class Storage { kPacked, kBytes, kFloats };
 struct Product {
   Storage storage;  // of the activations
   Code lhs, rhs;    // plain bytes have an 8-bit code
+  // For the float layers of a low-bit network: float activations by [*window, depth, columns]
+  // floats. Then `rhs` is an 8-bit code, whose weights become floats in a panel too.
+  bool has_float_weights;
   Stage stage;
   int64_t batch;
   std::array<Axis, 3> axes;

@@ -66,23 +66,40 @@ Weights Strip::stored(int64_t tap, const Part& part, int64_t first_word, int64_t
 }
 
 Weights Strip::weights(int64_t tap, const Part& part, int64_t depth_block) {
-  const int64_t unit = std::min<int64_t>(plan_.strip, kStripColumns);
-  return stored(tap, part, depth_block * plan_.words, plan_.words, unit);
+  return stored(tap, part, depth_block * plan_.words, plan_.words, plan_.method.tile_columns);
 }
 
 Panel Strip::panel(const Part& part, int64_t depth_block, int64_t steps_per_tap,
                    const int64_t* step_offsets) {
   const int64_t taps = plan_.product.taps();
-  const Panel panel = {panel_, step_offsets, taps * steps_per_tap, plan_.strip};
+  const Panel panel = {panel_, step_offsets, taps * steps_per_tap,
+                       round_up(count_, plan_.method.tile_columns)};
   if (panel_part_ != &part || panel_depth_block_ != depth_block) {
     panel_part_ = &part;
     panel_depth_block_ = depth_block;
+    if (plan_.product.has_float_weights) return copy_floats(panel, depth_block), panel;
     for (int64_t tap = 0; tap < taps; ++tap) {
       plan_.method.unpack(weights(tap, part, depth_block), panel, tap * steps_per_tap,
                           steps_per_tap);
     }
   }
   return panel;
+}
+
+// Float weights need no unpacking: each element is a step.
+void Strip::copy_floats(const Panel& panel, int64_t depth_block) {
+  const Product& p = plan_.product;
+  const int64_t width = plan_.method.tile_columns, elements = panel.steps / p.taps();
+  uint32_t* to = reinterpret_cast<uint32_t*>(panel.data);
+  for (int64_t column = 0; column < count_; column += width) {
+    for (int64_t tap = 0; tap < p.taps(); ++tap) {
+      const int64_t row = tap * p.depth + depth_block * plan_.words * kWordBits;
+      const uint32_t* from = p.weights + row * p.channels_out() + first_ + column;
+      for (int64_t k = 0; k < elements; ++k, from += p.channels_out(), to += width) {
+        std::fill(std::copy_n(from, std::min(width, count_ - column), to), to + width, 0);
+      }
+    }
+  }
 }
 
 // The popcounts of the weights are their xor-popcount product with a row of zeros.

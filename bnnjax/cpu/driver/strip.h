@@ -22,6 +22,7 @@ class Strip {
 
  private:
   Weights stored(int64_t tap, const Part&, int64_t first_word, int64_t words, int64_t unit);
+  void copy_floats(const Panel&, int64_t depth_block);
   void count_taps();
   void make_terms();
 

@@ -8,6 +8,24 @@
 // Each way has `weights` (a step's weights, from the low bits of a word), `activations` (one row's
 // step), `step` (multiply and add) and `total` (32-bit sums, due every kMostSteps steps).
 
+void copy_pixels(const Pixels& pixels, int64_t bytes) {
+  const Pixels in = pixels;
+  if (in.source_stride == bytes && in.staged_stride == bytes) {
+    __builtin_memcpy(in.staged, in.source, in.count * bytes);
+  } else if (bytes <= 64 && !(bytes & (bytes - 1))) {  // the usual sizes, too small for a call
+    BNNJAX_UNROLL
+    for (int size = 4; size <= 64; size *= 2) {
+      for (int64_t i = 0; size == bytes && i < in.count; ++i) {
+        __builtin_memcpy(in.staged + i * in.staged_stride, in.source + i * in.source_stride, size);
+      }
+    }
+  } else {
+    for (int64_t i = 0; i < in.count; ++i) {
+      __builtin_memcpy(in.staged + i * in.staged_stride, in.source + i * in.source_stride, bytes);
+    }
+  }
+}
+
 // popcount(a ^ w) or popcount(a & w), a word at a time.
 template <bool kXor>
 struct Popcounts {
@@ -22,13 +40,7 @@ struct Popcounts {
   }
   static BNNJAX_INLINE Words total(Words sum) { return total_count(sum); }
 
-  static void stage(const Pixels& in) {
-    const bool dense = in.source_stride == 4 * in.steps && in.staged_stride == in.source_stride;
-    const int64_t runs = dense ? 1 : in.count, bytes = 4 * in.steps * (dense ? in.count : 1);
-    for (int64_t i = 0; i < runs; ++i) {
-      __builtin_memcpy(in.staged + i * in.staged_stride, in.source + i * in.source_stride, bytes);
-    }
-  }
+  static void stage(const Pixels& in) { copy_pixels(in, 4 * in.steps); }
 };
 
 // Step s holds elements s, s + 8, s + 16 and s + 24 as the four bytes of a lane.
@@ -118,11 +130,8 @@ struct FloatProducts {
   static BNNJAX_INLINE Floats total(Floats sum) { return sum; }
 
   static void stage(const Pixels& in) {
-    for (int64_t i = 0; i < in.count; ++i) {
-      std::byte* staged = in.staged + i * in.staged_stride;
-      __builtin_memcpy(staged, in.source + i * in.source_stride, 4 * in.elements);
-      for (int64_t k = in.elements; k < in.steps; ++k) store(staged + 4 * k, 0.0f);
-    }
+    if (in.elements < in.steps) __builtin_memset(in.staged, 0, in.count * in.staged_stride);
+    copy_pixels(in, 4 * in.elements);
   }
 };
 

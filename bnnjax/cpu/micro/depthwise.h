@@ -29,7 +29,7 @@ BNNJAX_INLINE void depthwise_tile(const Depthwise& d, int64_t row, int64_t colum
   Words sums[kRows] = {};
   for (int64_t tap = 0; tap < d.tap_count; ++tap) {
     const Words w = load<Words>(d.taps + tap * kStripColumns + column);
-    const uint32_t* pixels = d.pixels + d.tap_offsets[tap] * kStripColumns + column;
+    const uint32_t* pixels = d.pixels + d.tap_offsets[tap] * d.width + column;
     BNNJAX_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const Words a = load<Words>(pixels + d.origins[row + r]);

@@ -123,6 +123,7 @@ Method nibble_method(Form form) {
   method.steps_per_word = 1;
   method.step_bytes = method.panel_bytes = kNibbles;
   method.tile_rows = kNibbleRows;
+  method.tile_columns = (wide ? 2 : 1) * kNibbleColumns;
   method.steps_for = steps_for<Popcounts<kXor>>;
   method.stage = stage_nibbles;
   method.unpack = wide ? unpack_nibbles<2> : unpack_nibbles<1>;

@@ -194,14 +194,17 @@ Method method_of(Form form) {
   method.stage = Way::stage;
   if (form == Form::kStream) {
     method.tile_rows = kStreamRows;
+    method.tile_columns = kStripColumns;
     method.stream = stream<Way>;
   } else if (form == Form::kNarrowPanel) {
     constexpr int kRows = kSums / kNarrow < 8 ? kSums / kNarrow : 8;  // a pointer register each
     method.tile_rows = kRows;
+    method.tile_columns = kNarrow * kLanes;
     method.unpack = unpack<Way, kNarrow>;
     method.multiply = multiply<Tile, kRows, kNarrow>;
   } else {
     method.tile_rows = kSums / kWide;
+    method.tile_columns = kWide * kLanes;
     method.unpack = unpack<Way, kWide>;
     method.multiply = multiply<Tile, kSums / kWide, kWide>;
   }
