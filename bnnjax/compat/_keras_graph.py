@@ -126,8 +126,7 @@ def unsupported_layers(model: Json) -> Iterator[str]:
 def build(model: Json, weights: Mapping[str, Weights], rngs: nnx.Rngs) -> KerasModel:
     modules: dict[str, nnx.Module] = {}
     chains = {}
-    for layer in _layers(model):
-        name = _name(layer)
+    for name, layer in {_name(layer): layer for layer in _layers(model)}.items():
         with _blaming(layer):
             chain = _chain(layer, weights.get(name, {}), rngs)
         chains[name] = tuple(
@@ -213,9 +212,8 @@ def _input_shape(layer: Json) -> Shape | None:
 
 
 def _sequence(model: Json, chains: dict[str, Any]) -> tuple[list[Step], Json, Any]:
-    steps = [Step("x", i + 1, chain, Tensor("x", i)) for i, chain in enumerate(chains.values())]
-    if len(steps) != len(_layers(model)):
-        raise Unsupported("a layer that appears twice in a Sequential model")
+    names = map(_name, _layers(model))
+    steps = [Step("x", i + 1, chains[name], Tensor("x", i)) for i, name in enumerate(names)]
     return steps, {"x": _input_shape(_layers(model)[0])}, Tensor("x", len(steps))
 
 

@@ -1,7 +1,5 @@
 """Builds each Keras layer as a chain of NNX modules and plain functions."""
 
-import functools
-import math
 import operator
 import re
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from flax import nnx
 
 from bnnjax import _inputs, layers, quant
 from bnnjax.compat import _keras_functions as functions
+from bnnjax.compat import _keras_stateless as stateless
 from bnnjax.compat._hdf5 import Weights
 from bnnjax.compat._keras_functions import Op, Unsupported
 from bnnjax.models._parts import fix
@@ -180,7 +179,7 @@ def _transposed(layer: Layer) -> Chain:
         kernel_quantizer=quantizer,
         **_parameters(layer, kernel),
     )
-    return [layer.quantizer("input_quantizer"), Op(_spread, strides), conv]
+    return [layer.quantizer("input_quantizer"), Op(stateless.spread, strides), conv]
 
 
 class FixedBatchNorm(nnx.BatchNorm):
@@ -232,7 +231,7 @@ def _standardization(layer: Layer) -> Chain:
         layer.weight(key) if config.get(key) is None else np.float32(config[key])
         for key in ("mean", "variance")
     )
-    return [Op(_standardize, mean.tolist(), variance.tolist(), config["axis"] or ())]
+    return [Op(stateless.standardize, mean.tolist(), variance.tolist(), config["axis"] or ())]
 
 
 def _dropout(layer: Layer) -> Chain:
@@ -242,14 +241,14 @@ def _dropout(layer: Layer) -> Chain:
 
 
 def _pooling(layer: Layer) -> Chain:
-    pool = nnx.max_pool if layer.kind == "MaxPooling" else _average_pool
+    pool = nnx.max_pool if layer.kind == "MaxPooling" else stateless.average_pool
     padding = {"same": "SAME", "valid": "VALID"}[layer.config["padding"]]
     return [Op(pool, layer.sizes("pool_size"), layer.sizes("strides"), padding)]
 
 
 def _global_pooling(layer: Layer) -> Chain:
     reduce = jnp.max if layer.kind == "GlobalMaxPooling" else jnp.mean
-    return [Op(_reduce_image, reduce, layer.config.get("keepdims", False))]
+    return [Op(stateless.reduce_image, reduce, layer.config.get("keepdims", False))]
 
 
 def _edges(layer: Layer) -> Chain:
@@ -257,65 +256,14 @@ def _edges(layer: Layer) -> Chain:
     edges = np.array(layer.config[key], np.int64).reshape(layer.rank, 2)
     if edges.min() < 0 or edges.max() > _LONGEST_WINDOW:
         raise ValueError(f"{key}={layer.config[key]} is negative or absurdly large")
-    return [Op(_pad_image, (sign * edges).tolist())]
+    return [Op(stateless.pad_image, (sign * edges).tolist())]
 
 
 def _upsampling(layer: Layer) -> Chain:
     method = layer.config.get("interpolation", "nearest")
     if method not in ("nearest", "bilinear"):
         raise Unsupported(f"interpolation={method!r}")
-    return [Op(_upsample, layer.sizes("size"), method)]
-
-
-def _average_pool(x: jax.Array, window: Any, strides: Any, padding: str) -> jax.Array:
-    if padding == "VALID" and x.shape[1:-1] == window:  # Larq Zoo's global pooling
-        return _reduce_image(x, jnp.mean, keepdims=True)
-    return nnx.avg_pool(x, window, strides, padding, count_include_pad=False)
-
-
-def _reduce_image(x: jax.Array, reduce: Callable[..., jax.Array], keepdims: bool) -> jax.Array:
-    return reduce(x, tuple(range(1, x.ndim - 1)), keepdims=keepdims)
-
-
-def _pad_image(x: jax.Array, edges: Any, gaps: Any = None) -> jax.Array:
-    inner = [(*pair, gap) for pair, gap in zip(edges, gaps or [0] * len(edges), strict=True)]
-    return jax.lax.pad(x, x.dtype.type(0), [(0, 0, 0), *inner, (0, 0, 0)])
-
-
-def _spread(x: jax.Array, strides: tuple[int, ...]) -> jax.Array:
-    return _pad_image(x, [(0, 0)] * len(strides), [stride - 1 for stride in strides])
-
-
-def _upsample(x: jax.Array, sizes: tuple[int, ...], method: str) -> jax.Array:
-    image = [length * size for length, size in zip(x.shape[1:-1], sizes, strict=True)]
-    return jax.image.resize(x, (x.shape[0], *image, x.shape[-1]), method)
-
-
-def _reshape(x: jax.Array, item: tuple[int, ...]) -> jax.Array:
-    rest = math.prod(x.shape[1:]) // abs(math.prod(item))  # as -1 cannot size an empty batch
-    return x.reshape(x.shape[0], *(rest if length == -1 else length for length in item))
-
-
-def _rescale(x: jax.Array, scale: Any, offset: Any) -> jax.Array:
-    return x * jnp.asarray(scale, x.dtype) + jnp.asarray(offset, x.dtype)
-
-
-def _standardize(x: jax.Array, mean: Any, variance: Any, axes: Any) -> jax.Array:
-    kept = np.atleast_1d(axes) % x.ndim
-    shape = [length if axis in kept else 1 for axis, length in enumerate(x.shape)]
-    mean, variance = (np.resize(np.float32(value), shape) for value in (mean, variance))
-    return (x - mean) / np.maximum(np.sqrt(variance), np.float32(1e-7))
-
-
-def _merge(inputs: tuple[jax.Array, ...], function: Callable[..., jax.Array]) -> jax.Array:
-    """Keras aligns the batch axes, and gives an input of lower rank new axes after its own."""
-    rank = max(x.ndim for x in inputs)
-    aligned = (jnp.expand_dims(x, tuple(range(1, 1 + rank - x.ndim))) for x in inputs)
-    return functools.reduce(function, aligned)
-
-
-def _average(inputs: tuple[jax.Array, ...]) -> jax.Array:
-    return _merge(inputs, operator.add) / len(inputs)
+    return [Op(stateless.upsample, layer.sizes("size"), method)]
 
 
 def _op(function: Callable[..., Any], *keys: str) -> Callable[[Layer], Chain]:
@@ -324,7 +272,7 @@ def _op(function: Callable[..., Any], *keys: str) -> Callable[[Layer], Chain]:
 
 
 def _merging(function: Callable[..., jax.Array]) -> Callable[[Layer], Chain]:
-    return lambda layer: [Op(_merge, function)]
+    return lambda layer: [Op(stateless.merge, function)]
 
 
 # These act only in training, or only on the loss.
@@ -342,7 +290,7 @@ _BUILDERS: dict[str, Callable[[Layer], Chain]] = {
     "SyncBatchNormalization": _normalization,
     "LayerNormalization": _normalization,
     "Normalization": _standardization,
-    "Rescaling": _op(_rescale, "scale", "offset"),
+    "Rescaling": _op(stateless.rescale, "scale", "offset"),
     "Dropout": _dropout,
     "SpatialDropout": _dropout,
     "MaxPooling": _pooling,
@@ -352,8 +300,8 @@ _BUILDERS: dict[str, Callable[[Layer], Chain]] = {
     "ZeroPadding": _edges,
     "Cropping": _edges,
     "UpSampling": _upsampling,
-    "Flatten": lambda layer: [Op(_reshape, [-1])],
-    "Reshape": _op(_reshape, "target_shape"),
+    "Flatten": lambda layer: [Op(stateless.reshape, [-1])],
+    "Reshape": _op(stateless.reshape, "target_shape"),
     "Permute": lambda layer: [Op(jnp.transpose, [0, *layer.config["dims"]])],
     "ReLU": _op(functions.relu, "max_value", "negative_slope", "threshold"),
     "ThresholdedReLU": lambda layer: [Op(functions.relu, None, 0, layer.config["theta"])],
@@ -366,7 +314,7 @@ _BUILDERS: dict[str, Callable[[Layer], Chain]] = {
     "Multiply": _merging(operator.mul),
     "Maximum": _merging(jnp.maximum),
     "Minimum": _merging(jnp.minimum),
-    "Average": _op(_average),
+    "Average": _op(stateless.average),
     "Concatenate": _op(jnp.concatenate, "axis"),
     **dict.fromkeys(("InputLayer", "Activation", "Identity", "Layer", *_NOISE), lambda layer: []),
     **dict.fromkeys((f"Random{name}" for name in _AUGMENTATIONS), lambda layer: []),

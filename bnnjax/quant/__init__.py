@@ -2,6 +2,7 @@
 
 from bnnjax.quant._ascend import ascend_dequantize, ascend_quantize, ascend_requantize
 from bnnjax.quant._litert import add, multiply, requantize, subtract
+from bnnjax.quant._protocol import Quantizer
 from bnnjax.quant._quantize import dequantize, quantize
 from bnnjax.quant._training import (
     AbsmaxInt8,
@@ -9,7 +10,6 @@ from bnnjax.quant._training import (
     ApproxSign,
     DoReFa,
     MagnitudeAwareSign,
-    Quantizer,
     SteHeaviside,
     SteSign,
     SteTern,

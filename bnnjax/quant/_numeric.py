@@ -29,6 +29,10 @@ def floats(x: _inputs.ArrayLike, name: str = "x") -> jax.Array:
     return jnp.asarray(array if _inputs.is_float(array) else array.astype(np.float32))
 
 
+def wide(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
 def divide(x: jax.Array, divisor: Any) -> jax.Array:
     """A true division: left alone, XLA multiplies by the reciprocal and so moves ties."""
     return x / lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(divisor, x.dtype), x.shape))

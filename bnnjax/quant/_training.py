@@ -1,10 +1,9 @@
 """Training quantizers: float values with a surrogate gradient, and the same values as codes."""
 
 import abc
-import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,57 +15,13 @@ from bnnjax._backends import Implementation
 from bnnjax._code import INT8, Code
 from bnnjax._inputs import ArrayLike
 from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized
-from bnnjax.quant._numeric import divide, floats
+from bnnjax.quant._numeric import divide, floats, wide
+from bnnjax.quant._protocol import Encoded, Surrogate
 
-Encoded = PackedArray | QuantizedArray
 TERNARY = Code(2, "signed")
 
 
-@runtime_checkable
-class Quantizer(Protocol):
-    """What a layer needs to run a quantizer packed. It must be hashable, like a frozen dataclass.
-
-    Any other callable works too, as a quantizer that leaves its side of the product in float.
-    """
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        """The quantized values, in the dtype of `x`, with the surrogate gradient."""
-
-    def encode(
-        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
-    ) -> Encoded:
-        """The same values as a `PackedArray`, or as a `QuantizedArray` if they have a scale.
-
-        `axis` is the axis to pack: -2 for kernels, and -1 for activations, whose codes may also be
-        plain int8. The caller stops the gradient. `implementation` is for `binarize`.
-        """
-
-
-class _Surrogate(abc.ABC):
-    """A quantizer whose derivative is `_slope`. Both hooks get float32 or float64."""
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        return _with_slope(self, floats(x))
-
-    @abc.abstractmethod
-    def _values(self, x: jax.Array) -> jax.Array: ...
-
-    @abc.abstractmethod
-    def _slope(self, x: jax.Array) -> jax.Array: ...
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_slope(quantizer: _Surrogate, x: jax.Array) -> jax.Array:
-    return quantizer._values(x).astype(x.dtype)
-
-
-@_with_slope.defjvp
-def _with_slope_jvp(quantizer: _Surrogate, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (x,), (tangent,) = primals, tangents
-    return _with_slope(quantizer, x), tangent * quantizer._slope(_wide(x)).astype(x.dtype)
-
-
-class _Sign(_Surrogate):
+class _Sign(Surrogate):
     def _values(self, x: jax.Array) -> jax.Array:
         return _sign(x)
 
@@ -119,7 +74,7 @@ class SwishSign(_Sign):
 
 
 @dataclass(frozen=True)
-class SteHeaviside(_Surrogate):
+class SteHeaviside(Surrogate):
     """1 above zero and 0 otherwise, with `SteSign`'s slope."""
 
     clip_value: float | None = 1.0
@@ -140,7 +95,7 @@ class SteHeaviside(_Surrogate):
 
 
 @dataclass(frozen=True)
-class SteTern(_Surrogate):
+class SteTern(Surrogate):
     """0 where `abs(x) < t` and the sign elsewhere, with `SteSign`'s slope.
 
     `t` is `threshold_value`, or `0.7 mean(abs(x))` with `ternary_weight_networks`.
@@ -155,7 +110,7 @@ class SteTern(_Surrogate):
         _tidy(self, "clip_value", optional=True)
 
     def _values(self, x: jax.Array) -> jax.Array:
-        x = _wide(x)
+        x = wide(x)
         threshold = 0.7 * abs(x).mean() if self.ternary_weight_networks else self.threshold_value
         return jnp.where((abs(x) < threshold) | (x == 0), 0, jnp.sign(x))
 
@@ -169,7 +124,7 @@ class SteTern(_Surrogate):
 
 
 @dataclass(frozen=True)
-class MagnitudeAwareSign(_Surrogate):
+class MagnitudeAwareSign(Surrogate):
     """`s SteSign(x)`, where `s` is the mean of `abs(x)` over all axes but the last.
 
     No gradient flows through `s`.
@@ -181,7 +136,7 @@ class MagnitudeAwareSign(_Surrogate):
         _tidy(self, "clip_value", optional=True)
 
     def _values(self, x: jax.Array) -> jax.Array:
-        return filter_magnitude(x) * _wide(_sign(x))
+        return filter_magnitude(x) * wide(_sign(x))
 
     def _slope(self, x: jax.Array) -> jax.Array:
         return lax.stop_gradient(filter_magnitude(x)) * _window(x, self.clip_value)
@@ -207,7 +162,7 @@ class XnorSign:
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = floats(x)
         w = self._prepared(x)
-        return (filter_magnitude(w) * _wide(SteSign()(w))).astype(x.dtype)
+        return (filter_magnitude(w) * wide(SteSign()(w))).astype(x.dtype)
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
@@ -222,11 +177,11 @@ class XnorSign:
                 "center=True needs a kernel [..., inputs, outputs] with several input channels, "
                 f"got shape {w.shape}: centring one channel leaves zeros. Use center=False."
             )
-        return jnp.clip(_wide(w) - _wide(w).mean(-2, keepdims=True), -1, 1)
+        return jnp.clip(wide(w) - wide(w).mean(-2, keepdims=True), -1, 1)
 
 
 @dataclass(frozen=True)
-class DoReFa(_Surrogate):
+class DoReFa(Surrogate):
     """DoReFa-Net's `k_bit` levels. With `n = 2**k_bit - 1` and halves rounded to even:
 
     - `"activations"`: `round(clip(x, 0, 1) n) / n`, with slope 1 on [0, 1].
@@ -245,7 +200,7 @@ class DoReFa(_Surrogate):
             raise ValueError(f"mode must be 'activations' or 'weights', got {self.mode!r}.")
 
     def _codes(self, x: jax.Array) -> jax.Array:
-        x, n = _wide(x), 2.0**self.k_bit - 1
+        x, n = wide(x), 2.0**self.k_bit - 1
         if self.mode == "activations":
             return jnp.round(jnp.clip(x, 0, 1) * n)
         return 2 * jnp.round((_over_peak(jnp.tanh(x), x) / 2 + 0.5) * n) - n
@@ -273,14 +228,14 @@ class DoReFa(_Surrogate):
         return unchecked_quantized(pack_held(codes, code, axis), 1 / code.highest)
 
 
-class _BitNet(_Surrogate):
+class _BitNet(Surrogate):
     """Codes times a scale that is found from the data, with a slope of 1 everywhere."""
 
     @abc.abstractmethod
     def _codes_and_scale(self, x: jax.Array) -> tuple[jax.Array, jax.Array]: ...
 
     def _values(self, x: jax.Array) -> jax.Array:
-        return jnp.multiply(*self._codes_and_scale(_wide(x)))
+        return jnp.multiply(*self._codes_and_scale(wide(x)))
 
     def _slope(self, x: jax.Array) -> jax.Array:
         return jnp.ones_like(x)
@@ -301,7 +256,7 @@ class AbsmeanTernary(_BitNet):
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
-        codes, scale = self._codes_and_scale(_wide(floats(x)))
+        codes, scale = self._codes_and_scale(wide(floats(x)))
         return _scaled(_pack_ternary(codes, axis), scale)
 
 
@@ -316,17 +271,13 @@ class AbsmaxInt8(_BitNet):
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
-        codes, scale = self._codes_and_scale(_wide(floats(x)))
+        codes, scale = self._codes_and_scale(wide(floats(x)))
         plain = _inputs.negative_axis(axis, codes.ndim) == -1
         return _scaled(codes.astype(jnp.int8) if plain else pack_held(codes, INT8, axis), scale)
 
 
-def _wide(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
-
-
 def _sign(x: jax.Array) -> jax.Array:
-    x = _wide(x) if x.dtype.itemsize < 2 else x
+    x = wide(x) if x.dtype.itemsize < 2 else x
     one = jnp.ones_like(x)
     return jnp.where(jnp.isnan(x), x, jnp.where(_bits.is_nonnegative(x), one, -one))
 
@@ -336,7 +287,7 @@ def _window(x: jax.Array, clip_value: float | None) -> jax.Array:
 
 
 def filter_magnitude(x: jax.Array) -> jax.Array:
-    return abs(_wide(x)).mean(tuple(range(x.ndim - 1)), keepdims=True)
+    return abs(wide(x)).mean(tuple(range(x.ndim - 1)), keepdims=True)
 
 
 def _over_peak(value: jax.Array, x: jax.Array) -> jax.Array:
