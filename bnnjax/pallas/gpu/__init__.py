@@ -4,6 +4,7 @@ _product   lays out the operands, and computes the sums that correct a kernel's 
 _tiles     the choice of tiles
 _kernel    the pipeline that matmul and convolution share
 _unpacked  its inner step on the int8 and 16-bit tensor cores
+_few_rows  its inner step for up to 16 rows of integers
 _one_bit   its inner step on the 1-bit tensor cores
 _stages    its output stages
 """

@@ -21,7 +21,13 @@ def run(launch: Callable[..., jax.Array], plan: Plan, *operands: Any) -> jax.Arr
     traced = _jitted(launch).trace(plan, *operands)
 
     def on_host(*operands: Any) -> np.ndarray:
-        with _lock:
+        # The callback runs later, under whatever settings the caller then has.
+        with (
+            _lock,
+            jax.enable_x64(False),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("allow"),
+        ):
             gpu_callbacks.reset_gpu_interpret_mode_state()
             result = np.asarray(_jitted(launch)(plan, *operands))
             if gpu_callbacks.get_races().races_found:

@@ -24,18 +24,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from bnnjax.pallas.gpu import _interpreter, _stages
+from bnnjax.pallas.gpu._fragments import swizzled
 from bnnjax.pallas.gpu._plan import Block, Plan, Ref, Vectors
-from bnnjax.pallas.gpu._tiles import ROW_GROUP, ceil_div
+from bnnjax.pallas.gpu._tiles import ceil_div
 
 
 def launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors) -> jax.Array:
     """Takes activations [rows, pixels, depth] and weights [taps, planes, words, N].
 
-    The result is [rows, positions or splits, N], possibly longer on its first and last axes.
+    The result is [rows, positions or splits, N], or with words for N.
     """
-    if plan.interpret:
-        return _interpreter.run(_launch, plan, activations, weights, vectors)
-    return _launch(plan, activations, weights, vectors)
+    with jax.enable_x64(False):  # indices are 32 bits wide
+        if plan.interpret:
+            return _interpreter.run(_launch, plan, activations, weights, vectors)
+        return _launch(plan, activations, weights, vectors)
 
 
 def _launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors) -> jax.Array:
@@ -53,7 +55,7 @@ def _launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vec
         pipeline = functools.partial(_pipeline, plan, block, activations, weights)
         _stages.store(plan, block, plan.method.dots(plan, pipeline), vectors, result)
 
-    return plgpu.kernel(
+    result = plgpu.kernel(
         product,
         out_type=_stages.result_type(plan),
         grid=(math.prod(grid),),  # only CUDA's first grid axis may exceed 65,535
@@ -61,6 +63,7 @@ def _launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vec
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if plan.interpret else None,
     )(activations, weights, vectors)
+    return _stages.trim(plan, result)
 
 
 def _pipeline(
@@ -104,8 +107,8 @@ def _pipeline(
 
             return carry
 
-        _loop(tiles.stages, lambda index, _: fetch(index, index), None)
-        return _loop(steps, advance, carry)
+        lax.fori_loop(0, tiles.stages, lambda index, _: fetch(index, index), None)
+        return lax.fori_loop(0, steps, advance, carry)
 
     return pl.run_scoped(
         run,
@@ -113,10 +116,7 @@ def _pipeline(
         plgpu.SMEM(
             (tiles.stages, plan.stacked_rows, depth),
             activations.dtype,
-            transforms=(
-                plgpu.TilingTransform((ROW_GROUP, plan.swizzle // activations.dtype.itemsize)),
-                plgpu.SwizzleTransform(plan.swizzle),
-            ),
+            transforms=swizzled(plan.swizzle, activations.dtype),
         ),
         plgpu.Barrier(num_arrivals=2, num_barriers=tiles.stages),
     )
@@ -141,7 +141,3 @@ def _unravel(index: jax.Array, shape: Sequence[int]) -> list[jax.Array]:
         minor.append(lax.rem(index, length))
         index = lax.div(index, length)
     return [index, *reversed(minor)]
-
-
-def _loop(count: int, body: Callable[[jax.Array, Any], Any], carry: Any) -> Any:
-    return lax.fori_loop(0, count, body, carry)

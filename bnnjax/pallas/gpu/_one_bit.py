@@ -10,17 +10,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import mma_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
-from bnnjax._arithmetic import plane_sums, popcount
+from bnnjax._arithmetic import popcount
+from bnnjax._bits import pack_plane, pack_values
 from bnnjax._code import Code
 from bnnjax._problem import Conv
-from bnnjax.pallas.gpu._fragments import merge_planes, zero_sums
-from bnnjax.pallas.gpu._plan import Pipeline, Plan, Ref
+from bnnjax.pallas.gpu._fragments import merge_planes, swizzled, zero_sums
+from bnnjax.pallas.gpu._plan import Pipeline, Plan, Ref, without_padding
 from bnnjax.pallas.gpu._tiles import ROW_GROUP, SLAB, Form
 
 _INSTRUCTION_WORDS = 8
@@ -30,27 +32,46 @@ _INSTRUCTION_WORDS = 8
 class OneBit:
     lhs: Code
     rhs: Code
+    # The offset of bipolar activations becomes one more plane, of ones. That is more to multiply,
+    # but spares a second pass over the weights for their sums, and makes padding a true zero.
+    small_batch: bool
+
+    @property
+    def plane_weights(self) -> tuple[int, ...]:
+        code = self.lhs
+        return code.plane_weights + (code.offset,) * (self.small_batch and code.offset != 0)
 
     @property
     def form(self) -> Form:
         return Form(
             word_bytes=4,
             word_choices=(8, 16, 32),
-            planes=self.lhs.bits,
+            planes=len(self.plane_weights),
             weight_planes=self.rhs.bits,
             margin=8,  # a warp reads 8 columns of 4 words at once
-            two_sums=self.rhs.bits > 1,
+            several_sums=self.rhs.bits > 1,
         )
 
     @property
-    def forms(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        return (1, self.lhs.offset), (1, self.rhs.offset)
+    def lhs_form(self) -> tuple[int, int]:
+        return 1, 0 if self.small_batch else self.lhs.offset
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
-        return problem, x.reshape(*x.shape[:-1], self.lhs.bits, -1)
+        if self.small_batch and problem.pad_value != 0:  # so that the image can be cut into strips
+            fill = pack_values(jnp.full(problem.depth, problem.pad_value), self.lhs, 0)
+            problem, x = without_padding(problem), problem.window.pad(x ^ fill) ^ fill
+        u = x.reshape(*x.shape[:-1], self.lhs.bits, -1)
+        if len(self.plane_weights) > self.lhs.bits:
+            ones = pack_plane(jnp.ones(problem.depth, bool), 0)
+            u = jnp.concatenate([u, jnp.broadcast_to(ones, u[..., :1, :].shape)], -2)
+        return problem, u
 
-    def row_sums(self, u: jax.Array) -> jax.Array:
-        return plane_sums(u.reshape(*u.shape[:-2], -1), self.lhs, -1)[..., 0]
+    def row_terms(self, u: jax.Array) -> jax.Array | None:
+        if not self.rhs.offset:
+            return None
+        # Weighted before the sum: after it, XLA would launch another kernel to multiply.
+        weights = np.array(self.plane_weights, np.int32)[:, None] * self.rhs.offset
+        return (popcount(u) * weights).sum((-2, -1), dtype=jnp.int32)
 
     def dots(self, plan: Plan, pipeline: Pipeline) -> jax.Array:
         shape = plan.tiles.columns, plan.stacked_rows
@@ -65,10 +86,11 @@ class OneBit:
                     total = add_counts(total, words, u)
                 else:
                     total += weight // lowest * add_counts(zero_sums(shape, jnp.int32), words, u)
+                    total = lax.optimization_barrier(total)  # or all planes' counts stay live
             return total
 
         total = pipeline(step, zero_sums(shape, jnp.int32))
-        return merge_planes(total, [lowest * weight for weight in self.lhs.plane_weights])
+        return merge_planes(total, [lowest * weight for weight in self.plane_weights])
 
 
 def _left_layout() -> Any:
@@ -90,10 +112,9 @@ def _add_counts(sums: jax.Array, words: jax.Array, u: Ref) -> jax.Array:
     """`sums[n, m] + sum(popcount(words[k, n] & u[m, k]) for k)`, awaited."""
     rows, depth = u.shape
     swizzle = 4 * depth
-    transforms = (plgpu.TilingTransform((ROW_GROUP, depth)), plgpu.SwizzleTransform(swizzle))
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.Layout.WGMMA, _left_layout(), plgpu.RefType(transforms)),
+        arg_types=(plgpu.Layout.WGMMA, _left_layout(), plgpu.RefType(swizzled(swizzle, u.dtype))),
         return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, layout=plgpu.Layout.WGMMA),
     )
     def wgmma(_: Any, sums: Any, words: Any, u: ir.Value) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -17,20 +17,20 @@ Pipeline = Callable[[Callable[[Ref, Ref, Any], Any], Any], Any]
 
 
 class Method(Protocol):
-    """A way to multiply. It sums `u * v`, where activations are `m u + s` and weights `n v + t`."""
+    """A way to multiply. Activations are `m u + s`, and `sum(u * weights)` is dots + row terms."""
 
     @property
     def form(self) -> Form: ...
 
     @property
-    def forms(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        """`(m, s)` and `(n, t)`."""
+    def lhs_form(self) -> tuple[int, int]:
+        """`(m, s)`."""
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
         """`u` as [batch, *image, planes, depth], and the problem left if that took in padding."""
 
-    def row_sums(self, u: jax.Array) -> jax.Array:
-        """The sums of `u` over its last two axes."""
+    def row_terms(self, u: jax.Array) -> jax.Array | None:
+        """[batch, *image]: what is lost where the tensor cores see the weights less a constant."""
 
     def dots(self, plan: "Plan", pipeline: Pipeline) -> jax.Array:
         """In the kernel: a block's sums, [columns, rows]."""
@@ -53,12 +53,6 @@ class Plan:
     @property
     def positions(self) -> int:
         return math.prod(self.output)
-
-    @property
-    def multiplier(self) -> int:
-        """What the method's dots are multiplied by."""
-        (m, _), (n, _) = self.method.forms
-        return m * n
 
     @property
     def step_bytes(self) -> int:
@@ -96,3 +90,8 @@ class Vectors(NamedTuple):
     row_terms: Any = None  # [positions, rows], added to the sums
     column_terms: Any = None  # [positions or 1, columns], likewise
     per_channel: tuple[Any, ...] = ()  # the stage's own, [columns] each
+
+
+def without_padding(problem: Conv) -> Conv:
+    """The problem that is left once the image has been padded."""
+    return replace(problem, window=replace(problem.window, padding=((0, 0),) * problem.window.rank))

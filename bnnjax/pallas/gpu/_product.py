@@ -18,9 +18,10 @@ from bnnjax._code import Code
 from bnnjax._problem import Conv, Product, Stage
 from bnnjax._window import Window
 from bnnjax.pallas.gpu import _kernel, _tiles
+from bnnjax.pallas.gpu._few_rows import FewRows
 from bnnjax.pallas.gpu._one_bit import OneBit
 from bnnjax.pallas.gpu._plan import Method, Plan, Vectors
-from bnnjax.pallas.gpu._tiles import MOST_ROWS, ROW_GROUP, ceil_div, round_up
+from bnnjax.pallas.gpu._tiles import FEW_ROWS, MOST_ROWS, ROW_GROUP, ceil_div, round_up
 from bnnjax.pallas.gpu._unpacked import Unpacked
 
 _POINT = Window(shape=(1,), strides=(1,), dilation=(1,), padding=((0, 0),))
@@ -31,16 +32,11 @@ def compute(
 ) -> jax.Array:
     x, weights, *per_channel = operands
     shape, dtype = problem.result(x.shape, weights.shape)
-    method: Method
-    if one_bit and isinstance(problem.lhs, Code):
-        method = OneBit(problem.lhs, problem.rhs)
-    else:
-        method = Unpacked(problem.lhs_code or problem.lhs, problem.rhs)
-
     if not isinstance(problem, Conv) or _is_pointwise(problem.window):
         common = {field.name: getattr(problem, field.name) for field in fields(Product)}
         problem = Conv(**common, window=_POINT, groups=1, pad_value=0)
         x = x.reshape(-1, 1, x.shape[-1])
+    method = _method(problem, x.shape[0], one_bit)
     problem, u = method.encode(problem, x)
     problem, u = _cut_into_strips(problem, method, u)
     y = _convolve(problem, method, u, weights, per_channel, interpret).astype(dtype)
@@ -49,12 +45,20 @@ def compute(
     return y.reshape(shape)
 
 
+def _method(problem: Conv, rows: int, one_bit: bool) -> Method:
+    if one_bit and isinstance(problem.lhs, Code):
+        return OneBit(problem.lhs, problem.rhs, small_batch=rows <= FEW_ROWS)
+    if problem.lhs_code and problem.window == _POINT and FewRows.suits(problem, rows):
+        return FewRows(problem.lhs_code, problem.rhs)
+    return Unpacked(problem.lhs_code or problem.lhs, problem.rhs)
+
+
 def _is_pointwise(window: Window) -> bool:
     return window.taps == math.prod(window.strides) == 1 and not window.is_padded
 
 
 def _cut_into_strips(problem: Conv, method: Method, u: jax.Array) -> tuple[Conv, jax.Array]:
-    """Fills the rows of a tile from a small batch, by cutting each image into overlapping strips."""
+    """Fills the rows of a tile from a small batch, by cutting images into overlapping strips."""
     window, (batch, length) = problem.window, u.shape[:2]
     height = window.output_shape(u.shape[1:-2])[0]
     strip_height = ceil_div(height, max(1, MOST_ROWS // batch))
@@ -73,7 +77,7 @@ def _cut_into_strips(problem: Conv, method: Method, u: jax.Array) -> tuple[Conv,
 
 def _pads_wrongly(problem: Conv, method: Method) -> bool:
     """The kernel pads with u = 0, which stands for the activations' shift."""
-    (_, shift), _ = method.forms
+    _, shift = method.lhs_form
     return problem.window.is_padded and problem.pad_value != shift
 
 
@@ -99,7 +103,7 @@ def _convolve(
     if tiles.splits > 1:
         partial = replace(problem, stage=Stage.SUMS, dtype=problem.accumulator)
         parts = _kernel.launch(replace(plan, problem=partial), activations, weights, Vectors())
-        sums = parts[..., :columns].sum(1, problem.accumulator, keepdims=True)
+        sums = parts.sum(1, problem.accumulator, keepdims=True)
         sums += 0 if row_terms is None else row_terms.T[..., None]
         sums += 0 if column_terms is None else column_terms
         return _arithmetic.output_stage(problem, sums, *per_channel)
@@ -109,26 +113,23 @@ def _convolve(
         None if column_terms is None else _pad(column_terms, -1, tiles.columns),
         tuple(_pad(vector, -1, tiles.columns) for vector in per_channel),
     )
-    width = word_count(columns) if problem.stage is Stage.THRESHOLD else columns
-    return _kernel.launch(plan, activations, weights, vectors)[:rows, :, :width]
+    return _kernel.launch(plan, activations, weights, vectors)
 
 
 def _corrections(
     plan: Plan, u: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array | None, jax.Array | None]:
-    """The terms of `expand_product` besides the dots: [positions, rows] and [positions or 1, N]."""
-    problem, window, forms = plan.problem, plan.problem.window, plan.method.forms
-    (_, shift), (weight_multiplier, weight_shift) = forms
-    zero = jnp.int32(0)
-    row_terms = column_terms = None
-    if weight_shift:
-        first, *rest = window.views(plan.method.row_sums(u)[..., None])
-        row_sums = sum(rest, first).reshape(plan.rows, -1).T
-        row_terms = _arithmetic.expand_product(zero, row_sums, zero, 0, *forms)
+    """What to add to the multiplied dots: [positions, rows] and [positions or 1, N]."""
+    problem, window = plan.problem, plan.problem.window
+    multiplier, shift = plan.method.lhs_form
+    row_terms, column_terms = plan.method.row_terms(u), None
+    if row_terms is not None:
+        first, *rest = window.views(row_terms[..., None])
+        row_terms = multiplier * sum(rest, first).reshape(plan.rows, -1).T
     if shift:
-        planes = _arithmetic.plane_sums(weights, problem.rhs, -2).reshape(window.taps, -1)
-        offsets = problem.terms * (problem.rhs.offset - weight_shift)
-        column_sums = (planes.sum(0, jnp.int32, keepdims=True) + offsets) // weight_multiplier
+        zero, forms = jnp.int32(0), (plan.method.lhs_form, (1, problem.rhs.offset))
+        tap_sums = _arithmetic.plane_sums(weights, problem.rhs, -2).reshape(window.taps, -1)
+        column_sums = tap_sums.sum(0, jnp.int32, keepdims=True)
         column_terms = _arithmetic.expand_product(zero, zero, column_sums, problem.terms, *forms)
     if _pads_wrongly(problem, plan.method):
         border = _arithmetic.padding_correction(problem, plan.image, weights, shift)

@@ -10,27 +10,40 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from bnnjax._arithmetic import scaled, thresholded
-from bnnjax._bits import WORD_BITS
+from bnnjax._bits import WORD_BITS, word_count
 from bnnjax._problem import Stage
-from bnnjax.pallas.gpu._fragments import indices, spread
+from bnnjax.pallas.gpu._fragments import indices, spread, swizzled
 from bnnjax.pallas.gpu._plan import Block, Plan, Ref, Vectors
-from bnnjax.pallas.gpu._tiles import round_up
+from bnnjax.pallas.gpu._tiles import ROW_GROUP, ceil_div, round_up
 
+_SWIZZLE = 128
+_TILE_WORDS = 4  # the least that the copy engine stores in a row; one slab fills only two
 _LANES = 32
 _WARPS = 4
 
 
 def result_type(plan: Plan) -> jax.ShapeDtypeStruct:
+    """The result, padded to the units that the copy engine can store."""
     tiles, dtype = plan.tiles, plan.stored_dtype
-    if plan.problem.stage is Stage.THRESHOLD:  # plain stores, so whole tiles
-        rows = round_up(plan.rows, tiles.rows)
-        width = round_up(plan.columns, tiles.columns) // WORD_BITS
-    else:  # the copy engine clips tiles, but needs rows of a multiple of 16 bytes
-        rows, width = plan.rows, round_up(plan.columns, 16 // dtype.itemsize)
+    if plan.problem.stage is Stage.THRESHOLD:
+        rows, width = plan.rows, ceil_div(plan.columns, tiles.columns) * _TILE_WORDS
+    else:
+        rows = round_up(plan.rows, ROW_GROUP)
+        width = round_up(plan.columns, _SWIZZLE // dtype.itemsize)
     return jax.ShapeDtypeStruct((rows, plan.positions * tiles.splits, width), dtype)
+
+
+def trim(plan: Plan, result: jax.Array) -> jax.Array:
+    """Removes the padding of `result_type`."""
+    if plan.problem.stage is not Stage.THRESHOLD:
+        return result[: plan.rows, :, : plan.columns]
+    by_tile = result.reshape(*result.shape[:2], -1, _TILE_WORDS)
+    words = by_tile[..., : plan.tiles.columns // WORD_BITS].reshape(*result.shape[:2], -1)
+    return words[..., : word_count(plan.columns)]
 
 
 def store(plan: Plan, block: Block, dots: jax.Array, vectors: Vectors, result: Ref) -> None:
@@ -42,7 +55,7 @@ def store(plan: Plan, block: Block, dots: jax.Array, vectors: Vectors, result: R
         vector = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
         return spread(vector, (tiles.columns, tiles.rows), axis, plgpu.Layout.WGMMA)
 
-    sums = dots * plan.multiplier
+    sums = dots * plan.method.lhs_form[0]
     if vectors.row_terms is not None:
         sums += along(1, vectors.row_terms.at[block.position, rows])
     if vectors.column_terms is not None:
@@ -52,8 +65,7 @@ def store(plan: Plan, block: Block, dots: jax.Array, vectors: Vectors, result: R
 
     position = block.position * tiles.splits + block.split
     if plan.problem.stage is Stage.THRESHOLD:
-        words = tiles.columns // WORD_BITS
-        target = result.at[rows, position, pl.ds(block.column_tile * words, words)]
+        target = result.at[rows, position, pl.ds(block.column_tile * _TILE_WORDS, _TILE_WORDS)]
         real_columns = plan.columns - block.column_tile * tiles.columns
         _store_bits(thresholded(sums, *per_channel), real_columns, target)
     else:
@@ -64,38 +76,43 @@ def store(plan: Plan, block: Block, dots: jax.Array, vectors: Vectors, result: R
 def _store_values(values: jax.Array, target: Ref) -> None:
     def through(tile: Ref) -> None:
         tile.transpose((1, 0))[...] = plgpu.layout_cast(values, plgpu.Layout.WGMMA_TRANSPOSED)
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(tile, target)
-        plgpu.wait_smem_to_gmem(0)
+        _copy_out(tile, target)
 
-    pl.run_scoped(through, plgpu.SMEM(target.shape, target.dtype))
+    transforms = swizzled(_SWIZZLE, target.dtype)
+    pl.run_scoped(through, plgpu.SMEM(target.shape, target.dtype, transforms=transforms))
 
 
 def _store_bits(bits: jax.Array, real_columns: jax.Array, target: Ref) -> None:
     """The 32 bits of a word lie in 16 threads of two warps. Each row's go to one thread."""
-    (columns, rows), words = bits.shape, target.shape[1]
+    (columns, rows), shape = bits.shape, target.shape
     column = indices((columns, rows), 0, plgpu.Layout.WGMMA)
     place = jnp.where(column < real_columns, 1 << (column & (WORD_BITS - 1)), 0)
-    reading, writing = _thread_per_row(rows, words)
+    reading, writing = _thread_per_row(rows)
 
-    def through(tile: Ref) -> None:
+    def through(tile: Ref, packed_tile: Ref) -> None:
         tile[:, :rows] = jnp.where(bits, place, 0)
         placed = plgpu.load(tile.at[:, :rows], layout=reading, optimized=False)
-        index = indices((rows, words), 1, writing)
-        packed = plgpu.layout_cast(jnp.zeros((rows, words), jnp.int32), writing)
-        for i in range(words):
+        index = indices(shape, 1, writing)
+        packed = plgpu.layout_cast(jnp.zeros(shape, jnp.int32), writing)
+        for i in range(columns // WORD_BITS):
             word = placed[i * WORD_BITS : (i + 1) * WORD_BITS].sum(0, dtype=jnp.int32)
-            packed = lax.select(index == i, spread(word, (rows, words), 0, writing), packed)
-        target[...] = lax.bitcast_convert_type(packed, jnp.uint32)
+            packed = lax.select(index == i, spread(word, shape, 0, writing), packed)
+        packed_tile[...] = lax.bitcast_convert_type(packed, jnp.uint32)
+        _copy_out(packed_tile, target)
 
     # The margin puts the four columns that half a warp writes at once in different banks.
-    pl.run_scoped(through, plgpu.SMEM((columns, rows | 8), jnp.int32))
+    tile_type = plgpu.SMEM((columns, rows | 8), jnp.int32)
+    pl.run_scoped(through, tile_type, plgpu.SMEM(shape, jnp.uint32))
 
 
-def _thread_per_row(rows: int, words: int) -> tuple[Any, Any]:
+def _copy_out(tile: Ref, target: Ref) -> None:
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(tile, target)
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _thread_per_row(rows: int) -> tuple[Any, Any]:
     """Layouts for [columns, rows] and [rows, words]. Spare threads repeat the others' work."""
-    from jax.experimental.mosaic import gpu as mgpu
-
     lanes = min(rows, _LANES)
 
     def layout(tiles: Any, warp_dim: int, lane_dim: int) -> Any:
@@ -109,6 +126,5 @@ def _thread_per_row(rows: int, words: int) -> tuple[Any, Any]:
         ).canonicalize()
         return plgpu.Layout.TILED(full.tiling, full.warp_dims, full.lane_dims, full.vector_dim)
 
-    return layout(((1, rows), (lanes,), (1,)), -3, -2), layout(
-        ((rows, words), (lanes, words)), -4, -2
-    )
+    reading = layout(((1, rows), (lanes,), (1,)), -3, -2)
+    return reading, layout(((rows, _TILE_WORDS), (lanes, _TILE_WORDS)), -4, -2)

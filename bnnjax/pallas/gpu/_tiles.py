@@ -6,6 +6,7 @@ MULTIPROCESSORS = 132  # of an H100 SXM or an H200
 SLAB = 64  # the output channels in one wgmma
 ROW_GROUP = 8  # activation rows come in these, to wgmma and to its swizzled copies
 
+FEW_ROWS = 16  # up to here, reading the weights takes longer than multiplying them
 MOST_ROWS = 128  # by two slabs, 128 registers of sums: two blocks fit on a multiprocessor
 _PIPELINE_BYTES = 108 * 1024  # and so do two pipelines
 _MOST_STAGES = 9
@@ -20,7 +21,7 @@ class Form:
     planes: int  # activation planes, which are stacked along the rows
     weight_planes: int
     margin: int  # columns copied beyond the tile, only to spread its rows over the banks
-    two_sums: bool  # each step is summed apart from the total, in as many registers again
+    several_sums: bool  # it keeps more than one set of sums, so has registers for one slab only
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,12 @@ def round_up(a: int, multiple: int) -> int:
 
 def choose(form: Form, rows: int, positions: int, taps: int, words: int, columns: int) -> Tiles:
     """For `rows` items with `positions` outputs each, and weights [taps, words, columns]."""
-    tile_rows = ROW_GROUP
+    # Beyond 32 rows, the integer instructions come in multiples of 16.
+    tile_rows = ROW_GROUP if form.planes <= 4 else 2 * ROW_GROUP
     while tile_rows < rows and 2 * tile_rows * form.planes <= MOST_ROWS:
         tile_rows *= 2
-    tile_columns = SLAB if columns <= SLAB or form.two_sums else 2 * SLAB
+    one_slab = columns <= SLAB or form.several_sums or tile_rows * form.planes > MOST_ROWS
+    tile_columns = SLAB if one_slab else 2 * SLAB
 
     def blocks() -> int:
         return ceil_div(rows, tile_rows) * positions * ceil_div(columns, tile_columns)

@@ -6,11 +6,12 @@ and q + 24. So element `L q + i` of the operand is bit `q + 32 i / L` of the wor
 activations are put in the same order beforehand.
 
 Only Pallas's own primitives are used. They cannot view a word as four bytes, so each element
-repeats its register's arithmetic and keeps its own field; the compiler computes it once.
+repeats its register's arithmetic and keeps its own field; the compiler shares the common part.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+import functools
+import operator
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +20,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from bnnjax._bits import WORD_BITS, unpack_values, word_count
+from bnnjax._bits import WORD_BITS, unpack_values
 from bnnjax._code import Code
 from bnnjax._problem import Conv
-from bnnjax.pallas.gpu._fragments import indices, merge_planes, spread, zero_sums
-from bnnjax.pallas.gpu._plan import Pipeline, Plan, Ref
-from bnnjax.pallas.gpu._tiles import ROW_GROUP, Form
+from bnnjax.pallas.gpu._fragments import indices, merge_planes, multiply, spread, zero_sums
+from bnnjax.pallas.gpu._plan import Pipeline, Plan, Ref, without_padding
+from bnnjax.pallas.gpu._tiles import Form
 
+_BYTES = 0x01010101
 _MOST_UNROLLED = 32  # weight words per column and step, over all planes
 
 
@@ -58,36 +60,27 @@ class Unpacked:
             planes=3 if self.is_split else 1,
             weight_planes=self.rhs.bits,
             margin=0,
-            two_sums=self.is_split,
+            several_sums=self.is_split,
         )
 
     @property
-    def forms(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        if isinstance(self.lhs, Code):
-            return self.lhs.int8_form, self.rhs.int8_form
-        return (1, 0), (1, 0)
+    def lhs_form(self) -> tuple[int, int]:
+        return self.lhs.int8_form if isinstance(self.lhs, Code) else (1, 0)
+
+    @property
+    def rhs_form(self) -> tuple[int, int]:
+        return self.rhs.int8_form if isinstance(self.lhs, Code) else (1, 0)
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
-        (multiplier, shift), _ = self.forms
-        if isinstance(problem.lhs, Code):
-            x = unpack_values(x, problem.lhs, problem.depth, -1)
-        x = x.astype(problem.accumulator)
-        # Copies pad with u = 0. Any other value goes in here, if a byte can stand for it.
-        if problem.pad_value != shift and (multiplier == 1 or problem.pad_value != 0):
-            x = problem.window.pad(x, problem.pad_value)
-            unpadded = replace(problem.window, padding=((0, 0),) * problem.window.rank)
-            problem = replace(problem, window=unpadded)
-        if isinstance(self.lhs, Code):
-            x = (x - shift) // multiplier
+        problem, x = dense_activations(problem, x, WORD_BITS)
         u = jnp.stack(_bfloat16_terms(x) if self.is_split else [x], -2).astype(self.dtype)
-
-        words, per_register = word_count(problem.depth), 4 // self.dtype.itemsize
-        u = jnp.pad(u, [(0, 0)] * (u.ndim - 1) + [(0, words * WORD_BITS - problem.depth)])
-        fields = u.reshape(*u.shape[:-1], words, per_register, -1)
+        per_register = 4 // self.dtype.itemsize
+        fields = u.reshape(*u.shape[:-1], -1, per_register, WORD_BITS // per_register)
         return problem, fields.swapaxes(-1, -2).reshape(u.shape)
 
-    def row_sums(self, u: jax.Array) -> jax.Array:
-        return u.sum((-2, -1), dtype=jnp.int32)
+    def row_terms(self, u: jax.Array) -> jax.Array | None:
+        _, shift = self.rhs_form
+        return shift * u.sum((-2, -1), dtype=jnp.int32) if shift else None
 
     def dots(self, plan: Plan, pipeline: Pipeline) -> jax.Array:
         shape, dtype = (plan.tiles.columns, plan.stacked_rows), plan.problem.accumulator
@@ -107,77 +100,70 @@ class Unpacked:
 
         if self.is_split:
             return merge_planes(pipeline(add_step, zero_sums(shape, dtype)), (1, 1, 1))
-        return pl.run_scoped(in_tensor_cores, plgpu.ACC(shape, dtype))
+        return self.rhs_form[0] * pl.run_scoped(in_tensor_cores, plgpu.ACC(shape, dtype))
 
     def _multiply(self, plan: Plan, sums: Ref, weights: Ref, u: Ref) -> None:
         """Adds one step to `sums`, unpacking each run of words while the last is multiplied."""
         is_integer = isinstance(self.lhs, Code)
         layout = plgpu.Layout.WGMMA_8BIT if is_integer else plgpu.Layout.WGMMA
+        as_values = self._as_bytes if is_integer else self._as_floats
+        shape, per_register = (plan.tiles.columns, WORD_BITS), 4 // self.dtype.itemsize
+        element = indices(shape, 1, layout).astype(jnp.uint32)
+        register = element >> (per_register.bit_length() - 1)
+        field = (element & (per_register - 1)) * (WORD_BITS // per_register)
         words = plgpu.load(weights, layout=layout.reduce(1), optimized=False)
+
+        def unpack(index: int) -> jax.Array:
+            planes = (spread(words[p, index], shape, 0, layout) for p in range(self.rhs.bits))
+            return as_values([plane >> register for plane in planes], field)
+
         run = plan.swizzle // self.form.word_bytes
         for start in range(0, plan.tiles.words, run):
-            unpacked = [self._unpack(words, start + i, layout) for i in range(run)]
-            depth = pl.ds(start * WORD_BITS, run * WORD_BITS)
-            _wgmma(plan, sums, jnp.concatenate(unpacked, 1), u.at[:, depth].transpose((1, 0)))
-            plgpu.wgmma_wait(1 if start + run < plan.tiles.words else 0)
+            left = jnp.concatenate([unpack(start + i) for i in range(run)], 1)
+            multiply(plan, sums, left, u, start * WORD_BITS)
 
-    def _unpack(self, words: jax.Array, index: int, layout: Any) -> jax.Array:
-        """Word `index` of every plane of `words` [planes, words, columns], as [columns, 32]."""
-        shape = (words.shape[-1], WORD_BITS)
-        per_register, field_bits = 4 // self.dtype.itemsize, 8 * self.dtype.itemsize
-        element = indices(shape, 1, layout).astype(jnp.uint32)
-        ones = sum(1 << (field_bits * i) for i in range(per_register))
-        shift = element >> (per_register.bit_length() - 1)
-        zero, patterns = self._bit_patterns()
-        first, *rest = (
-            ((spread(words[plane, index], shape, 0, layout) >> shift) & ones) * pattern
-            for plane, pattern in enumerate(patterns)
+    def _as_bytes(self, planes: list[jax.Array], field: jax.Array) -> jax.Array:
+        """Each plane flips its own bits of the byte for code 0, so no sum carries."""
+        code, (multiplier, shift) = self.rhs, self.rhs_form
+        zero, *singles = (
+            (code.offset + weight - shift) // multiplier % 256
+            for weight in (0, *code.plane_weights)
         )
-        fields = sum(rest, first) ^ np.uint32(zero * ones)
-        field = fields >> (element & (per_register - 1)) * field_bits
-        if isinstance(self.lhs, Code):
-            return field.astype(jnp.int8)
-        return self._as_float(field)
+        first, *rest = (
+            (plane & _BYTES) * (single ^ zero)
+            for plane, single in zip(planes, singles, strict=True)
+        )
+        return ((sum(rest, first) ^ np.uint32(zero * _BYTES)) >> field).astype(jnp.int8)
 
-    def _bit_patterns(self) -> tuple[int, list[int]]:
-        """The field for code 0, and the bits of it that each plane flips, which do not overlap."""
+    def _as_floats(self, planes: list[jax.Array], field: jax.Array) -> jax.Array:
+        """An integer in the fraction of the float 2**nmant adds to it, with no conversion."""
         code = self.rhs
-        values = [code.offset, *(code.offset + weight for weight in code.plane_weights)]
-        if isinstance(self.lhs, Code):
-            multiplier, shift = code.int8_form
-            zero, *singles = ((value - shift) // multiplier % 256 for value in values)
-        else:  # steps above the lowest value
-            zero, *singles = ((value - code.lowest) // code.step for value in values)
-        return zero, [single ^ zero for single in singles]
-
-    def _as_float(self, field: jax.Array) -> jax.Array:
-        """A count in the fraction of the float 2**nmant adds to it, with no conversion."""
-        code = self.rhs
-        if code.bits <= jnp.finfo(self.dtype).nmant:
-            carrier, count = self.dtype, field.astype(jnp.uint16)
-        else:
-            carrier, count = np.dtype(np.float32), field & 0xFFFF
+        bits = (
+            ((plane << p) >> field).astype(jnp.uint16) & 1 << p for p, plane in enumerate(planes)
+        )
+        steps = functools.reduce(operator.or_, bits)
+        if code.encoding == "signed":  # counts from the lowest value
+            steps ^= -code.lowest
+        carrier = self.dtype
+        if code.bits > jnp.finfo(carrier).nmant:
+            carrier, steps = np.dtype(np.float32), steps.astype(jnp.uint32)
         base = np.array(2 ** jnp.finfo(carrier).nmant, carrier)
-        steps = lax.bitcast_convert_type(count | int(base.view(count.dtype)), carrier) - base
-        return (steps * code.step + code.lowest).astype(self.dtype)
+        floats = lax.bitcast_convert_type(steps | int(base.view(steps.dtype)), carrier)
+        return ((floats - base) * code.step + code.lowest).astype(self.dtype)
 
 
-def _wgmma(plan: Plan, sums: Ref, left: jax.Array, right: Ref) -> None:
-    if not plan.interpret or jax.__version_info__ >= (0, 12, 1):
-        plgpu.wgmma(sums, left, right)
-        return
-
-    # Older interpreters take both operands from shared memory only.
-    def through_memory(staged: Ref) -> None:
-        staged[...] = left
-        plgpu.commit_smem()
-        plgpu.wgmma(sums, staged, right)
-
-    transforms = (
-        plgpu.TilingTransform((ROW_GROUP, left.shape[1])),
-        plgpu.SwizzleTransform(plan.swizzle),
-    )
-    pl.run_scoped(through_memory, plgpu.SMEM(left.shape, left.dtype, transforms=transforms))
+def dense_activations(problem: Conv, x: jax.Array, multiple: int) -> tuple[Conv, jax.Array]:
+    """Floats as float32, or integers as the u of their int8 form; zeros fill the last axis."""
+    multiplier, shift = problem.lhs_code.int8_form if problem.lhs_code else (1, 0)
+    if isinstance(problem.lhs, Code):
+        x = unpack_values(x, problem.lhs, problem.depth, -1)
+    x = x.astype(problem.accumulator)
+    # The kernel pads with u = 0. Any other value goes in here, unless no byte stands for it.
+    if problem.pad_value != shift and (multiplier == 1 or problem.pad_value != 0):
+        problem, x = without_padding(problem), problem.window.pad(x, problem.pad_value)
+    if problem.lhs_code:
+        x = (x - shift) // multiplier
+    return problem, jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -problem.depth % multiple)])
 
 
 def _bfloat16_terms(x: jax.Array) -> list[jax.Array]:

@@ -1,0 +1,198 @@
+"""Times the GPU kernels against XLA's own dot and convolution: `python -m bench.gpu`.
+
+"Device" is the time for which a call's kernels ran, by the profiler, re-layouts included. "Wall" is
+the time per call when calls are queued back to back, so it adds launch gaps and the host's share.
+Successive calls get different copies of the inputs, which together overflow the cache.
+"""
+
+import argparse
+import functools
+import math
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import bnnjax as bnn
+from bench.harness import describe_machine, print_table
+from bnnjax import _products
+
+IMPLEMENTATIONS = ("pallas_gpu", "pallas_gpu_b1")
+CODES = {"1-bit": (1, "bipolar"), "ternary": (2, "signed")}
+ROTATED_BYTES = 200e6  # four times an H100's L2 cache
+ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    lhs: str  # a key of CODES, or a dtype
+    rhs: str
+    lhs_shape: tuple[int, ...]
+    rhs_shape: tuple[int, ...]
+    peer: str  # the dtype that XLA multiplies
+    packed_output: bool = False
+    target: int | None = None  # the least speed-up wanted on an H100
+
+    def __str__(self) -> str:
+        shapes = " by ".join("x".join(map(str, s)) for s in (self.lhs_shape, self.rhs_shape))
+        return f"{self.lhs} by {self.rhs}, {shapes}" + ", packed output" * self.packed_output
+
+    @property
+    def implementations(self) -> Sequence[str]:
+        """Plain activations run the same kernel under both names."""
+        return IMPLEMENTATIONS if self.lhs in CODES else IMPLEMENTATIONS[:1]
+
+    def shrunk(self) -> "Workload":
+        def shrink(shape: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(40 if length > 16 else min(length, 3) for length in shape)
+
+        return replace(self, lhs_shape=shrink(self.lhs_shape), rhs_shape=shrink(self.rhs_shape))
+
+    def operands(self, key: jax.Array) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The same random values as the arguments of `packed` and of `dense`."""
+        lhs_key, rhs_key = jax.random.split(key)
+        x, w = (
+            _values(lhs_key, self.lhs, self.lhs_shape),
+            _values(rhs_key, self.rhs, self.rhs_shape),
+        )
+        lhs = bnn.pack(x, *CODES[self.lhs]) if self.lhs in CODES else x.astype(self.lhs)
+        # Sums of binary products are even here, so the peer's rounding cannot cross 1.
+        threshold, flip = (jnp.full(w.shape[-1], value, jnp.int32) for value in (1, 0))
+        stage = _products.Threshold(threshold, flip) if self.packed_output else None
+        dense_w = w.T if w.ndim == 2 else jnp.moveaxis(w, -1, 0)  # as the tensor cores like it
+        return (
+            (lhs, bnn.pack(w, *CODES[self.rhs], axis=-2), stage),
+            (x.astype(self.peer), dense_w.astype(self.peer)),
+        )
+
+    def packed(self, implementation: str | None, *operands: Any) -> jax.Array:
+        product = _products.matmul if len(self.rhs_shape) == 2 else _products.conv
+        return product(*operands, implementation)
+
+    def dense(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        if w.ndim == 4:
+            layout = ("NHWC", "OHWI", "NHWC")
+            return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=layout)
+        sums = jnp.int32 if self.peer == "int8" else jnp.float32
+        return jnp.einsum("mk,nk->mn", x, w, preferred_element_type=sums)
+
+    def agrees(self, ours: jax.Array, theirs: jax.Array) -> jax.Array:
+        """Exactly: all values are small integers, whose sums float32 holds."""
+        expected = bnn.binarize(theirs - 1.0, implementation="xla").words
+        return (ours == (expected if self.packed_output else theirs.astype(ours.dtype))).all()
+
+
+WORKLOADS = (
+    Workload("1-bit", "1-bit", (8192, 8192), (8192, 8192), "int8", True, target=4),
+    Workload("1-bit", "1-bit", (256, 14, 14, 256), (3, 3, 256, 256), "bfloat16", True, target=4),
+    Workload("int8", "ternary", (8, 16384), (16384, 16384), "bfloat16", target=5),
+    Workload("1-bit", "1-bit", (8, 16384), (16384, 16384), "bfloat16"),
+    Workload("bfloat16", "ternary", (8, 16384), (16384, 16384), "bfloat16"),
+    Workload("int8", "ternary", (4096, 4096), (4096, 4096), "int8"),
+)
+
+
+def _values(key: jax.Array, kind: str, shape: tuple[int, ...]) -> jax.Array:
+    if kind == "1-bit":
+        return 2 * jax.random.randint(key, shape, 0, 2, jnp.int8) - 1
+    lowest, highest = (-1, 1) if kind == "ternary" else (-127, 126)
+    return jax.random.randint(key, shape, lowest, highest + 1, jnp.int8)
+
+
+def _burst(function: Callable[..., Any], operands: Any, rotated_bytes: float) -> Callable[[], int]:
+    """A function that queues calls on copies of the operands, waits, and returns their count."""
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(operands))
+    copies = [jax.tree.map(jnp.copy, operands) for _ in range(1 + math.ceil(rotated_bytes / size))]
+    queue = copies * math.ceil(30 / len(copies)) if rotated_bytes else copies
+
+    def run() -> int:
+        for arguments in queue:
+            result = function(*arguments)
+        result.block_until_ready()
+        return len(queue)
+
+    return run
+
+
+def _seconds(burst: Callable[[], int]) -> tuple[float, float]:
+    """Per call: on the device (NaN if the profiler sees no GPU), and by the clock."""
+    burst()
+    start = time.perf_counter()
+    calls = burst()
+    wall = time.perf_counter() - start
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            burst()
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    nanoseconds = sum(
+        event.duration_ns
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    )
+    return (nanoseconds or math.nan) * 1e-9 / calls, wall / calls
+
+
+def _measure(work: Workload, rotated_bytes: float, rounds: int) -> tuple[list[list[str]], bool]:
+    """The table's rows for one workload, and whether every result was right."""
+    packed, dense = jax.jit(work.operands)(jax.random.key(0))
+    peer_name, peer = f"XLA {work.peer}", jax.jit(work.dense)
+    bursts, right = {peer_name: _burst(peer, dense, rotated_bytes)}, {peer_name: True}
+    for name in work.implementations:
+        function = jax.jit(functools.partial(work.packed, name))
+        right[name] = bool(jax.jit(work.agrees)(function(*packed), peer(*dense)))
+        bursts[name] = _burst(function, packed, rotated_bytes)
+
+    turns = [{name: _seconds(burst) for name, burst in bursts.items()} for _ in range(rounds)]
+    best = {name: [min(turn[name][i] for turn in turns) for i in (0, 1)] for name in bursts}
+    rows = [
+        [
+            str(work),
+            name,
+            *(f"{seconds * 1e6:.1f}" for seconds in times),
+            *(f"{theirs / ours:.2f}x" for theirs, ours in zip(best[peer_name], times, strict=True)),
+            f"{work.target}x" if work.target and name != peer_name else "",
+            "yes" if right[name] else "NO",
+        ]
+        for name, times in best.items()
+    ]
+    return rows, all(right.values())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--small", action="store_true", help="tiny shapes, which a CPU can interpret"
+    )
+    small = parser.parse_args().small
+    if not small and jax.default_backend() != "gpu":
+        parser.error(f"JAX found no GPU, only {describe_machine()}. --small runs without one.")
+
+    header = ["Work", "Back end", "Device, us", "Wall, us", "Device speed-up", "Wall speed-up"]
+    table, all_right = [], True
+    for work in WORKLOADS:
+        rows, right = (
+            _measure(work.shrunk(), 0, 1) if small else _measure(work, ROTATED_BYTES, ROUNDS)
+        )
+        for row in rows:  # as they come, in case a later one fails
+            print(*row, sep=" | ", file=sys.stderr, flush=True)
+        table += rows
+        all_right &= right
+    print_table(describe_machine(), [*header, "Target", "Agrees"], table)
+    if not all_right:
+        sys.exit("A kernel's result differs from XLA's.")
+
+
+if __name__ == "__main__":
+    main()

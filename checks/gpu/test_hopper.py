@@ -1,0 +1,110 @@
+"""Every kernel compiles for an H100, to the intended instructions."""
+
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import pytest
+from offline import H100, Kernel, compile_for, frozen_network
+
+import bnnjax as bnn
+from bench.gpu import WORKLOADS, Workload
+from bnnjax import _products
+
+BINARY, TERNARY = (1, "bipolar"), (2, "signed")
+LARGE = (4096, 4096), (4096, 4096)
+
+
+def assert_sound(kernel: Kernel, instruction: str) -> None:
+    assert ".target sm_90a" in kernel.ptx
+    assert set(kernel.matrix_instructions) == {instruction}
+    # Some versions of ptxas have dropped wgmmas whose left operand is in registers.
+    assert kernel.matrix_instructions[instruction] >= kernel.ptx.count("wgmma.mma_async")
+    assert "UTMALDG" in kernel.sass
+    assert re.search("UTMASTG|UBLKCP", kernel.sass)
+    assert re.search(r"\b0 bytes stack frame, 0 bytes spill stores", kernel.report), kernel.report
+    assert not re.search("Potential Performance Loss|serialized", kernel.report), kernel.report
+
+
+def instruction_for(implementation: str, lhs: Any) -> str:
+    if "float" in lhs:
+        return "HGMMA"
+    return "BGMMA" if implementation == "pallas_gpu_b1" and "int8" not in lhs else "IGMMA"
+
+
+def operand(shape: tuple[int, ...], kind: Any, axis: int) -> Any:
+    if isinstance(kind, str):
+        return jax.ShapeDtypeStruct(shape, kind)
+    return jax.eval_shape(lambda: bnn.pack(jnp.ones(shape), *kind, axis))
+
+
+@pytest.mark.parametrize(
+    ("work", "implementation"),
+    [(work, name) for work in WORKLOADS for name in work.implementations],
+    ids=str,
+)
+def test_benchmark_shapes(work: Workload, implementation: str) -> None:
+    operands, _ = jax.eval_shape(work.operands, jax.random.key(0))
+    _, (kernel,) = compile_for(H100, functools.partial(work.packed, implementation), *operands)
+    assert_sound(kernel, instruction_for(implementation, work.lhs))
+
+
+@pytest.mark.parametrize(
+    ("implementation", "shapes", "lhs", "rhs", "stage"),
+    [
+        # The most registers that each inner step takes.
+        ("pallas_gpu", LARGE, "uint8", (8, "bipolar"), "threshold"),
+        ("pallas_gpu", LARGE, "bfloat16", (8, "signed"), "threshold"),
+        ("pallas_gpu", LARGE, "float16", (4, "signed"), "float16"),
+        ("pallas_gpu", LARGE, "float32", BINARY, "float32"),
+        ("pallas_gpu", ((16, 4096), (4096, 16384)), "uint8", (4, "signed"), "threshold"),
+        ("pallas_gpu_b1", LARGE, BINARY, BINARY, "bfloat16"),
+        ("pallas_gpu_b1", LARGE, (2, "unsigned"), TERNARY, "sums"),
+        ("pallas_gpu_b1", LARGE, BINARY, (8, "bipolar"), "threshold"),
+        ("pallas_gpu_b1", ((8, 512), (512, 70)), (8, "bipolar"), BINARY, "threshold"),
+        ("pallas_gpu_b1", ((16, 4096), (4096, 16384)), (8, "bipolar"), (4, "signed"), "sums"),
+        # Ragged, split and strided, where the copy engine's rules are hardest to keep.
+        ("pallas_gpu", ((1, 1), (1, 1)), BINARY, BINARY, "sums"),
+        ("pallas_gpu", ((19, 77), (77, 37)), "float32", TERNARY, "threshold"),
+        ("pallas_gpu", ((3, 9000), (9000, 41)), "int8", TERNARY, "sums"),
+        ("pallas_gpu", ((1, 57, 55, 35), (3, 2, 35, 67)), "bfloat16", BINARY, "sums"),
+        ("pallas_gpu_b1", ((1, 1, 1, 32), (3, 3, 32, 1)), BINARY, BINARY, "sums"),
+        ("pallas_gpu_b1", ((40, 99, 300), (5, 300, 130)), (3, "signed"), BINARY, "threshold"),
+    ],
+    ids=str,
+)
+def test_other_kinds(implementation: str, shapes: Any, lhs: Any, rhs: Any, stage: str) -> None:
+    def function(x: Any, weights: bnn.PackedArray, vector: jax.Array) -> jax.Array:
+        output: Any = None
+        if stage == "threshold":
+            output = _products.Threshold(vector, vector > 0)
+        elif stage != "sums":
+            output = _products.Scale(vector, -vector, stage)
+        if weights.ndim == 2:
+            return _products.matmul(x, weights, output, implementation)
+        return _products.conv(x, weights, output, implementation, strides=2)
+
+    x, weights = operand(shapes[0], lhs, -1), operand(shapes[1], rhs, -2)
+    _, (kernel,) = compile_for(H100, function, x, weights, operand(shapes[1][-1:], "float32", -1))
+    assert_sound(kernel, instruction_for(implementation, lhs))
+
+
+@pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu_b1"])
+def test_under_x64(implementation: str) -> None:
+    function = functools.partial(bnn.conv, implementation=implementation)
+    x, kernel = operand((30, 5, 5, 64), BINARY, -1), operand((3, 3, 64, 64), BINARY, -2)
+    with jax.enable_x64():
+        _, (compiled,) = compile_for(H100, function, x, kernel)
+    assert_sound(compiled, instruction_for(implementation, BINARY))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_frozen_model_reaches_the_kernels_by_default(fused: bool) -> None:
+    model, x = frozen_network()
+    hlo, kernels = compile_for(H100, bnn.fuse(model) if fused else lambda x: model(x), x)
+    assert hlo.count('custom_call_target="mosaic_gpu') == 3
+    assert kernels
+    for kernel in kernels:
+        assert_sound(kernel, "HGMMA" if ".bf16.bf16" in kernel.ptx else "IGMMA")
