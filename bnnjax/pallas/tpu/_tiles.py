@@ -94,13 +94,14 @@ class MatmulTile(NamedTuple):
 
 
 def matmul_tile(problem: Product, chip: Chip, rows: int, columns: int) -> MatmulTile:
+    planes = problem.lhs.bits if isinstance(problem.lhs, Code) else 1
     for most_rows, most_depth, most_columns in _MATMUL_TILES:
         tile = MatmulTile(
             _even_split(rows, most_rows, SUBLANES if rows <= 32 else 32),
-            _even_split(problem.depth, most_depth, GROUP),
+            _even_split(problem.depth, max(most_depth // planes, 2 * GROUP), GROUP),
             _even_split(columns, most_columns, LANES if columns <= LANES else 2 * LANES),
         )
-        lanes = problem.lhs.bits * LANES if isinstance(problem.lhs, Code) else tile.depth
+        lanes = planes * LANES if isinstance(problem.lhs, Code) else tile.depth
         held = 2 * tile.rows * lanes * _itemsize(problem)
         if _is_short(problem, chip, *tile) and _fits(problem, chip, *tile, held):
             break
@@ -209,8 +210,8 @@ def _itemsize(problem: Product) -> int:
 
 
 def _is_short(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> bool:
-    # The matrix unit takes as long to load its weights as to multiply 128 rows by them.
-    rows = max(rows * bfloat16_terms(problem), 128)
+    # Loading the weights takes as long as multiplying 128 rows by them, and unpacking 64 a plane.
+    rows = max(rows * bfloat16_terms(problem), 128, 64 * problem.rhs.bits)
     return unit_dtype(problem, chip).itemsize * rows * depth * columns <= chip.step_work
 
 
