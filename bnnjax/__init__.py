@@ -1,6 +1,6 @@
 """Binary and low-bit neural networks for JAX."""
 
-from bnnjax import layers, optim, quant
+from bnnjax import compat, layers, models, optim, quant
 from bnnjax.arrays import PackedArray, QuantizedArray, pack, unpack
 from bnnjax.deploy._files import load, save
 from bnnjax.deploy._freeze import freeze
@@ -12,6 +12,7 @@ __all__ = [
     "PackedArray",
     "QuantizedArray",
     "binarize",
+    "compat",
     "conv",
     "freeze",
     "fuse",
@@ -19,6 +20,7 @@ __all__ = [
     "load",
     "matmul",
     "max_pool",
+    "models",
     "optim",
     "pack",
     "quant",

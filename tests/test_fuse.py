@@ -98,6 +98,7 @@ FUSED = {
         lambda net, y: net.other_norm(pool(net.norm(pool(y)), "SAME")),
         {},
     ),
+    "pool by reshape": (lambda net, y: net.norm(y.reshape(4, 3, 2, 3, 2, -1).max((2, 4))), {}),
     "pool after a float sign": (lambda net, y: -pool(quant.SteSign()(net.norm(y))), {}),
     "flatten of whole words": (pooled_and_flat, {"channels": 32, "features": 288}),
     "flatten of ragged words": (pooled_and_flat, {"features": 360}),
@@ -201,6 +202,16 @@ def test_work_on_the_weights_is_done_once():
     arithmetic = [name for name in programs.primitives(fused, X) if "jit" not in name]
     assert arithmetic[arithmetic.index("bnn_conv") :] == ["bnn_conv", "sub", "mul", "add"]
     assert not {"mul", "rsqrt"} & set(arithmetic[: arithmetic.index("bnn_conv")])
+
+
+@pytest.mark.parametrize("padding", ["SAME", ((3, 0), (0, 1))])
+def test_a_float_pool_is_unrolled_exactly(padding):
+    def function(x):
+        return nnx.max_pool(x, (3, 2), (2, 1), padding)
+
+    x, fused = np.where(X > 2, np.nan, X), bnn.fuse(function)
+    np.testing.assert_array_equal(fused(x), function(x))
+    assert "reduce_window_max" not in programs.primitives(fused, x)
 
 
 def test_fuse_takes_a_snapshot():

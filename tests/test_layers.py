@@ -130,6 +130,7 @@ def test_bitnet_runs_int8_by_ternary():
         ((9, 4), 3, {"padding": "CAUSAL", "kernel_dilation": 2}),
         ((2, 2, 7, 4), 4, {"padding": "CIRCULAR", "strides": 2}),
         ((1, 5, 6, 4), (3, 2), {"padding": "REFLECT", "feature_group_count": 2}),
+        ((2, 5, 5, 4), (1, 1), {"strides": 2}),
         ((2, 7, 6, 4), (3, 3), {"strides": (2, 1), "feature_group_count": 4}),
         ((1, 3, 4, 3, 4), (2, 2, 3), {"padding": [1, (0, 2), 0], "strides": None}),
     ],

@@ -17,7 +17,7 @@ from bnnjax._problem import Product, Stage
 from bnnjax.deploy._constants import PLACEMENTS, on_host
 from bnnjax.deploy._graph import Graph, Node, Value, needed
 
-POOL = "reduce_window_max"
+_POOLS = ("reduce_window_max", "reduce_max")
 
 # With all other operands constant, these never rise and then fall, rounding included.
 _MONOTONE = frozenset(
@@ -48,7 +48,7 @@ class Chain:
 
     @property
     def pools(self) -> list[Node]:
-        return [step for step in self.steps if step.name == POOL]
+        return [step for step in self.steps if step.name in _POOLS]
 
     @property
     def is_monotone(self) -> bool:
@@ -128,7 +128,7 @@ def find_chain(graph: Graph, binarize: Node, users: dict[Value, set[Node | None]
 
 
 def _is_step(node: Node) -> bool:
-    names = (POOL, "broadcast_in_dim", *PLACEMENTS, *_ELEMENTWISE)
+    names = (*_POOLS, "broadcast_in_dim", *PLACEMENTS, *_ELEMENTWISE)
     return len(node.outputs) == 1 and (node.name in names or _is_reshape(node))
 
 
@@ -181,14 +181,16 @@ def _keeps_last_axis(node: Node) -> bool:
     operand, result = node.inputs[0].shape, node.outputs[0].shape
     if node.name == "broadcast_in_dim":
         return node.params["broadcast_dimensions"][-1] == len(result) - 1
-    return node.name != POOL and operand[-1] == result[-1]
+    return node.name not in _POOLS and operand[-1] == result[-1]
 
 
 def _pools_positions(node: Node, channels: int) -> bool:
     """Whether this is a max-pool within each channel, with no window that is all padding."""
-    if node.name != POOL or node.inputs[0].shape[-1] != channels:
+    if node.name not in _POOLS or (shape := node.inputs[0].shape)[-1] != channels:
         return False
     params = node.params
+    if node.name == "reduce_max":
+        return len(shape) - 1 not in params["axes"]
     window, padding = params["window_dimensions"], params["padding"]
     return (
         window[-1] == params["window_strides"][-1] == 1

@@ -18,6 +18,7 @@ from bnnjax.deploy._chains import Chain, find_chain
 from bnnjax.deploy._constants import fold_constants, outside_tracing
 from bnnjax.deploy._freeze import Variables, freeze
 from bnnjax.deploy._graph import Graph, Value
+from bnnjax.deploy._pools import or_pool, unroll_pools
 from bnnjax.deploy._thresholds import Thresholds, find_thresholds
 from bnnjax.layers._core import without_derivative
 
@@ -63,6 +64,7 @@ def fuse(model: Callable[..., Any], variables: Variables | None = None) -> Calla
         graph = Graph(jaxpr)
         fold_constants(graph)
         _fuse_chains(graph)
+        unroll_pools(graph)
         outputs = graph(*jax.tree.leaves(without_derivative(arrays)))
         return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
@@ -137,11 +139,7 @@ def _packed_signs(
     width = words.shape[-1]
 
     for pool, wanted in zip(chain.pools, later, strict=True):
-        words = _reshape(words, (*pool.inputs[0].shape[:-1], width), pool.inputs[0])
-        geometry = (
-            pool.params[name] for name in ("window_dimensions", "window_strides", "padding")
-        )
-        words = lax.reduce_window(words, np.uint32(0), lax.bitwise_or, *geometry)
+        words = or_pool(pool, _reshape(words, (*pool.inputs[0].shape[:-1], width), pool.inputs[0]))
         if (toggled := inverted ^ wanted).any():
             mask = np.packbits(np.pad(toggled, (0, -toggled.size % 32)), bitorder="little")
             words ^= with_rank(mask.view("<u4"), words.ndim)

@@ -142,7 +142,7 @@ def _render(products: list[_Product], sizes: dict[str, int]) -> str:
             layer, inputs, kernel, f"{unlisted.pop(layer, 0):,}", f"{count:,}", backend, note
         )
     if unlisted:
-        note = f"BatchNorm and other weights outside a product, in {len(unlisted)} modules"
+        note = "weights outside any product, such as BatchNorm's"
         table.add_row("(other)", "", "", f"{sum(unlisted.values()):,}", "", "", note)
     total = sum(product.multiply_adds for product in products)
     packed = sum(product.multiply_adds for product in products if product.backend != "float")
