@@ -3,21 +3,29 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import jax
+import numpy as np
+
 from bnnjax import _xla, cpu
-from bnnjax._problem import Backend, Problem, Target
+from bnnjax._problem import Backend, Binarize, Problem, Target
+from bnnjax.pallas import gpu, tpu
 
 Implementation = Literal["xla", "native", "pallas_gpu", "pallas_gpu_b1", "pallas_tpu"]
 
 BACKENDS: dict[str, Backend] = {
     "xla": _xla.BACKEND,
     "native": cpu.BACKEND,
+    "pallas_gpu": gpu.BACKEND,
+    "pallas_gpu_b1": gpu.B1_BACKEND,
+    "pallas_tpu": tpu.BACKEND,
 }
 
-# Per platform, what to try before "xla", best first.
+# Per platform, what to try before "xla", best first. "pallas_gpu_b1" has hand-written PTX, so it
+# stays behind a back end that covers the same calls until it has matched NumPy on a real GPU.
 PREFERRED: dict[str, tuple[str, ...]] = {
     "cpu": ("native",),
-    "cuda": (),
-    "tpu": (),
+    "cuda": ("pallas_gpu", "pallas_gpu_b1"),
+    "tpu": ("pallas_tpu",),
 }
 
 
@@ -34,13 +42,22 @@ def choose(
 ) -> str:
     """The back end that runs a call: the named one, or else the best that covers it."""
     if implementation is None:
-        for name in PREFERRED.get(target.platform, ()):
-            if BACKENDS[name].refusal(problem, target, operands) is None:
-                return name
-        return "xla"
+        return _covering(problem, target, operands)[0]
     if reason := BACKENDS[implementation].refusal(problem, target, operands):
         raise refused(implementation, reason)
     return implementation
+
+
+def usable(target: Target) -> list[str]:
+    """The back ends that run on this device without an interpreter, best first."""
+    return _covering(Binarize(-1), target, [jax.ShapeDtypeStruct((1, 1), np.float32)])
+
+
+def local_target() -> Target:
+    """JAX's default device."""
+    device = jax.local_devices()[0]
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return Target("cuda" if is_cuda else device.platform, device.device_kind)
 
 
 def refused(implementation: str, reason: str) -> NotImplementedError:
@@ -48,3 +65,8 @@ def refused(implementation: str, reason: str) -> NotImplementedError:
         f"implementation={implementation!r} cannot run this call: {reason}. "
         "Pass implementation=None for the best back end that can."
     )
+
+
+def _covering(problem: Problem, target: Target, operands: Sequence[Any]) -> list[str]:
+    names = (*PREFERRED.get(target.platform, ()), "xla")
+    return [name for name in names if not BACKENDS[name].refusal(problem, target, operands)]

@@ -1,0 +1,156 @@
+"""Compares the kernels with NumPy on the device at hand."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bnnjax import _backends, _products, ops
+from bnnjax._code import BINARY, Code
+from bnnjax.arrays import pack
+from bnnjax.cpu import _library
+
+_TERNARY, _INT4 = Code(2, "signed"), Code(4, "signed")
+_UINT2, _WIDEST = Code(2, "unsigned"), Code(8, "bipolar")
+# Of the sum of the terms' magnitudes. Integer sums must be equal.
+_FLOAT_TOLERANCE = 1e-6
+
+
+class Case(NamedTuple):
+    """A matmul (M, K, N), or a 3x3 SAME convolution (batch, height, width, C, O)."""
+
+    shape: tuple[int, ...]
+    lhs: Code | str = BINARY
+    rhs: Code = BINARY
+    stage: str = "sums"
+    stride: int = 1
+    pad_value: int = 0
+
+    def __str__(self) -> str:
+        op = "matmul" if len(self.shape) == 3 else f"conv, stride {self.stride},"
+        return f"{op} {self.shape}, {self.lhs} by {self.rhs}, to {self.stage}"
+
+
+# Ragged, and several tiles and pipeline steps long. Few rows reach other kernels than many do.
+CASES = (
+    Case((300, 4200, 530)),
+    Case((300, 4200, 530), stage="bits"),
+    Case((1, 9000, 1100), stage="floats"),
+    Case((5, 2100, 300), _UINT2, _TERNARY, "bits"),
+    Case((150, 1100, 270), _UINT2, Code(2, "bipolar"), "floats"),
+    Case((70, 700, 130), _WIDEST, Code(8, "unsigned")),
+    Case((8, 9000, 1100), "int8", _TERNARY),
+    Case((150, 1100, 270), "int8", _TERNARY, "floats"),
+    Case((70, 700, 20), "uint8", _INT4, "bits"),
+    Case((2, 2100, 300), "float32"),
+    Case((150, 1100, 270), "float32", _INT4, "floats"),
+    Case((150, 1100, 270), "bfloat16", _TERNARY),
+    Case((70, 700, 130), "float16"),
+    Case((3, 14, 13, 256, 160), stage="bits"),
+    Case((70, 7, 6, 70, 40), stride=2, pad_value=1),
+    Case((2, 9, 10, 40, 70), _UINT2, stage="floats"),
+    Case((2, 15, 16, 3, 33), "int8", _TERNARY, stride=2, pad_value=-3),
+    Case((2, 9, 10, 35, 40), "float32"),
+)
+
+
+def check(implementation: str | None = None) -> bool:
+    """Prints a line per kernel call, and returns whether all of them agreed."""
+    target = _backends.local_target()
+    usable = _backends.usable(target)
+    # The least proven last, since a fault on a GPU fails every later call too.
+    names = [implementation] if implementation else [n for n in _backends.BACKENDS if n in usable]
+    isa = f" ({_library.load().isa})" if usable[0] == "native" else ""
+    print(f"Device: {target.device_kind}, with jax {jax.__version__}")
+    print(f"Default back end: {usable[0]}{isa}")
+    print(f"Checking: {', '.join(names)}")
+    comparisons = [("binarize", _binarize_agrees), *((str(c), _comparison(c)) for c in CASES)]
+    results = [_report(name, *comparison) for name in names for comparison in comparisons]
+    print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
+    return all(results)
+
+
+def _report(implementation: str, work: str, agrees: Callable[[Any], bool]) -> bool:
+    try:
+        verdict = "ok" if agrees(implementation) else "DIFFERS"
+    except Exception as error:  # one kernel that fails must not hide the state of the others
+        verdict, work = "FAILS", f"{work}: {type(error).__name__}: {error}"
+    print(f"{verdict:8}{implementation:15}{work}", flush=True)
+    return verdict == "ok"
+
+
+def _binarize_agrees(implementation: Any) -> bool:
+    values = np.array([1, 0, -0.0, 1e-45, np.inf, -1, -1e-45, -np.inf, np.nan], np.float32)
+    choices = np.random.default_rng(0).integers(len(values), size=(70, 70))
+    return all(
+        np.array_equal(
+            _bits_of(ops.binarize(values[choices], axis, implementation).words, axis)[:70, :70],
+            choices < 5,
+        )
+        for axis in (0, 1)
+    )
+
+
+def _comparison(case: Case) -> Callable[[Any], bool]:
+    rng = np.random.default_rng(0)
+    *positions, depth, columns = case.shape
+    is_conv = len(positions) > 1
+    a_values, a = _random(rng, (*positions, depth), case.lhs, -1)
+    b_values, b = _random(rng, (*[3, 3] * is_conv, depth, columns), case.rhs, -2)
+    product: Any = _products.matmul
+    expect: Any = np.matmul
+    if is_conv:
+        product = functools.partial(_products.conv, strides=case.stride, pad_value=case.pad_value)
+        expect = functools.partial(_numpy_conv, stride=case.stride, pad_value=case.pad_value)
+    sums, slack = expect(a_values, b_values), 0
+    if "float" in str(case.lhs):
+        slack = _FLOAT_TOLERANCE * expect(abs(a_values), abs(b_values))
+        slack += float(jnp.finfo(a.dtype).eps) * abs(sums)
+
+    stage: Any = None
+    expected = sums
+    if case.stage == "bits":
+        threshold, flip = sums.reshape(-1, columns)[0], rng.random(columns) < 0.5
+        stage = _products.Threshold(threshold.astype(np.int32), flip)
+        expected = (sums >= threshold) != flip
+    elif case.stage == "floats":  # with halves and whole numbers, so that nothing is rounded
+        scale, bias = rng.choice([-0.5, 1], columns), rng.integers(-9, 9, columns)
+        stage = _products.Scale(scale.astype(np.float32), bias.astype(np.float32))
+        expected = sums * scale + bias
+
+    def agrees(implementation: Any) -> bool:
+        run = jax.jit(lambda a, b: product(a, b, stage, implementation))
+        result = np.asarray(run(a, b))
+        result = _bits_of(result, -1)[..., :columns] if case.stage == "bits" else result
+        error = abs(result.astype(np.float64) - expected)
+        return result.shape == expected.shape and bool((error <= slack).all())
+
+    return agrees
+
+
+def _random(
+    rng: np.random.Generator, shape: tuple[int, ...], kind: Code | str, axis: int
+) -> tuple[np.ndarray, Any]:
+    """Random values in float64, which holds every sum exactly, and the operand that has them."""
+    if isinstance(kind, Code):
+        values = kind.lowest + kind.step * rng.integers(2**kind.bits, size=shape)
+        return values.astype(np.float64), pack(values, kind.bits, kind.encoding, axis)
+    plain = rng.normal(size=shape) if "float" in kind else rng.integers(256, size=shape)
+    plain = plain.astype(jnp.dtype(kind))
+    return plain.astype(np.float64), plain
+
+
+def _bits_of(words: Any, axis: int) -> np.ndarray:
+    rows = np.ascontiguousarray(np.moveaxis(np.asarray(words), axis, -1))
+    return np.moveaxis(np.unpackbits(rows.view(np.uint8), -1, bitorder="little"), -1, axis)
+
+
+def _numpy_conv(x: np.ndarray, kernel: np.ndarray, stride: int, pad_value: int) -> np.ndarray:
+    totals = [2 - (length - 1) % stride for length in x.shape[1:3]]
+    edges = [(0, 0), *((total // 2, total - total // 2) for total in totals), (0, 0)]
+    x = np.pad(x, edges, constant_values=pad_value)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), axis=(1, 2))
+    return np.tensordot(windows[:, ::stride, ::stride], kernel, axes=((4, 5, 3), (0, 1, 2)))

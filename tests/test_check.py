@@ -1,0 +1,46 @@
+"""`python -m bnnjax check`."""
+
+import pytest
+
+from bnnjax import __main__, _backends, _check
+from bnnjax._problem import Target
+
+
+def run(monkeypatch, capsys, *arguments):
+    monkeypatch.setattr("sys.argv", ["bnnjax", "check", *arguments])
+    return __main__.main(), capsys.readouterr().out
+
+
+def test_passes_and_names_the_back_ends(monkeypatch, capsys):
+    status, report = run(monkeypatch, capsys)
+    assert status == 0, report
+    assert "Device: cpu" in report
+    assert "Checking: xla, native" in report
+
+
+@pytest.mark.parametrize("stage", ["sums", "floats", "bits"])
+def test_one_wrong_element_fails_it(monkeypatch, capsys, stage):
+    native = _backends.BACKENDS["native"]
+
+    def off_by_one(problem, target, operands):
+        result = native.compute(problem, target, operands)
+        return result.at[0, 0].add(1) if hasattr(problem, "stage") else result
+
+    monkeypatch.setitem(_backends.BACKENDS, "native", native._replace(compute=off_by_one))
+    monkeypatch.setattr(_check, "CASES", [_check.Case((3, 41, 35), stage=stage)])
+    status, report = run(monkeypatch, capsys, "--implementation", "native")
+    assert status == 1
+    assert "DIFFERS native" in report
+    assert "1 passed, 1 failed" in report
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        (Target("tpu", "TPU v5 lite"), ["pallas_tpu", "xla"]),
+        (Target("cuda", "NVIDIA A100-SXM4-80GB"), ["xla"]),
+        (Target("rocm", "AMD Instinct MI300X"), ["xla"]),
+    ],
+)
+def test_back_ends_by_device(target, expected):
+    assert _backends.usable(target) == expected
