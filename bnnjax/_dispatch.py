@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
@@ -64,7 +63,8 @@ def _batch(
     }
     if list(mapped) == [0]:  # one more batch axis, so still one kernel call
         return call(mapped[0], *operands[1:]), 0
-    return lax.map(lambda item: call(*(item.get(i, x) for i, x in enumerate(operands))), mapped), 0
+    shared = {i: x for i, x in enumerate(operands) if i not in mapped}
+    return _sharding.map_items(call, mapped, shared), 0
 
 
 def _jvp(

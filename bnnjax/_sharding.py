@@ -85,6 +85,29 @@ def per_shard(
         )(*jax.sharding.reshard(operands, split.operands))
 
 
+def map_items(
+    call: Callable[..., jax.Array], mapped: dict[int, jax.Array], shared: dict[int, jax.Array]
+) -> jax.Array:
+    """One call per item of the `mapped` arguments. Each device loops over its own items."""
+
+    def loop(mapped: dict[int, jax.Array], shared: dict[int, jax.Array]) -> jax.Array:
+        return lax.map(lambda item: call(*(x for _, x in sorted((item | shared).items()))), mapped)
+
+    shardings = [jax.typeof(x).sharding for x in mapped.values()]
+    split = next((sharding for sharding in shardings if sharding.spec[0]), None)
+    if split is None:
+        return loop(mapped, shared)
+    items = PartitionSpec(split.spec[0])
+    specs = {i: PartitionSpec(*items, *s.spec[1:]) for i, s in zip(mapped, shardings, strict=True)}
+    with jax.sharding.use_abstract_mesh(split.mesh):
+        return jax.shard_map(
+            loop,
+            in_specs=(items, PartitionSpec()),
+            out_specs=items,
+            axis_names=set(_names(split.spec[0])),
+        )(jax.sharding.reshard(mapped, specs), shared)
+
+
 def _names(entry: Any) -> MeshAxes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
