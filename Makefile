@@ -22,7 +22,7 @@ lint: $(installed)
 	$(bin)/mypy
 
 bench: $(installed)
-	$(bin)/python -m bench.cpu
+	$(bin)/python -m bench.cpu $(ARGS)
 
 check-cpu: $(installed)
 	PYTHON=$(bin)/python .ci/$@

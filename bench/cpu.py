@@ -1,0 +1,143 @@
+"""The CPU benchmark: `python -m bench.cpu`. Prints the tables and draws the README's chart.
+
+NumKong is timed if it is installed, and Larq Compute Engine if `--lce` is given.
+"""
+
+import argparse
+import importlib.util
+import multiprocessing
+import os
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+
+import bnnjax as bnn
+from bench import chart, harness, networks, peers, scaling, workloads
+from bnnjax.cpu import _library
+
+CUBE, WIDE, ROW = (2048, 2048, 2048), (256, 4096, 4096), (1, 4096, 4096)
+
+
+class Result(NamedTuple):
+    work: str
+    peer: str
+    peer_seconds: float
+    seconds: float
+    target: str
+
+    @property
+    def ratio(self) -> float:
+        return self.peer_seconds / self.seconds
+
+    def cells(self) -> list[str]:
+        times = (f"{1e3 * seconds:.3g}" for seconds in (self.peer_seconds, self.seconds))
+        return [self.work, self.peer, *times, f"{self.ratio:.3g}x", self.target]
+
+
+def measure(work: str, contenders: workloads.Contenders, target: str = "") -> Result:
+    times = harness.race(contenders, seconds=3)
+    ours = times.pop("bnnjax")
+    ((peer, theirs),) = times.items()
+    return Result(work, peer, theirs, ours, target)
+
+
+def matmul(shape: tuple[int, int, int], lhs: str, rhs: str, target: str = "") -> Result:
+    return measure(f"{lhs} by {rhs} matmul {shape}", workloads.matmul(shape, lhs, rhs), target)
+
+
+def convs(lhs: str, label: str, each: str, mean: str) -> Iterator[Result]:
+    results = [
+        measure(f"{label} conv {n}x{n}x{c}", workloads.conv(n, c, lhs), each)
+        for n, c in workloads.RESNET_CONVS
+    ]
+    yield from results
+    times = zip(*((result.peer_seconds, result.seconds) for result in results), strict=True)
+    yield Result(
+        f"{label} conv, geometric mean", "float32", *map(statistics.geometric_mean, times), mean
+    )
+
+
+def capped_to_avx2() -> Result:
+    """The cap is read when the library loads, so this takes a new process."""
+    environment = dict(os.environ)
+    os.environ["BNNJAX_MAX_ISA"] = "avx2"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        result = pool.submit(matmul, CUBE, "1-bit", "1-bit", "4x").result()
+    os.environ.clear()
+    os.environ.update(environment)
+    return result._replace(work=f"{result.work}, capped to AVX2")
+
+
+def against_float32(isa: str) -> Iterator[Result]:
+    for shape, target in ((CUBE, "15x"), (WIDE, "15x"), (ROW, "30x")):
+        yield matmul(shape, "1-bit", "1-bit", target)
+    if isa == "avx512":
+        yield capped_to_avx2()
+    yield from convs("float32", "binarize + 1-bit", "8x", "12x")
+    yield from convs("2-bit", "2-bit by 1-bit", "", "6x")
+    for lhs, rhs, targets in (
+        ("int8", "ternary", ("20x", "3x")),
+        ("int8", "4-bit", ("", "")),
+        ("float32", "1-bit", ("15x", "1x")),
+        ("float32", "4-bit", ("", "")),
+    ):
+        for shape, target in zip((ROW, WIDE), targets, strict=True):
+            yield matmul(shape, lhs, rhs, target)
+    rngs = nnx.Rngs(0)
+    yield measure("QuickNet, 224x224", networks.network(bnn.models.QuickNet(rngs=rngs), 224), "6x")
+    yield measure("BinaryNet, 32x32", networks.network(bnn.models.BinaryNet(rngs=rngs), 32))
+
+
+def against_peers(isa: str, lce: str | None) -> Iterator[Result]:
+    if isa in ("avx2", "avx512"):
+        ours = workloads.matmul(CUBE, "1-bit", "1-bit")["bnnjax"]
+        contenders = {f"{isa} peak": peers.peak(isa, 2048**3), "bnnjax": ours}
+        yield measure(f"1-bit matmul {CUBE}", contenders, "0.85x")
+    if importlib.util.find_spec("numkong"):
+        for shape, target in ((CUBE, "1.4x"), (WIDE, "1.4x"), (ROW, "")):
+            yield measure(f"1-bit matmul {shape}", peers.numkong_matmul(shape), target)
+    if lce:
+        with peers.lce_quicknet(lce) as contenders:
+            yield measure("QuickNet, 224x224", contenders, "8x")
+
+
+def fallback() -> Iterator[Result]:
+    for shape in (CUBE, WIDE, ROW, (64, 64, 64), (4096, 4096, 10)):
+        yield measure(
+            f"1-bit matmul {shape}", workloads.matmul(shape, "1-bit", "1-bit", "xla"), "1x"
+        )
+
+
+def report(title: str, results: Iterator[Result]) -> list[Result]:
+    rows = list(results)
+    header = ["Work", "Peer", "Peer, ms", "bnnjax, ms", "Speed-up", "Target"]
+    harness.print_table(title, header, [row.cells() for row in rows])
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lce", help="the Python of an environment with Larq Compute Engine")
+    parser.add_argument("--chart", type=Path, default=Path("docs/speed.svg"))
+    options = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    isa, problem = _library.load()
+    if not isa:
+        raise SystemExit(f"Cannot time the native back end: {problem}.")
+    machine = f"{harness.describe_machine()}; {peers.THREADS} threads, {isa} kernels"
+    print(f"{machine}. The targets are for the avx512 kernels.\n")
+    results = report("Against float32", against_float32(isa))
+    report("Against the machine and other libraries", against_peers(isa, options.lce))
+    report('The "xla" fallback against float32', fallback())
+    scaling.report()
+    shown = {r.work: r.ratio for r in results if r.target and r.target != "8x"}
+    chart.draw(shown, machine, options.chart)
+
+
+if __name__ == "__main__":
+    main()
