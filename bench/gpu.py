@@ -51,7 +51,7 @@ class Workload:
 
     def shrunk(self) -> "Workload":
         def shrink(shape: tuple[int, ...]) -> tuple[int, ...]:
-            return tuple(40 if length > 16 else min(length, 3) for length in shape)
+            return tuple(40 if length > 16 else min(length, 2) for length in shape)
 
         return replace(self, lhs_shape=shrink(self.lhs_shape), rhs_shape=shrink(self.rhs_shape))
 

@@ -149,7 +149,11 @@ def _device_kind(ctx: mlir.LoweringRuleContext, platform: str) -> str:
     if device := jax.sharding.get_abstract_mesh().abstract_device:
         return str(device.device_kind)
     client = ctx.module_context.backend
-    return str(client.devices()[0].device_kind) if client and platform else ""
+    if not (client and platform):
+        return ""
+    # Lowering is not told which device it is for.
+    kind, *others = {str(device.device_kind) for device in client.devices()}
+    return "a mix of devices" if others else kind
 
 
 for _primitive in (binarize_p, matmul_p, conv_p):

@@ -131,6 +131,11 @@ def test_other_convolutions(implementation, image, kernel, lhs, pad_value):
 
 
 @needs_mosaic
+def test_padding_alone_is_not_a_matmul():
+    check_conv("pallas_gpu", (2, 65, 3), (1, 3, 2), padding=1, pad_value=1)
+
+
+@needs_mosaic
 def test_float32_keeps_every_bit_and_its_special_values():
     x = np.float32([[1 + 2**-23], [np.finfo(np.float32).max], [np.inf], [np.nan], [-1e-20]])
     y = bnn.matmul(x, bnn.pack(np.array([[1, -1]]), axis=-2), "pallas_gpu")

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import mma_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -76,21 +75,23 @@ class OneBit:
     def dots(self, plan: Plan, pipeline: Pipeline) -> jax.Array:
         shape = plan.tiles.columns, plan.stacked_rows
         add_counts = _add_counts_in_jnp if plan.interpret else _add_counts
-        lowest = self.rhs.plane_weights[0]
+        worth = self.rhs.plane_weights
 
         def step(weights: Ref, u: Ref, total: jax.Array) -> jax.Array:
-            for plane, weight in enumerate(self.rhs.plane_weights):
+            def words(plane: int) -> jax.Array:
                 tile = weights.at[plane, :, : plan.tiles.columns]
-                words = plgpu.load(tile, layout=_left_layout(), optimized=False)
-                if plane == 0:
-                    total = add_counts(total, words, u)
-                else:
-                    total += weight // lowest * add_counts(zero_sums(shape, jnp.int32), words, u)
-                    total = lax.optimization_barrier(total)  # or all planes' counts stay live
-            return total
+                return plgpu.load(tile, layout=_left_layout(), optimized=False)
+
+            if self.rhs.bits == 1:
+                return add_counts(total, words(0), u)
+            # Horner's rule: a plain weighted sum would keep every plane's counts in registers.
+            counts = add_counts(zero_sums(shape, jnp.int32), words(self.rhs.bits - 1), u)
+            for plane in reversed(range(self.rhs.bits - 1)):
+                counts = add_counts(counts * (worth[plane + 1] // worth[plane]), words(plane), u)
+            return total + counts
 
         total = pipeline(step, zero_sums(shape, jnp.int32))
-        return merge_planes(total, [lowest * weight for weight in self.plane_weights])
+        return merge_planes(total, [worth[0] * weight for weight in self.plane_weights])
 
 
 def _left_layout() -> Any:

@@ -36,13 +36,13 @@ def compute(
         common = {field.name: getattr(problem, field.name) for field in fields(Product)}
         problem = Conv(**common, window=_POINT, groups=1, pad_value=0)
         x = x.reshape(-1, 1, x.shape[-1])
-    method = _method(problem, x.shape[0], one_bit)
+    batch, height = x.shape[0], problem.window.output_shape(x.shape[1:-1])[0]
+    method = _method(problem, batch, one_bit)
     problem, u = method.encode(problem, x)
     problem, u = _cut_into_strips(problem, method, u)
     y = _convolve(problem, method, u, weights, per_channel, interpret).astype(dtype)
-    if problem.window != _POINT:  # joins the strips
-        y = y.reshape(shape[0], -1, *shape[2:])[:, : shape[1]]
-    return y.reshape(shape)
+    joined = y.reshape(batch, -1, math.prod(shape) // (batch * height))
+    return joined[:, :height].reshape(shape)
 
 
 def _method(problem: Conv, rows: int, one_bit: bool) -> Method:
