@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from bnnjax import ops, quant
 from bnnjax._backends import Implementation
-from bnnjax.arrays import QuantizedArray, unchecked_quantized
+from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, unchecked_quantized
 from bnnjax.quant._training import filter_magnitude
 
 
@@ -93,6 +93,15 @@ def for_depthwise(quantizer: Any, multiplier: int) -> Any:
         raise Unsupported("xnor_weight_scale on a depthwise kernel")
     if isinstance(quantizer, quant.MagnitudeAwareSign):
         return SharedScaleSign(multiplier, quantizer.clip_value)
+    return quantizer
+
+
+def for_padding(quantizer: Any, pad_value: float) -> Any:
+    """Larq pads with any value. One that the quantizer's bits cannot hold keeps it in float."""
+    if pad_value and isinstance(quantizer, quant.Quantizer):
+        codes = jax.eval_shape(lambda: quantizer.encode(jnp.zeros(1), -1))
+        if isinstance(codes, PackedArray) and not checked_code(codes, "x").holds(pad_value):
+            return Op(quantizer)
     return quantizer
 
 

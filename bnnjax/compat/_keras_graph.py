@@ -168,12 +168,7 @@ def _name(layer: Json) -> str:
 def _chain(layer: Json, weights: Weights, rngs: nnx.Rngs) -> _keras_layers.Chain:
     kind, config = layer["class_name"], layer["config"]
     if _is_model(layer):
-        # A nested model's weights lie in one group, named "outer/layer/kernel:0" or so.
-        within = {
-            name: {key: array for key, array in weights.items() if f"/{name}/" in f"/{key}"}
-            for name in map(_name, _layers(layer))
-        }
-        return [build(layer, within, rngs)]
+        return [build(layer, {_name(x): _within(x, weights) for x in _layers(layer)}, rngs)]
     if kind not in _TF_LAYERS:
         return _keras_layers.build(kind, config, weights, rngs)
     name = config["node_def"]["op"] if kind == "TensorFlowOpLayer" else config["function"]
@@ -186,6 +181,12 @@ def _chain(layer: Json, weights: Weights, rngs: nnx.Rngs) -> _keras_layers.Chain
         constants = sorted((int(i), hashable(value)) for i, value in config["constants"].items())
         return [Op(_call_op, function, constants)]
     return [function]
+
+
+def _within(layer: Json, weights: Weights) -> Weights:
+    """Nested weights lie in one group. Their names give the layer, but not always its model."""
+    own = {key: array for key, array in weights.items() if f"/{_name(layer)}/" in f"/{key}"}
+    return own if own or not _is_model(layer) else weights
 
 
 def _call_op(inputs: Any, function: Any, constants: Any) -> Any:

@@ -115,16 +115,17 @@ def _dense(layer: Layer) -> Chain:
 
 def _sliding(layer: Layer, kernel: np.ndarray, groups: int, quantizer: Any, use_bias: bool) -> Any:
     padding = layer.config["padding"]
+    pad_value = float(layer.config.get("pad_values", 0)) if padding == "same" else 0
     return layers.Conv(
         kernel.shape[-2] * groups,
         kernel.shape[-1],
         kernel.shape[:-2],
         layer.sizes("strides"),
         padding=padding,
-        pad_value=layer.config.get("pad_values", 0) if padding == "same" else 0,
+        pad_value=pad_value,
         kernel_dilation=layer.sizes("dilation_rate"),
         feature_group_count=groups,
-        input_quantizer=layer.quantizer("input_quantizer"),
+        input_quantizer=functions.for_padding(layer.quantizer("input_quantizer"), pad_value),
         kernel_quantizer=quantizer,
         **_parameters(layer, kernel, use_bias),
     )

@@ -65,6 +65,7 @@ def quantizers():
         lq.layers.QuantConv2DTranspose(2, (3, 4), (2, 3), "same", **BINARY)(image),
         lq.layers.QuantConv2DTranspose(2, (3, 1), 2, **BINARY)(image),
         lq.layers.QuantConv2D(4, 2, dilation_rate=2, groups=2, **BINARY)(Q.ApproxSign()(image)),
+        lq.layers.QuantConv2D(2, 3, padding="same", pad_values=0.5, **BINARY)(image),
         lq.layers.QuantConv3D(2, 2, **BINARY)(L.Reshape((3, 2, -1, 4))(image)),
         lq.layers.QuantConv1D(2, 3, padding="causal", **BINARY)(L.Reshape((30, 4))(image)),
         L.Dense(3, activation=Q.SteHeaviside())(image),
@@ -76,7 +77,10 @@ def keras_layers():
     """Two inputs, nested and shared models, TensorFlow functions and the plain Keras layers."""
     image, vector = L.Input((5, 6, 3)), L.Input((3,))
     inner = tf.keras.Sequential(
-        [L.Conv2D(3, 1, name="items"), L.BatchNormalization(trainable=False), L.PReLU()]
+        [
+            L.Conv2D(3, 1, name="items"),
+            tf.keras.Sequential([L.BatchNormalization(trainable=False), L.PReLU()]),
+        ]
     )
     left, right = L.Input((3,)), L.Input((3,))
     pair = tf.keras.Model([left, right], [L.Dense(3)(left), L.LayerNormalization()(left - right)])
