@@ -108,7 +108,7 @@ def _conv_step(
 
     def view(tap: int | jax.Array) -> jax.Array:
         width = window.shape[1]
-        place = (
+        place: Sequence[Any] = (
             divmod(tap, width)
             if isinstance(tap, int)
             else (lax.div(tap, width), lax.rem(tap, width))
