@@ -132,7 +132,7 @@ def test_other_convolutions(implementation, image, kernel, lhs, pad_value):
 
 @needs_mosaic
 def test_padding_alone_is_not_a_matmul():
-    check_conv("pallas_gpu", (2, 65, 3), (1, 3, 2), padding=1, pad_value=1)
+    check_conv("pallas_gpu", (2, 65, 3), (1, 3, 2), padding=[(1, 1)], pad_value=1)
 
 
 @needs_mosaic
@@ -165,7 +165,7 @@ def test_a_race_is_an_error(monkeypatch):
     # Without its fence, the pipeline refills a slot that may still be being read.
     unfenced = types.SimpleNamespace(**vars(_kernel.plgpu) | {"commit_smem": lambda: None})
     monkeypatch.setattr(_kernel, "plgpu", unfenced)
-    with pytest.raises(Exception, match="found a data race"):
+    with pytest.raises(Exception, match="RACE DETECTED"):
         check_matmul("pallas_gpu_b1", (17, 11000, 11))
 
 

@@ -45,7 +45,7 @@ def compile_for(
     gpu: Gpu, function: Callable[..., Any], *arguments: Any
 ) -> tuple[str, list[Kernel]]:
     """The optimized HLO, and the kernels that were not compiled earlier in this process."""
-    sharding = jax.sharding.SingleDeviceSharding(_device(gpu))
+    sharding = jax.sharding.make_single_device_sharding(_device(gpu))
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )

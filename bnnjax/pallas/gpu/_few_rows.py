@@ -75,8 +75,7 @@ class FewRows:
     def row_terms(self, u: jax.Array) -> jax.Array:
         shifts = np.full((self.fields, _FIELD_DEPTH), self.rhs.lowest, np.int32)
         shifts[-1] += self.rhs.step * self.top_bias
-        shifts = np.resize(shifts, u.shape[-1])
-        return (u.astype(jnp.int32) * shifts).sum((-2, -1), dtype=jnp.int32)
+        return (u.astype(jnp.int32) * np.resize(shifts, u.shape[-1])).sum((-2, -1), dtype=jnp.int32)
 
     def dots(self, plan: Plan, pipeline: Pipeline) -> jax.Array:
         def accumulate(*sums: Ref) -> jax.Array:

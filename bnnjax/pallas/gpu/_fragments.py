@@ -16,7 +16,7 @@ from bnnjax.pallas.gpu._tiles import ROW_GROUP
 def swizzled(row_bytes: int, dtype: Any) -> tuple[Any, Any]:
     """The layout in shared memory that wgmma reads, and that has no bank conflicts."""
     tiling = ROW_GROUP, row_bytes // jnp.dtype(dtype).itemsize
-    return plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(row_bytes)
+    return plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(row_bytes)  # type: ignore[abstract]
 
 
 def spread(vector: jax.Array, shape: tuple[int, int], axis: int, layout: Any) -> jax.Array:

@@ -15,7 +15,7 @@ _lock = threading.Lock()  # the interpreter keeps its memory in globals
 
 def run(launch: Callable[..., jax.Array], plan: Plan, *operands: Any) -> jax.Array:
     """The interpreter has ordered effects, which a lowering rule cannot add: hence a callback."""
-    # Pallas has no public way to ask whether it found a race.
+    # jax 0.11 only prints a race, and has no public way to ask whether it found one.
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     traced = _jitted(launch).trace(plan, *operands)
@@ -31,7 +31,7 @@ def run(launch: Callable[..., jax.Array], plan: Plan, *operands: Any) -> jax.Arr
             gpu_callbacks.reset_gpu_interpret_mode_state()
             result = np.asarray(_jitted(launch)(plan, *operands))
             if gpu_callbacks.get_races().races_found:
-                raise RuntimeError(f"The interpreter found a data race in the kernel for {plan}.")
+                raise RuntimeError(f"RACE DETECTED in the kernel for {plan}.")
         return result
 
     result = jax.ShapeDtypeStruct(traced.out_info.shape, traced.out_info.dtype)
