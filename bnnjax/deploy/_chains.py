@@ -135,7 +135,8 @@ def _is_step(node: Node) -> bool:
 def _is_reshape(node: Node) -> bool:
     """Whether the node keeps its operand's elements, in their order."""
     if node.name == "broadcast_in_dim":
-        return math.prod(node.inputs[0].shape) == math.prod(node.outputs[0].shape)
+        axes = list(node.params["broadcast_dimensions"])
+        return axes == sorted(axes) and node.inputs[0].aval.size == node.outputs[0].aval.size
     return node.name == "squeeze" or (node.name == "reshape" and node.params["dimensions"] is None)
 
 

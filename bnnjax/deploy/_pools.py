@@ -18,7 +18,7 @@ _MOST_UNROLLED_TAPS = 16
 def or_pool(pool: Node, words: jax.Array) -> jax.Array:
     """`pool` on packed signs."""
     if pool.name == "reduce_max":
-        return jnp.bitwise_or.reduce(words, pool.params["axes"])
+        return jnp.bitwise_or.reduce(words, axis=pool.params["axes"])
     geometry = (pool.params[name] for name in _GEOMETRY)
     return lax.reduce_window(words, np.uint32(0), lax.bitwise_or, *geometry)
 
