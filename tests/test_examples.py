@@ -1,0 +1,54 @@
+"""Runs each training example, cut short."""
+
+import gzip
+import importlib
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    monkeypatch.setattr("training.print_speeds", lambda *_: None)  # tests measure no speed
+    return importlib.import_module
+
+
+def percentages(text, label):
+    return [float(number) for number in re.findall(rf"^{label}.*?: ([\d.]+)%", text, re.MULTILINE)]
+
+
+def write_idx(path, values):
+    data = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
+    data += values.astype(np.uint8).tobytes()
+    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
+
+
+def test_digits_learns_and_the_packed_model_agrees(example, capsys):
+    example("digits").main(epochs=1)
+    text = capsys.readouterr().out
+    assert percentages(text, "Accuracy")[0] > 50
+    assert percentages(text, "Agreement") == [100]
+
+
+def test_fashion_mnist_survives_saving_and_fusing(example, tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    labels = np.arange(100) % 10
+    images = rng.integers(256, size=(10, 28, 28))[labels]
+    for split, suffix in (("train", ".gz"), ("t10k", "")):
+        write_idx(tmp_path / f"{split}-images-idx3-ubyte{suffix}", images)
+        write_idx(tmp_path / f"{split}-labels-idx1-ubyte{suffix}", labels)
+    example("fashion_mnist").main(tmp_path, tmp_path / "model.safetensors", epochs=4)
+    trained, deployed = percentages(capsys.readouterr().out, "Accuracy")
+    assert trained == deployed > 50
+
+
+def test_fashion_mnist_names_a_missing_or_truncated_file(example, tmp_path):
+    read_idx = example("fashion_mnist").read_idx
+    with pytest.raises(SystemExit, match="has no labels"):
+        read_idx(tmp_path, "labels")
+    (tmp_path / "labels").write_bytes(b"\0\0\x08\x01\0\0\0\xff" + bytes(20))
+    with pytest.raises(SystemExit, match="truncated"):
+        read_idx(tmp_path, "labels")
