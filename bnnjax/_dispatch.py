@@ -118,7 +118,7 @@ def _lower(
 ) -> Any:
     split = _sharding.layout(problem, ctx.avals_in)
     explicit_devices = math.prod(split.mesh.shape[name] for name in split.mesh.explicit_axes)
-    if _devices_sharing(ctx) > explicit_devices:
+    if devices_sharing(ctx) > explicit_devices:
         # Only jnp can be partitioned by the compiler.
         if implementation not in (None, "xla"):
             reason = "its kernels need an explicit mesh or shard_map to run on several devices"
@@ -137,7 +137,7 @@ def _lower(
         return mlir.lower_fun(function, multiple_results=False)(ctx, *operands)
 
 
-def _devices_sharing(ctx: mlir.LoweringRuleContext) -> int:
+def devices_sharing(ctx: mlir.LoweringRuleContext) -> int:
     """The devices that one call is spread over: 1 inside a `shard_map` of the whole mesh."""
     axes: Any = ctx.module_context.axis_context
     if hasattr(axes, "manual_axes") and hasattr(axes, "mesh"):

@@ -50,6 +50,10 @@ def _compute(problem: Problem, target: Target, operands: Sequence[jax.Array]) ->
 BACKEND = Backend(_refusal, _compute)
 
 
+def is_loaded() -> bool:
+    return _library.load().problem is None
+
+
 def float_conv(
     x: jax.Array, kernel: jax.Array, window: Window, groups: int, pad_value: float
 ) -> jax.Array:

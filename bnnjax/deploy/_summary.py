@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.table import Table
 
 from bnnjax import _backends, _inputs
-from bnnjax._problem import Target
 from bnnjax.deploy._freeze import abstract_frozen
 from bnnjax.deploy._weights import WEIGHTS, named_weights
 from bnnjax.layers._core import FLOAT_SCOPE
@@ -99,7 +98,7 @@ def _terms(equation: Any) -> int:
     if name == "conv_general_dilated":
         _, *summed = params["dimension_numbers"].rhs_spec
         return math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
-    if name == "jit" and params["name"] == "depthwise_conv":
+    if name == "bnn_float_conv" or (name == "jit" and params["name"] == "depthwise_conv"):
         return math.prod(equation.invars[1].aval.shape[:-1])
     return 0
 
@@ -117,13 +116,11 @@ def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
     item = operands[0].shape[-problem.item_rank :]
     rows = math.prod(operands[0].shape[: -problem.item_rank])
     operands[0] = jax.ShapeDtypeStruct((rows, *item), operands[0].dtype)
-    device, implementation = jax.local_devices()[0], equation.params["implementation"]
-    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    target = Target("cuda" if is_cuda else device.platform, device.device_kind)
+    target, implementation = _backends.local_target(), equation.params["implementation"]
     backend = _backends.choose(implementation, problem, target, operands)
     notes = [f"float activations: {reason}"] if reason else []
     if implementation is None and backend == "xla":
-        for name in _backends.PREFERRED.get(target.platform, ()):
+        for name in _backends.PREFERRED.get(target.platform, ())[:1]:
             notes.append(
                 f"not {name}: {_backends.BACKENDS[name].refusal(problem, target, operands)}"
             )

@@ -12,7 +12,7 @@ from bnnjax import _backends, _inputs, _products
 from bnnjax._backends import Implementation
 from bnnjax._code import code_of
 from bnnjax._window import Padding, Window
-from bnnjax.layers import _floats, _kernel
+from bnnjax.layers import _float_conv, _floats, _kernel
 from bnnjax.layers._floats import Sliding
 from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel
 
@@ -151,7 +151,18 @@ def _apply(
 
     if encoded is None:
         with jax.named_scope(_why_float("kernel_quantizer", layer.kernel_quantizer)):
-            return _floats.add_bias(_floats.product(sliding, *in_float()), bias)
+            operands = in_float()
+            if (
+                sliding
+                and implementation in (None, "native")
+                and _float_conv.suits(sliding, *operands)
+            ):
+                y = _floats.with_derivative(
+                    sliding, _float_conv.conv(sliding, *operands), *operands, None
+                )
+            else:
+                y = _floats.product(sliding, *operands)
+            return _floats.add_bias(y, bias)
     stage = _products.Scale(1.0, 0.0 if bias is None else lax.stop_gradient(bias), dtype)
     y = _packed(layer, sliding, x, encoded, stage, implementation)
     if isinstance(kernel, FrozenKernel):

@@ -14,8 +14,6 @@ from bnnjax._window import Window
 
 # Unrolling a larger window costs more compile time than it saves.
 _MOST_UNROLLED_TAPS = 64
-# XLA's CPU convolution is slow on sums this short, as in a first layer; a dot on patches is not.
-_SHORT_SUM = 32
 
 
 @dataclass(frozen=True)
@@ -34,10 +32,6 @@ def product(sliding: Sliding | None, x: jax.Array, kernel: jax.Array) -> jax.Arr
     unrolls = window.taps <= _MOST_UNROLLED_TAPS and 0 not in window.output_shape(x.shape[1:-1])
     if kernel.shape[-2] == 1 and sliding.groups > 1 and unrolls:
         return depthwise_conv(sliding, x, kernel)
-    terms = window.taps * kernel.shape[-2]
-    if sliding.groups == 1 and unrolls and (window.taps == 1 or terms <= _SHORT_SUM):
-        patches = jnp.concatenate(list(window.views(x, sliding.pad_value)), -1)
-        return product(None, patches, lax.collapse(kernel, 0, -1))
     spatial = "DHW"[-window.rank :]
     return lax.conv_general_dilated(
         window.pad(x, sliding.pad_value) if sliding.pad_value else x,
