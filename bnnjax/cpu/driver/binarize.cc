@@ -23,7 +23,7 @@ void run(const Binarize& problem, const Kernels& kernels, const Threads& threads
   const int64_t outer = p.inner == 1 ? kTaskElements / length : 1;
   const int64_t across = ceil_div(p.inner, inner), down = ceil_div(p.length, length);
 
-  const int workers = threads.worth_using(2.0 * p.outer * p.length * p.inner / kernels.lanes);
+  const int workers = threads.worth_using(3.0 * p.outer * p.length * p.inner / kernels.lanes);
   share(threads, workers, ceil_div(p.outer, outer) * down * across, [&](const NextTask& next) {
     for (int64_t task; (task = next()) >= 0;) {
       const int64_t o = task / across / down * outer;

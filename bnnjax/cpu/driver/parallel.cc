@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <memory>
 #include <new>
 #include <thread>
@@ -15,7 +16,7 @@
 namespace bnnjax {
 namespace {
 
-constexpr double kCyclesPerWake = 40e3;
+constexpr double kStepsPerWake = 7e3;  // measured: waking a thread costs its waker some 7 us
 
 struct alignas(64) Range {
   std::atomic<int64_t> next;
@@ -53,8 +54,9 @@ struct Job {
 
 }  // namespace
 
-int Threads::worth_using(double cycles) const {
-  return int(std::clamp<double>(cycles / kCyclesPerWake, 1, std::max(count, 1)));
+// The caller wakes n workers one by one, so the time is n * wake + steps / n.
+int Threads::worth_using(double steps) const {
+  return int(std::clamp<double>(std::sqrt(steps / kStepsPerWake), 1, std::max(count, 1)));
 }
 
 void share(const Threads& threads, int workers, int64_t tasks,

@@ -10,8 +10,8 @@ struct Threads {
   int count;
   std::function<void(std::function<void()>)> schedule;
 
-  // How many are worth waking for about this many cycles of work.
-  int worth_using(double cycles) const;
+  // How many are worth waking for this many vector steps, each of a few instructions.
+  int worth_using(double steps) const;
 };
 
 // Gives a worker its next task, or -1 once there is none.
