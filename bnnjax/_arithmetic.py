@@ -31,7 +31,7 @@ def expand_product(
     dots: jax.Array,
     row_sums: jax.Array,
     column_sums: jax.Array,
-    terms: int,
+    terms: int | jax.Array,
     lhs_form: tuple[int, int],
     rhs_form: tuple[int, int],
 ) -> jax.Array:

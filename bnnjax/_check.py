@@ -54,6 +54,18 @@ CASES = (
     Case((2, 9, 10, 40, 70), _UINT2, stage="floats"),
     Case((2, 15, 16, 3, 33), "int8", _TERNARY, stride=2, pad_value=-3),
     Case((2, 9, 10, 35, 40), "float32"),
+    Case((2, 300, 70), rhs=_TERNARY),
+    Case((3, 2100, 300), "uint8", _INT4),
+)
+# Only these fill a GPU or a TPU, and so get its largest tiles. They are too slow to interpret.
+LARGE_CASES = (
+    Case((2100, 4200, 2100), stage="bits"),
+    Case((2100, 1100, 2100), "int8", _TERNARY, "floats"),
+    Case((2100, 1100, 2100), "bfloat16", _TERNARY),
+    Case((16, 5000, 8500), stage="bits"),
+    Case((8, 5000, 8500), "int8", _TERNARY),
+    Case((130, 9, 9, 256, 256), stage="bits"),
+    Case((2, 70, 45, 140, 270), "int8"),
 )
 
 
@@ -67,7 +79,8 @@ def check(implementation: str | None = None) -> bool:
     print(f"Device: {target.device_kind}, with jax {jax.__version__}")
     print(f"Default back end: {usable[0]}{isa}")
     print(f"Checking: {', '.join(names)}")
-    comparisons = [("binarize", _binarize_agrees), *((str(c), _comparison(c)) for c in CASES)]
+    cases = CASES if target.platform == "cpu" else (*CASES, *LARGE_CASES)
+    comparisons = [("binarize", _binarize_agrees), *((str(c), _comparison(c)) for c in cases)]
     results = [_report(name, *comparison) for name in names for comparison in comparisons]
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     return all(results)

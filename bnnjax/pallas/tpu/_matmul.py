@@ -89,7 +89,7 @@ def _popcount_step(problem: Product, rows: int, k: jax.Array, a_ref: Any, b_ref:
     b = _unpack.signed(b_ref[...])
     _, words, columns = b.shape
     depth = WORD_BITS * words
-    terms: Any = jnp.minimum(problem.depth - k * depth, depth)
+    terms = jnp.minimum(problem.depth - k * depth, depth)
     if problem.depth % depth:
         b = jnp.where(WORD_BITS * lax.broadcasted_iota(jnp.int32, b.shape, 1) < terms, b, 0)
     a = _unpack.signed(a_ref[0]).T[:words]
