@@ -7,6 +7,9 @@ PINS ?=
 bin := $(VENV)/bin
 installed := $(VENV)/.installed
 native := CMakeLists.txt $(shell find bnnjax/cpu -name '*.cc' -o -name '*.h')
+# The GPU kernels are written against jax 0.11.2, so only a jax that runs them can check their types.
+skip_gpu_on_old_jax := import jax; \
+  print("--exclude pallas/gpu --follow-imports silent" * (jax.__version_info__ < (0, 11, 2)))
 
 .PHONY: demo test lint bench check-cpu check-gpu check-tpu check-install
 
@@ -19,7 +22,7 @@ test: $(installed)
 lint: $(installed)
 	$(bin)/ruff check .
 	$(bin)/ruff format --check .
-	$(bin)/mypy
+	$(bin)/mypy $$($(bin)/python -c '$(skip_gpu_on_old_jax)')
 
 bench: $(installed)
 	$(bin)/python -m bench.cpu $(ARGS)
