@@ -1,0 +1,52 @@
+"""Imports point as docs/architecture.md says, and every export is documented."""
+
+import ast
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BACK_ENDS = {"_xla", "cpu", "pallas.gpu", "pallas.tpu"}
+
+
+def levels():
+    """Each module's row in the table of modules, from the top."""
+    table = (ROOT / "docs/architecture.md").read_text().split("## Modules")[1].split("##")[0]
+    cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    names = {name: row for row, cell in enumerate(cells) for name in re.findall("`(.*?)`", cell)}
+    return names | dict.fromkeys(["__init__", "__main__", "_check", "pallas.__init__"], -1)
+
+
+def part_of(dotted):
+    names = dotted.split(".")[1:]
+    return ".".join(names[:2]) if names[0] == "pallas" else names[0]
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = (prefix + alias.name for alias in node.names)
+            yield from (part_of(name) for name in names if name.startswith("bnnjax."))
+
+
+def test_imports_point_one_way():
+    level = levels()
+    for path in (ROOT / "bnnjax").rglob("*.py"):
+        own = part_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        for other in imported_parts(path):
+            assert level[other] >= level[own], f"{path} imports {other}"
+            assert other == own or not {own, other} <= BACK_ENDS, f"{path} imports {other}"
+
+
+@pytest.mark.parametrize(
+    "module",
+    ["", ".quant", ".layers", ".layers.linen", ".optim", ".models", ".compat"]
+    + [f".compat.{name}" for name in ("tvm", "xnor", "larq", "bitnet")],
+)
+def test_every_public_name_is_in_the_reference(module):
+    reference = (ROOT / "docs/api.md").read_text()
+    for name in importlib.import_module(f"bnnjax{module}").__all__:
+        assert re.search(rf"[`.]{name}[`(.]", reference), name
