@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zlib
 from pathlib import Path
 
@@ -33,7 +34,7 @@ class Net(nnx.Module):
 
     def __init__(self, width=33, dense_quantizer=None, param_dtype=jnp.bfloat16):
         options = {"kernel_init": waves, "bias_init": waves, "rngs": nnx.Rngs(0)}
-        self.conv = Conv(3, width, (3, 3), kernel_quantizer=quant.XnorSign(), **options)
+        self.conv = Conv(3, width, (3, 3), 2, kernel_quantizer=quant.XnorSign(), **options)
         self.norm = nnx.BatchNorm(width, bias_init=waves, rngs=nnx.Rngs(0))
         self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
         self.dense = Linear(
@@ -93,7 +94,7 @@ def test_the_format_is_as_documented(path):
         metadata = file.metadata()
     tensors = safetensors.numpy.load_file(path)
     assert (metadata["format"], metadata["version"]) == ("bnnjax", "1")
-    assert metadata["conv.kernel"] == "1-bit bipolar 3x3x3x33"
+    assert metadata["conv.kernel"] == "1-bit bipolar 3x3x3x33, strides 2x2"
     assert metadata["dense.kernel"] == "2-bit signed 33x5"
     assert tensors["conv.kernel"].shape == (1, 112)  # 891 bits, with no padding per tap
     low, high = np.unpackbits(tensors["dense.kernel"], -1, 165, "little").astype(int)
@@ -122,7 +123,8 @@ def test_stacked_linen_layers_round_trip(tmp_path):
     module = nn.Sequential([layer])
     variables = jax.jit(jax.vmap(module.init, (0, None)))(jax.random.split(jax.random.key(0)), X)
     _, frozen = bnn.freeze(module, variables)
-    bnn.save(frozen, tmp_path / "linen")
+    bnn.save((module, frozen), tmp_path / "linen")
+    assert bnn.load(tmp_path / "linen", like=(module, variables))[0] is module
     for like in (variables, frozen):
         chex.assert_trees_all_equal(bnn.load(tmp_path / "linen", like), frozen, strict=True)
 
@@ -139,6 +141,64 @@ def test_stacked_linen_layers_round_trip(tmp_path):
 def test_another_architecture_is_named(path, like, message):
     with pytest.raises(ValueError, match=f"another architecture.*{message}"):
         bnn.load(path, like=nnx.eval_shape(like))
+
+
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [
+        ({"strides": (1, 2)}, "strides 1x2"),
+        ({"kernel_dilation": 2}, "dilation 2x2"),
+        ({"padding": "VALID"}, "padding valid"),
+        ({"padding": [1, (0, 2)]}, "padding 1+1x0+2"),
+        ({"pad_value": -1}, "pad_value -1.0"),
+        ({"input_quantizer": None}, "input float"),
+        ({"input_quantizer": jnp.tanh}, "input custom"),
+        ({"input_quantizer": quant.DoReFa(2)}, "input DoReFa 2 activations"),
+        ({"input_quantizer": quant.SteTern(clip_value=2)}, "input SteTern 0.05 False"),
+    ],
+)
+def test_other_settings_are_noticed(change, text, tmp_path):
+    """The texts are part of the format."""
+
+    def in_nnx(**options):
+        return Conv(3, 2, (3, 3), kernel_init=waves, **options, rngs=nnx.Rngs(0))
+
+    def in_linen(**options):
+        return linen.Conv(2, (3, 3), kernel_init=waves, **options)
+
+    key = jax.random.key(0)
+    for frozen, like in (
+        (bnn.freeze(in_nnx()), in_nnx(**change)),
+        (
+            bnn.freeze(in_linen(), in_linen().init(key, X)),
+            jax.eval_shape(in_linen(**change).init, key, X),
+        ),
+    ):
+        bnn.save(frozen, tmp_path / "layer")
+        with pytest.raises(ValueError, match=re.escape(f"3x3x3x2, {text} in like")):
+            bnn.load(tmp_path / "layer", like=like)
+
+
+def test_settings_count_in_a_float_layer_and_gradients_do_not(tmp_path):
+    def layer(**options):
+        return Conv(2, 2, 3, kernel_quantizer=None, kernel_init=waves, **options, rngs=nnx.Rngs(0))
+
+    bnn.save(bnn.freeze(layer(strides=2)), tmp_path / "layer")
+    like = layer(strides=[2], padding="same", input_quantizer=quant.ApproxSign())
+    chex.assert_trees_all_equal(weights(bnn.load(tmp_path / "layer", like)), weights(like))
+    with pytest.raises(ValueError, match="float32 3x2x2, strides 2 in the file"):
+        bnn.load(tmp_path / "layer", like=layer())
+    with_header(tmp_path / "layer", lambda header: header["kernel"].update(dtype="I32"))
+    with pytest.raises(ValueError, match=r"damaged.*as int32 3x2x2"):
+        bnn.load(tmp_path / "layer", like=like)
+
+
+def test_other_state_does_not_spoil_a_file(tmp_path):
+    model, like = (Linear(3, 2, kernel_init=waves, rngs=nnx.Rngs(0)) for _ in range(2))
+    model.version, like.version = nnx.Variable(7), nnx.Variable(0)  # a key of the metadata too
+    model.sown = nnx.Intermediate(X)
+    bnn.save(bnn.freeze(model), tmp_path / "layer")
+    assert bnn.load(tmp_path / "layer", like=like).version[...] == 7
 
 
 def test_a_length_within_the_same_word_count_is_noticed(tmp_path):
@@ -201,5 +261,7 @@ def test_bad_input_is_named(frozen, path):
         bnn.save(path, frozen)
     with pytest.raises(FileNotFoundError, match="no folder"):
         bnn.save(frozen, path.parent / "missing" / "model")
+    with pytest.raises(IsADirectoryError, match="Name a file"):
+        bnn.save(frozen, path.parent)
     with pytest.raises(FileNotFoundError, match="no file"):
         bnn.load(path.parent, like=frozen)

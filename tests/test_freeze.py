@@ -176,6 +176,20 @@ def test_a_lone_linen_layer_freezes_from_params_made_by_hand():
     np.testing.assert_array_equal(module.apply(frozen, X), module.apply(variables, X))
 
 
+def test_a_stack_of_lone_linen_layers_has_a_scale_for_each():
+    layer = linen.Dense(3, kernel_quantizer=quant.XnorSign())
+    variables = jax.jit(jax.vmap(layer.init, (0, None)))(jax.random.split(KEY), X)
+    apply = jax.jit(jax.vmap(layer.apply, (0, None)))
+    chex.assert_trees_all_close(apply(bnn.freeze(layer, variables)[1], X), apply(variables, X))
+
+
+def test_linen_variables_from_another_quantizer_are_refused():
+    initial = jax.jit(nn.Sequential([linen.Dense(3)]).init)(KEY, X)
+    module = nn.Sequential([linen.Dense(3, kernel_quantizer=quant.XnorSign())])
+    with pytest.raises(ValueError, match=r"'XnorSign False', but .* an init with 'sign'"):
+        module.apply(bnn.freeze(module, initial)[1], X)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -105,6 +105,27 @@ def test_training_multiplies_floats_only_for_the_gradients():
     assert names.count("dot_general") == 2
 
 
+def test_a_quantizer_may_have_parameters_of_its_own():
+    class ShiftedSign(nnx.Module):
+        def __init__(self):
+            self.shift = nnx.Param(random(8) / 4)
+
+        def __call__(self, x):
+            return quant.SteSign()(x - self.shift[...])
+
+        def encode(self, x, axis, implementation=None):
+            return bnn.binarize(x - self.shift[...], axis, implementation)
+
+    layer = Linear(8, 3, input_quantizer=ShiftedSign(), use_bias=False, rngs=nnx.Rngs(0))
+    x, gradient = random(8), nnx.jit(nnx.grad(lambda layer, x: layer(x).sum()))
+    window = abs(x - x / 4) <= 1
+    expected = -np.sign(layer.kernel[...]).sum(-1) * window
+    np.testing.assert_array_equal(gradient(layer, x).input_quantizer.shift[...], expected)
+    assert programs.products(layer, x)[0].lhs == BINARY
+    with pytest.raises(TypeError, match="frozen model cannot be differentiated"):
+        gradient(bnn.freeze(layer), x)
+
+
 def test_forward_and_second_derivatives():
     layer, x = make(Linear, 5, 2, input_quantizer=None), random(5)
     signs = sign(layer.kernel[...])

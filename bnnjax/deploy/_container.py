@@ -5,22 +5,24 @@ import uuid
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 FORMAT, VERSION = "bnnjax", 1
+_OWN_KEYS = ("format", "version", "crc32")  # a weight may have one of these names too
 
 
 class Tensor(NamedTuple):
     data: np.ndarray
-    packing: str | None = None  # for a packed kernel, such as "1-bit bipolar 3x3x1x32"
+    description: str  # such as "float32 32", or "1-bit bipolar 3x3x1x32, strides 2x2"
 
-    @property
-    def description(self) -> str:
-        return self.packing or describe(self.data.dtype, self.data.shape)
+
+def plain(array: Any) -> str:
+    """The description that safetensors itself keeps, and that metadata need not repeat."""
+    return describe(array.dtype, array.shape)
 
 
 def describe(kind: object, shape: tuple[int, ...]) -> str:
@@ -29,13 +31,15 @@ def describe(kind: object, shape: tuple[int, ...]) -> str:
 
 def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """A reader sees the old file or the whole new one, whatever happens on the way."""
-    metadata = {name: tensor.packing for name, tensor in tensors.items() if tensor.packing}
+    metadata = {name: text for name, (data, text) in tensors.items() if text != plain(data)}
     metadata |= {"format": FORMAT, "version": str(VERSION), "crc32": _checksum(tensors)}
     arrays = {name: np.asarray(tensor.data, order="C") for name, tensor in tensors.items()}
     contents = safetensors.numpy.save(arrays, metadata)
     path = path.resolve()  # through a link, not over it
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path.name}: there is no folder {path.parent}.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Name a file, such as model.safetensors.")
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
@@ -55,11 +59,13 @@ def read(path: Path) -> dict[str, Tensor]:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             _check_version(path, metadata)
-            tensors = {name: Tensor(_array(file, name), metadata.get(name)) for name in file.keys()}  # noqa: SIM118
+            arrays = {name: _array(file, name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(
             f"{path} is truncated, damaged or not a safetensors file ({error})."
         ) from None
+    texts = {name: text for name, text in metadata.items() if name not in _OWN_KEYS}
+    tensors = {name: Tensor(data, texts.get(name, plain(data))) for name, data in arrays.items()}
     if metadata.get("crc32") != _checksum(tensors):
         raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
     return tensors

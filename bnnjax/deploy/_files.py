@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,70 +14,78 @@ from flax import nnx
 from bnnjax import _inputs
 from bnnjax._bits import WORD_BITS, with_length
 from bnnjax.deploy import _container
-from bnnjax.deploy._container import Tensor, describe
-from bnnjax.deploy._freeze import Variables, abstract_frozen
-from bnnjax.deploy._weights import WEIGHTS, named_weights, packed_kernels
+from bnnjax.deploy._container import Tensor, describe, plain
+from bnnjax.deploy._freeze import LinenPair, Variables, abstract_frozen, is_linen_pair
+from bnnjax.deploy._weights import WEIGHTS, frozen_kernels, named_weights
 from bnnjax.layers import _linen, _nnx
 from bnnjax.layers._kernel import FrozenKernel
 
-Saved = TypeVar("Saved", bound=nnx.Module | Variables)
+Saved = TypeVar("Saved", bound=nnx.Module | Variables | LinenPair)
 
 
-def save(model: nnx.Module | Variables, path: str | os.PathLike[str]) -> None:
+def save(model: nnx.Module | Variables | LinenPair, path: str | os.PathLike[str]) -> None:
     """Writes a frozen model's weights to one safetensors file, atomically.
 
     Args:
-        model: What `freeze` returned: an NNX module, or a linen module's variables.
+        model: What `freeze` returned. For linen, the variables alone will do.
         path: The file to write or replace.
     """
-    _require_frozen(model)
-    kernels, tensors = packed_kernels(model), {}
-    for name, weight in named_weights(model).items():
+    frozen: Any = model[1] if is_linen_pair(model) else model
+    _require_frozen(frozen)
+    kernels, tensors = frozen_kernels(frozen), {}
+    for name, weight in named_weights(frozen).items():
         if _inputs.is_traced(weight) or isinstance(weight, jax.ShapeDtypeStruct):
             raise TypeError(f"save needs concrete weights, but {name} is traced or abstract.")
-        array = np.asarray(jnp.asarray(weight))
-        if kernel := kernels.get(name):
-            tensors[name] = Tensor(_dense_bits(array, kernel), _packing(kernel))
-        else:
-            tensors[name] = Tensor(array)
+        array, kernel = np.asarray(jnp.asarray(weight)), kernels.get(name)
+        data = _dense_bits(array, kernel) if kernel and kernel.format.code else array
+        tensors[name] = Tensor(data, _description(array, kernel))
     _container.write(Path(path).expanduser(), tensors)
 
 
 def load(path: str | os.PathLike[str], like: Saved) -> Saved:
     """The frozen model that `save` wrote. The file holds weights only, and no code.
 
-    A file that is truncated, damaged, from a newer version or for other weights raises a
-    `ValueError` that says which.
+    A file that is truncated, damaged, from a newer version or for other weights or layer settings
+    raises a `ValueError` that says which.
 
     Args:
         path: The file.
         like: A model of the same architecture, which is left as it is: trainable, frozen, or
-            abstract from `nnx.eval_shape`. For linen, its variables.
+            abstract from `nnx.eval_shape`. For linen, its variables or `(module, variables)`.
     """
+    if is_linen_pair(like):
+        return cast(Saved, (like[0], load(path, like[1])))
     _require_model(like, "like")
     tensors = _container.read(Path(path).expanduser())
     frozen = abstract_frozen(like)
-    kernels, weights = packed_kernels(frozen), named_weights(frozen)
-    wanted = {
-        name: _packing(kernels[name]) if name in kernels else describe(weight.dtype, weight.shape)
-        for name, weight in weights.items()
-    }
+    kernels, weights = frozen_kernels(frozen), named_weights(frozen)
+    wanted = {name: _description(weight, kernels.get(name)) for name, weight in weights.items()}
     _require_same({name: tensor.description for name, tensor in tensors.items()}, wanted, path)
     leaves = [
-        jnp.array(
-            _words(tensors[name].data, kernels[name]) if name in kernels else tensors[name].data
-        )
-        for name in weights
+        jnp.array(_restored(tensors[name], weight, kernels.get(name), path))
+        for name, weight in weights.items()
     ]
     if not isinstance(frozen, nnx.Module):
         return jax.tree.unflatten(jax.tree.structure(frozen), leaves)
     state = jax.tree.unflatten(jax.tree.structure(nnx.state(frozen, WEIGHTS)), leaves)
-    random_state = jax.tree.map(_concrete, nnx.state(like, nnx.RngState))
-    return nnx.merge(nnx.graphdef(frozen), state, random_state)
+    unsaved = jax.tree.map(_concrete, nnx.state(like, nnx.Not(WEIGHTS)))
+    return nnx.merge(nnx.graphdef(frozen), state, unsaved)
 
 
-def _packing(kernel: FrozenKernel) -> str:
-    return describe(kernel.format.code, kernel.shape)
+def _description(weight: Any, kernel: FrozenKernel | None) -> str:
+    if kernel is None:
+        return plain(weight)
+    return describe(kernel.format.code or weight.dtype, kernel.shape) + kernel.format.settings
+
+
+def _restored(tensor: Tensor, weight: Any, kernel: FrozenKernel | None, path: Any) -> np.ndarray:
+    """The array that `weight` stands for, once the tensor is seen to be what it claims."""
+    stored, expected = plain(tensor.data), plain(weight)
+    if kernel and (code := kernel.format.code):
+        expected = describe("uint8", (code.bits, (math.prod(kernel.shape) + 7) // 8))
+    if stored != expected:
+        raise ValueError(f"{path} is damaged: it stores {tensor.description} as {stored}.")
+    return _words(tensor.data, kernel) if kernel and kernel.format.code else tensor.data
 
 
 def _dense_bits(words: np.ndarray, kernel: FrozenKernel) -> np.ndarray:
@@ -91,11 +99,7 @@ def _dense_bits(words: np.ndarray, kernel: FrozenKernel) -> np.ndarray:
 
 def _words(dense: np.ndarray, kernel: FrozenKernel) -> np.ndarray:
     """The inverse of `_dense_bits`."""
-    assert kernel.format.code is not None
-    planes, count = kernel.format.code.bits, math.prod(kernel.shape)
-    if (dense.dtype, dense.shape) != (np.uint8, (planes, (count + 7) // 8)):
-        stored = describe(dense.dtype, dense.shape)
-        raise ValueError(f"The file is damaged: it stores {_packing(kernel)} as {stored}.")
+    planes, count = len(dense), math.prod(kernel.shape)
     bits = np.unpackbits(dense, -1, count=count, bitorder="little").reshape(planes, *kernel.shape)
     unused = np.zeros(with_length(bits.shape, -2, -kernel.format.size % WORD_BITS), np.uint8)
     rows = np.packbits(np.concatenate([bits, unused], -2).swapaxes(-1, -2), -1, bitorder="little")
@@ -103,7 +107,7 @@ def _words(dense: np.ndarray, kernel: FrozenKernel) -> np.ndarray:
 
 
 def _concrete(leaf: Any) -> jax.Array:
-    """Random state is not saved: it is `like`'s, or seed 0 where that is abstract."""
+    """What is not saved is `like`'s, or zeros and seed 0 where that is abstract."""
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf.copy()
     if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):

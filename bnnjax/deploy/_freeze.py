@@ -1,7 +1,7 @@
 """Swaps a model's latent weights for packed ones."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, TypeGuard, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from bnnjax.layers._kernel import FrozenKernel, freeze_kernel
 Model = TypeVar("Model", bound=nnx.Module)
 Linen = TypeVar("Linen", bound=nn.Module)
 Variables = Mapping[str, Any]
+LinenPair = tuple[nn.Module, Variables]
 
 
 @overload
@@ -30,7 +31,8 @@ def freeze(
 def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any:
     """A copy of `model` in inference mode, with packed weights in place of the latent ones.
 
-    The copy computes what the original does in inference mode. It cannot be differentiated.
+    The copy computes what the original does in inference mode. Differentiating it raises,
+    with respect to its input or to a float parameter.
 
     >>> from bnnjax.layers import Linear
     >>> freeze(Linear(512, 512, rngs=nnx.Rngs(0))).kernel[...].nbytes
@@ -55,6 +57,11 @@ def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any
         "freeze takes an NNX module, or a linen module and its variables, {'params': ...}, "
         f"got {given}."
     )
+
+
+def is_linen_pair(model: Any) -> TypeGuard[LinenPair]:
+    """Whether this is `(module, variables)`, as `freeze` returns them."""
+    return isinstance(model, tuple) and len(model) == 2 and isinstance(model[0], nn.Module)
 
 
 def abstract_frozen(model: Any) -> Any:
@@ -85,7 +92,8 @@ def _freeze_linen(
     latent = nn.unbox(entries.get(("params", "kernel")))
     if isinstance(module, _linen.QuantizedLayer) and hasattr(latent, "ndim"):
         # A lone layer speaks for itself, so its params may be made by hand.
-        marks = {("params",): _linen.Mark(module.kernel_quantizer, latent.shape)}
+        shape = marks["params",].shape if ("params",) in marks else latent.shape
+        marks["params",] = _linen.mark_of(module, shape)
     for path, mark in marks.items():
         kernel = jnp.asarray(nn.unbox(entries[*path, "kernel"]))
         if kernel.shape[-len(mark.shape) :] != mark.shape:
@@ -93,7 +101,9 @@ def _freeze_linen(
                 f"{'/'.join(path)}/kernel must have shape {mark.shape}, or be a stack of such "
                 f"kernels along leading axes, got {kernel.shape}."
             )
-        entries[*path, "kernel"] = freeze_kernel(mark.quantizer, kernel, len(mark.shape))
+        entries[*path, "kernel"] = freeze_kernel(
+            mark.quantizer, kernel, len(mark.shape), mark.settings
+        )
         entries.pop((*path, _linen.MARK), None)
     kernels = {path: entry for path, entry in entries.items() if isinstance(entry, FrozenKernel)}
     if not kernels:

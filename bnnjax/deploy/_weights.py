@@ -10,11 +10,11 @@ from bnnjax.deploy._freeze import Variables
 from bnnjax.layers import _nnx
 from bnnjax.layers._kernel import FrozenKernel
 
-WEIGHTS = nnx.Not(nnx.RngState)
+WEIGHTS = nnx.Not((nnx.RngState, nnx.Intermediate))
 
 
 def named_weights(model: nnx.Module | Variables) -> dict[str, Any]:
-    """Every array but random state, in the order of the model's leaves."""
+    """Every array but random state and sown values, in the order of the model's leaves."""
     is_nnx = isinstance(model, nnx.Module)
     tree = nnx.as_pure(nnx.state(model, WEIGHTS)) if is_nnx else model
     leaves = jax.tree.leaves_with_path(tree)
@@ -24,8 +24,8 @@ def named_weights(model: nnx.Module | Variables) -> dict[str, Any]:
     return named
 
 
-def packed_kernels(model: nnx.Module | Variables) -> dict[str, FrozenKernel]:
-    """Each packed kernel, by the name of its words."""
+def frozen_kernels(model: nnx.Module | Variables) -> dict[str, FrozenKernel]:
+    """Each frozen kernel, by the name of its words or floats."""
     kernels: Iterable[tuple[str, Any]]
     if isinstance(model, nnx.Module):
         kernels = (
@@ -36,7 +36,7 @@ def packed_kernels(model: nnx.Module | Variables) -> dict[str, FrozenKernel]:
     else:
         leaves = jax.tree.leaves_with_path(model, lambda node: isinstance(node, FrozenKernel))
         kernels = ((_name((*path, "data")), leaf) for path, leaf in leaves)
-    return {name: k for name, k in kernels if isinstance(k, FrozenKernel) and k.format.code}
+    return {name: kernel for name, kernel in kernels if isinstance(kernel, FrozenKernel)}
 
 
 def _name(path: Any) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from flax.typing import Dtype
 from jax import lax
 
@@ -139,6 +140,8 @@ def _apply(
     bias = None if bias is None else jnp.asarray(bias, dtype)
     if isinstance(kernel, FrozenKernel):
         x, (kernel, bias) = without_derivative(x), without_derivative((kernel, bias))
+        if isinstance(layer.input_quantizer, nnx.Module):
+            without_derivative(nnx.state(layer.input_quantizer, nnx.Param))
         implementation, encoded = kernel.implementation or layer.implementation, kernel.encoded
     else:
         kernel, implementation = jnp.asarray(kernel), layer.implementation

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import nnx, struct
 
-from bnnjax import _affine, _products
+from bnnjax import _affine, _products, quant
 from bnnjax._backends import Implementation
 from bnnjax._code import Code, code_of
 from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, pack_held, unchecked_quantized
@@ -24,6 +24,8 @@ class KernelFormat:
     size: int  # the length of axis -2
     code: Code | None  # None for a kernel that stays in float
     dtype: np.dtype  # of the latent weights, which still takes part in dtype promotion
+    quantizer: str  # the `quantizer_name` of what made it
+    settings: str  # the `settings_of` its layer
 
 
 @struct.dataclass
@@ -62,6 +64,9 @@ def encode(
     """The codes of `quantizer(x)`, with no gradient; None if the quantizer has none."""
     if not has_codes(quantizer):
         return None
+    if isinstance(quantizer, nnx.Module):  # its own parameters learn through `__call__`
+        graph, state = nnx.split(quantizer)
+        quantizer = nnx.merge(graph, jax.lax.stop_gradient(state))
     encoded = quantizer.encode(jax.lax.stop_gradient(x), axis, implementation)  # type: ignore[union-attr]
     if not isinstance(encoded, PackedArray | QuantizedArray) or encoded.shape != x.shape:
         raise TypeError(
@@ -83,19 +88,35 @@ def has_codes(quantizer: AnyQuantizer) -> bool:
     return hasattr(quantizer, "encode")
 
 
+def quantizer_name(quantizer: AnyQuantizer) -> str:
+    """Tells our quantizers apart by their values, whatever their gradients. Saved files hold it."""
+    if quantizer is None:
+        return "float"
+    kind = type(quantizer)
+    if kind in (quant.SteSign, quant.ApproxSign, quant.SwishSign):
+        return "sign"
+    if kind is not getattr(quant, kind.__name__, None):
+        return "custom"
+    arguments = (value for name, value in vars(quantizer).items() if name != "clip_value")
+    return " ".join(map(str, (kind.__name__, *arguments)))
+
+
 def quantized(quantizer: AnyQuantizer, x: jax.Array) -> jax.Array:
     return x if quantizer is None else quantizer(x)
 
 
-def freeze_kernel(quantizer: AnyQuantizer, kernel: jax.Array, rank: int) -> FrozenKernel:
+def freeze_kernel(
+    quantizer: AnyQuantizer, kernel: jax.Array, rank: int, settings: str
+) -> FrozenKernel:
     """`kernel` has `rank` axes of its own. Each layer of a stack gets its own scales."""
     if kernel.ndim > rank:
-        return jax.vmap(lambda one: freeze_kernel(quantizer, one, rank))(kernel)
-    size, dtype = kernel.shape[-2], np.dtype(kernel.dtype)
+        return jax.vmap(lambda one: freeze_kernel(quantizer, one, rank, settings))(kernel)
+    in_float = KernelFormat(
+        kernel.shape[-2], None, np.dtype(kernel.dtype), quantizer_name(quantizer), settings
+    )
     encoded = encode_kernel(quantizer, kernel, None)
     if encoded is None:
-        values = quantized(quantizer, kernel)
-        return FrozenKernel(values, None, None, KernelFormat(size, None, dtype))
+        return FrozenKernel(quantized(quantizer, kernel), None, None, in_float)
     codes = encoded.codes if isinstance(encoded, QuantizedArray) else encoded
     if not isinstance(codes, PackedArray):
         if (code := code_of(codes.dtype)) is None:
@@ -107,7 +128,7 @@ def freeze_kernel(quantizer: AnyQuantizer, kernel: jax.Array, rank: int) -> Froz
         scale = _leaf(encoded.scale, np.float32, rank)
         if not _affine.is_zero(encoded.zero_point):
             zero_point = _leaf(encoded.zero_point, np.int32, rank)
-    return FrozenKernel(codes.words, scale, zero_point, KernelFormat(size, code, dtype))
+    return FrozenKernel(codes.words, scale, zero_point, dataclasses.replace(in_float, code=code))
 
 
 def _leaf(part: Any, dtype: type, rank: int) -> jax.Array:

@@ -13,7 +13,8 @@ from bnnjax import _inputs
 from bnnjax._backends import Implementation
 from bnnjax._window import Padding
 from bnnjax.layers import _core
-from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel
+from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel, quantizer_name
+from bnnjax.layers._settings import settings_of
 from bnnjax.quant import SteSign
 
 MARK = "kernel_quantizer"
@@ -29,6 +30,11 @@ class Mark:
 
     quantizer: AnyQuantizer = struct.field(pytree_node=False)
     shape: tuple[int, ...] = struct.field(pytree_node=False)  # of one layer's kernel
+    settings: str = struct.field(pytree_node=False)
+
+
+def mark_of(layer: "QuantizedLayer", shape: tuple[int, ...]) -> Mark:
+    return Mark(layer.kernel_quantizer, shape, settings_of(layer, shape))
 
 
 def marks(variables: Mapping[str, Any]) -> dict[tuple[str, ...], Mark]:
@@ -62,13 +68,19 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
         _core.check(self)
         kernel: Any = self.get_variable("params", "kernel")
         if kernel is None and self.is_initializing() and self.kernel_quantizer is not None:
-            self.put_variable("params", MARK, Mark(self.kernel_quantizer, shape))
+            self.put_variable("params", MARK, mark_of(self, shape))
         if not isinstance(kernel, FrozenKernel):
             kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         elif kernel.shape != shape:
             raise ValueError(
                 f"{self.name or 'This layer'} needs a kernel of shape {shape} for these inputs, "
                 f"but the frozen one has shape {kernel.shape}."
+            )
+        elif kernel.format.quantizer != (own := quantizer_name(self.kernel_quantizer)):
+            raise ValueError(
+                f"{self.name or 'This layer'} has the kernel_quantizer {own!r}, but its variables "
+                f"come from an init with {kernel.format.quantizer!r} and were frozen with that. "
+                "Copy the trained arrays into the tree from this module's init, and freeze that."
             )
         if not self.use_bias:
             return kernel, None

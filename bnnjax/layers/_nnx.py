@@ -13,6 +13,7 @@ from bnnjax._backends import Implementation
 from bnnjax._window import Padding
 from bnnjax.layers import _core
 from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel, KernelFormat, freeze_kernel
+from bnnjax.layers._settings import settings_of
 from bnnjax.quant import SteSign
 
 _SIGN = SteSign()
@@ -74,8 +75,8 @@ def freeze_layer(layer: QuantizedLayer) -> None:
     """Swaps the latent kernel for its quantized form, in place."""
     if layer.kernel_format is not None:
         return
-    latent = jnp.asarray(layer.kernel.get_value())
-    frozen = freeze_kernel(layer.kernel_quantizer, latent, len(layer.kernel_shape))
+    latent, shape = jnp.asarray(layer.kernel.get_value()), layer.kernel_shape
+    frozen = freeze_kernel(layer.kernel_quantizer, latent, len(shape), settings_of(layer, shape))
     layer.kernel_format = frozen.format
     variable = nnx.Param if frozen.format.code is None else FrozenWeight
     # The words have the kernel's rank, so its sharding annotations still apply.
