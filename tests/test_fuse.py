@@ -122,6 +122,7 @@ LEFT_ALONE = {
     "average pool": lambda net, y: net.norm(nnx.avg_pool(y, (2, 2))),
     "a constant per position": lambda net, y: y + np.arange(6, dtype="f").reshape(1, 6, 1, 1),
     "channels moved": lambda net, y: net.norm(y.reshape(4, 6, 40, 6).swapaxes(2, 3)),
+    "a pool of a constant": lambda net, y: pool(y) - pool(jnp.ones_like(y)),
     "layer norm": lambda net, y: y - y.mean(-1, keepdims=True),
 }
 
@@ -216,9 +217,10 @@ def test_a_float_pool_is_unrolled_exactly(padding):
 
 def test_fuse_takes_a_snapshot():
     frozen = bnn.freeze(Net(normed))
-    fused, expected = bnn.fuse(frozen), jax.jit(frozen)(X)
+    snapshots, expected = (bnn.fuse(frozen), bnn.fuse(frozen.__call__)), jax.jit(frozen)(X)
     frozen.norm.scale[...] *= -1
-    np.testing.assert_array_equal(fused(X), expected)
+    for fused in snapshots:
+        np.testing.assert_array_equal(fused(X), expected)
 
 
 def test_fuse_refuses_traced_models_and_gradients():
@@ -275,7 +277,7 @@ def test_a_linen_model_fuses():
             return linen.Dense(3)(flatten(x))
 
     variables = jax.jit(Model().init, static_argnums=2)(jax.random.key(0), X, False)
-    fused = bnn.fuse(*bnn.freeze(Model(), variables))
+    fused = bnn.fuse(bnn.freeze(Model(), variables))
     expected = jax.jit(Model().apply, static_argnums=2)(variables, X, False)
     np.testing.assert_array_equal(fused(X, train=False), expected)
     assert kernel_inputs_are_packed(lambda x: fused(x, train=False), X)

@@ -159,6 +159,8 @@ def _varying_values(product: Node, steps: list[Node]) -> set[Value] | None:
             break
         (result,), moved = node.outputs, [value for value in operands if value in last_move]
         if not moved:
+            if node.name in _POOLS:
+                return None
             if not per_channel.isdisjoint(operands):
                 if not _keeps_last_axis(node):
                     return None
@@ -182,7 +184,7 @@ def _keeps_last_axis(node: Node) -> bool:
     operand, result = node.inputs[0].shape, node.outputs[0].shape
     if node.name == "broadcast_in_dim":
         return node.params["broadcast_dimensions"][-1] == len(result) - 1
-    return node.name not in _POOLS and operand[-1] == result[-1]
+    return operand[-1] == result[-1]
 
 
 def _pools_positions(node: Node, channels: int) -> bool:

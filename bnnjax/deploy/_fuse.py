@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -16,22 +17,24 @@ from bnnjax._affine import with_rank
 from bnnjax._problem import Stage
 from bnnjax.deploy._chains import Chain, find_chain
 from bnnjax.deploy._constants import fold_constants, outside_tracing
-from bnnjax.deploy._freeze import Variables, freeze
+from bnnjax.deploy._freeze import LinenPair, Variables, freeze, is_linen_pair
 from bnnjax.deploy._graph import Graph, Value
 from bnnjax.deploy._pools import or_pool, unroll_pools
 from bnnjax.deploy._thresholds import Thresholds, find_thresholds
 from bnnjax.layers._core import without_derivative
 
 
-def fuse(model: Callable[..., Any], variables: Variables | None = None) -> Callable[..., Any]:
+def fuse(
+    model: Callable[..., Any] | LinenPair, variables: Variables | None = None
+) -> Callable[..., Any]:
     """A function that computes `model`, with activations that stay packed between kernels.
 
     Wherever a packed product leads to a sign through BatchNorm, activations, max-pools and reshapes
     alone, the kernel compares its sums with a threshold per channel, and the pools run on bits.
     Whatever depends only on the weights is computed once. The rest runs as it was written.
 
-    The result equals `jax.jit(model)`'s, barring exact rounding ties, and NaN in the input of a
-    layer that takes floats. It cannot be differentiated.
+    The result equals `jax.jit(model)`'s, barring exact rounding ties, and NaN or infinity in the
+    input of a layer that takes floats. It cannot be differentiated.
 
     >>> from bnnjax.layers import Linear
     >>> rngs = nnx.Rngs(0)
@@ -41,8 +44,9 @@ def fuse(model: Callable[..., Any], variables: Variables | None = None) -> Calla
     (5, 2)
 
     Args:
-        model: An NNX or linen module, of which a frozen snapshot is taken now; or any function that
-            closes over frozen weights. Arguments that are bools or strings are static.
+        model: What `freeze` takes or returns, or a method of an NNX module: a frozen snapshot is
+            taken now. Or any function that closes over frozen weights. Arguments that are bools or
+            strings are static.
         variables: For a linen module, its variables. The function then takes `apply`'s other
             arguments.
     """
@@ -78,7 +82,11 @@ def fuse(model: Callable[..., Any], variables: Variables | None = None) -> Calla
 
 
 def _snapshot(model: Any, variables: Variables | None) -> Callable[..., Any]:
-    if not callable(model):
+    if is_linen_pair(model) and variables is None:
+        return _snapshot(*model)
+    if inspect.ismethod(model) and isinstance(model.__self__, nnx.Module):
+        return functools.partial(model.__func__, _snapshot(model.__self__, variables))
+    if not isinstance(model, nnx.Module) and not callable(model):
         raise TypeError(f"model must be a module or a function, got {type(model).__name__}.")
     if not isinstance(model, nnx.Module | nn.Module) and variables is None:
         return model
