@@ -3,11 +3,12 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import linen as nn
 from flax import nnx
 
 import bnnjax as bnn
 from bnnjax import quant
-from bnnjax.layers import Conv, Linear
+from bnnjax.layers import Conv, Linear, linen
 
 X = jax.ShapeDtypeStruct((2, 8, 8, 3), jnp.float32)
 
@@ -65,6 +66,21 @@ def test_nothing_falls_back_to_float_unseen(rows):
     assert ends["blur"] == ["float", "not packed: kernel_quantizer is None"]
     assert ends["soft"] == ["float", "not packed: kernel_quantizer has no encode method"]
     assert "input_quantizer's scale varies along the sum" in ends["tokens"][1]
+
+
+def test_a_linen_model_with_an_argument():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            x = linen.Conv(32, (3, 3), kernel_quantizer=quant.XnorSign(), name="conv")(x)
+            return nn.Dense(2, name="head")(nn.BatchNorm(use_running_average=not train)(x))
+
+    text = bnn.summary(Model(), X, train=False)
+    conv, head, other, _ = (re.split(r"\s{2,}", line) for line in text.splitlines()[1:])
+    assert conv[:4] == ["conv", "1-bit bipolar", "1-bit bipolar", f"{(9 + 2) * 32 * 4:,}"]
+    assert (head[0], head[-1], other[1]) == ("head", "not packed: not a bnnjax layer", "512")
+    variables = jax.eval_shape(lambda x: Model().init(jax.random.key(0), x, False), X)
+    assert bnn.summary((Model(), variables), X, False) == text
 
 
 def test_the_back_end_is_the_one_that_runs():

@@ -3,17 +3,19 @@
 import collections
 import io
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from flax import linen as nn
 from flax import nnx
 from jax.extend.core import Literal, jaxprs_in_params
 from rich.console import Console
 from rich.table import Table
 
 from bnnjax import _backends, _inputs
-from bnnjax.deploy._freeze import abstract_frozen
+from bnnjax.deploy._freeze import LinenPair, abstract_frozen, is_linen_pair
 from bnnjax.deploy._weights import WEIGHTS, named_weights
 from bnnjax.layers._core import FLOAT_SCOPE
 
@@ -39,32 +41,52 @@ class _Text(str):
         return str(self)
 
 
-def summary(model: nnx.Module, x: Any) -> str:
+def summary(model: nnx.Module | nn.Module | LinenPair, x: Any, *args: Any, **kwargs: Any) -> str:
     """A table of each layer's bits, bytes once frozen, multiply-adds on `x` and back end.
 
     For a layer that is not on a packed kernel, or not on the device's best back end, it says why.
     The model is traced and not run. Print the result.
 
     Args:
-        model: An NNX module: trainable, frozen or abstract.
+        model: An NNX module: trainable, frozen or abstract. For linen, a module, or
+            `(module, variables)`.
         x: An example of its input, or a `jax.ShapeDtypeStruct`.
+        args, kwargs: The model's other arguments, such as `train=False`.
     """
-    if not isinstance(model, nnx.Module):
-        raise TypeError(f"model must be an NNX module, got {type(model).__name__}.")
-    frozen = abstract_frozen(model)
-    weights = named_weights(frozen)
-    graph, *states = nnx.split(frozen, WEIGHTS, ...)
     x = _inputs.as_array(x, "x") if isinstance(x, list) else x
-    trace = jax.make_jaxpr(lambda states, x: nnx.merge(graph, *states, copy=True)(x))
-    jaxpr = trace(states, x).jaxpr
+    if isinstance(model, nn.Module):
+        init = model.init
+        model = model, jax.eval_shape(lambda x: init(jax.random.key(0), x, *args, **kwargs), x)
+    apply, state, layers = _as_function(model)
+    jaxpr = jax.make_jaxpr(lambda state, x: apply(state, x, *args, **kwargs))(state, x).jaxpr
 
-    layers = [name.rpartition(".")[0] or type(model).__name__ for name in weights]
     owners: list[Owners] = [frozenset([layer]) for layer in layers]
     owners += [None] * (len(jaxpr.invars) - len(owners))
     sizes: dict[str, int] = collections.defaultdict(int)
-    for layer, weight in zip(layers, weights.values(), strict=True):
+    for layer, weight in zip(layers, jax.tree.leaves(state), strict=False):
         sizes[layer] += weight.size * weight.dtype.itemsize
     return _render(list(_products(jaxpr, owners, "", 1)), sizes)
+
+
+def _as_function(model: Any) -> tuple[Callable[..., Any], Any, list[str]]:
+    """`apply(state, ...)`; the frozen state, with its weights first; and the layer of each."""
+    if is_linen_pair(model):
+        module, variables = model[0], abstract_frozen(model[1])
+        names = (re.sub(r"^\w+\.|(?<=\.kernel)\.\w+$", "", n) for n in named_weights(variables))
+        return module.apply, variables, [_layer_of(name, module) for name in names]
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be an NNX or linen module, got {type(model).__name__}.")
+    frozen = abstract_frozen(model)
+    graph, *states = nnx.split(frozen, WEIGHTS, ...)
+
+    def apply(states: Any, *args: Any, **kwargs: Any) -> Any:
+        return nnx.merge(graph, *states, copy=True)(*args, **kwargs)
+
+    return apply, states, [_layer_of(name, model) for name in named_weights(frozen)]
+
+
+def _layer_of(weight: str, model: Any) -> str:
+    return weight.rpartition(".")[0] or type(model).__name__
 
 
 def _products(jaxpr: Any, inputs: Sequence[Owners], scope: str, repeats: int) -> Iterator[_Product]:
