@@ -85,9 +85,12 @@ def test_inputs_are_checked_as_in_keras():
         model(np.zeros((1, 32, 32, 1)))
 
 
-def test_zoo_weights_load_into_our_model(tmp_path):
+@pytest.mark.parametrize("has_top", [True, False])
+def test_zoo_weights_load_into_our_model(tmp_path, has_top):
     """The file has the layer order, names and shapes of a real one, and numbers its weights."""
     layout = json.loads((FOLDER / "birealnet_layout.json").read_text())
+    if not has_top:
+        layout = dict(list(layout.items())[:-4])  # the pooling, flatten, dense and softmax
     numbers = {}
     with h5py.File(tmp_path / "weights.h5", "w") as file:
         file.attrs["layer_names"] = list(layout)
@@ -104,10 +107,14 @@ def test_zoo_weights_load_into_our_model(tmp_path):
         (block.norm.var, "batch_normalization_6/moving_variance:0"),
         (block.shortcut.conv.kernel, "conv2d_1/kernel:0"),
         (block.shortcut.norm.scale, "batch_normalization_5/gamma:0"),
-        (model.head.bias, "dense/bias:0"),
+        (model.blocks[-1].norm.mean, "batch_normalization_19/moving_mean:0"),
     ]:
         np.testing.assert_array_equal(variable[...], numbers[name])
     assert block.norm.use_running_average
+    if has_top:
+        np.testing.assert_array_equal(model.head.bias[...], numbers["dense/bias:0"])
+    else:
+        assert model.head is None
 
 
 @pytest.fixture
