@@ -147,5 +147,5 @@ def _pool(words: jax.Array, code: Code, size: int, window: Window) -> jax.Array:
     if code.bits == 1 and code.plane_weights[0] > 0:
         return lax.reduce_window(words, np.uint32(0), lax.bitwise_or, *geometry)
     values = _bits.unpack_values(words, code, size, -1)
-    pooled = lax.reduce_window(values, np.iinfo(np.int32).min, lax.max, *geometry)
+    pooled = lax.reduce_window(values, np.int32(-(2**31)), lax.max, *geometry)
     return _bits.pack_values(pooled, code, -1)

@@ -1,4 +1,5 @@
 import chex
+import jax
 import numpy as np
 import pytest
 import reference
@@ -22,6 +23,11 @@ def check(shape, code, window, strides, padding, pool=bnn.max_pool):
 )
 def test_padding_never_wins(code):
     check((2, 5, 4, 37), code, (2, 3), 2, "SAME")
+
+
+def test_several_bits_with_64_bit_types_enabled():
+    with jax.enable_x64():
+        check((1, 4, 3), (2, "unsigned"), (2,), 2, "VALID")
 
 
 @given(data=st.data(), code=st.just(BINARY) | st.sampled_from(CODES), rank=st.integers(1, 3))
