@@ -17,7 +17,7 @@ def is_static(value: Any) -> bool:
 
 def is_zero(value: Any) -> bool:
     """Whether a zero point is known to be 0 without reading an array."""
-    return is_static(value) and value == 0
+    return isinstance(value, int | float | np.number) and bool(value == 0)
 
 
 def is_visible(array: jax.Array | np.ndarray) -> bool:
@@ -30,7 +30,7 @@ def with_rank(value: Any, rank: int) -> Any:
 
 
 def checked_scale(scale: Any, shape: Shape, name: str = "scale") -> float | jax.Array:
-    array = _broadcastable(scale, shape, name)
+    array = broadcastable(scale, shape, name)
     if is_visible(array):
         values = np.asarray(array).astype(np.float64)
         limits = np.finfo(np.float32)  # XLA flushes anything smaller to zero
@@ -47,7 +47,7 @@ def checked_scale(scale: Any, shape: Shape, name: str = "scale") -> float | jax.
 def checked_zero_point(
     zero_point: Any, shape: Shape, lowest: int, highest: int, name: str = "zero_point"
 ) -> int | jax.Array:
-    array = _broadcastable(zero_point, shape, name)
+    array = broadcastable(zero_point, shape, name)
     if is_visible(array):
         values = np.asarray(array).astype(np.float64)
         bad = ~((values >= lowest) & (values <= highest) & (values == np.rint(values)))
@@ -68,7 +68,7 @@ def _leaf(array: jax.Array | np.ndarray, dtype: type, rank: int) -> jax.Array:
         return jnp.asarray(with_rank(array.astype(dtype), rank))
 
 
-def _broadcastable(value: Any, shape: Shape, name: str) -> jax.Array | np.ndarray:
+def broadcastable(value: Any, shape: Shape, name: str) -> jax.Array | np.ndarray:
     array = _inputs.as_array(value, name)
     pairs = zip(reversed(array.shape), reversed(shape), strict=False)
     if array.ndim > len(shape) or any(own not in (1, length) for own, length in pairs):

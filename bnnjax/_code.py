@@ -96,3 +96,10 @@ UINT8 = Code(8, "unsigned")
 def code_of(kind: Code | np.dtype) -> Code | None:
     """The values that integer activations take, packed or plain; None for float ones."""
     return kind if isinstance(kind, Code) else {"int8": INT8, "uint8": UINT8}.get(kind.name)
+
+
+def range_of(kind: Code | np.dtype) -> tuple[int, int]:
+    """The lowest and the highest value of packed codes, or of an integer dtype."""
+    if isinstance(kind, Code):
+        return kind.lowest, kind.highest
+    return int(jnp.iinfo(kind).min), int(jnp.iinfo(kind).max)

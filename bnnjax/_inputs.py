@@ -13,6 +13,8 @@ ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 
 def as_array(value: Any, name: str) -> jax.Array | np.ndarray:
     """An array of real numbers. Host data stays in NumPy, so that 64-bit values are seen whole."""
+    if not isinstance(value, jax.Array) and hasattr(value, "__jax_array__"):  # an nnx.Param, say
+        value = value.__jax_array__()
     if not isinstance(value, jax.Array):
         nested = isinstance(value, list | tuple)
         traced = nested and any(is_traced(leaf) for leaf in jax.tree.leaves(value))

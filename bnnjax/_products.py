@@ -247,6 +247,8 @@ def _run_real(
         variant = dataclasses.replace(problem, rhs=code, **_output(lhs, inner))
         return _run(variant, implementation, lhs, weights, inner)
 
+    if 0 in problem.result(lhs.data.shape, rhs.words.shape)[0]:
+        return run(rhs, stage)
     scale = _real.scale_of_sums(problem, operands, rhs.shape[-1], stage.scale)
     if _real.is_one_stage(operands, scale):
         return run(rhs, stage._replace(scale=scale))

@@ -21,7 +21,7 @@ from bnnjax import _arithmetic
 from bnnjax._affine import is_static, is_zero, with_rank
 from bnnjax._code import BINARY, Code, code_of
 from bnnjax._problem import Conv, Product
-from bnnjax.arrays import PackedArray, QuantizedArray, pack_held
+from bnnjax.arrays import PackedArray, QuantizedArray, kind_of, pack_held
 
 
 class Operands(NamedTuple):
@@ -63,9 +63,7 @@ def split_pad_value(pad_value: float, x: Any) -> tuple[float, float]:
     if not math.isfinite(pad_value):
         raise ValueError(f"pad_value must be finite for quantized input, got {pad_value}.")
     if is_static(x.scale) and is_zero(x.zero_point):
-        codes, nearest = x.codes, round(pad_value / float(x.scale))
-        packed = isinstance(codes, PackedArray)
-        code = Code(x.codes.bits, x.codes.encoding) if packed else code_of(codes.dtype)  # type: ignore[union-attr]
+        code, nearest = code_of(kind_of(x.codes)), round(pad_value / float(x.scale))
         if code and code.holds(nearest) and math.isclose(nearest * x.scale, pad_value):
             return nearest, 0
     return 0, pad_value

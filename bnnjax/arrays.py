@@ -9,7 +9,7 @@ import numpy as np
 from flax import serialization, struct
 
 from bnnjax import _affine, _bits, _inputs
-from bnnjax._code import Code, Encoding
+from bnnjax._code import Code, Encoding, range_of
 
 
 @struct.dataclass
@@ -81,7 +81,7 @@ class QuantizedArray:
         if not isinstance(codes, PackedArray):
             codes = integer_array(codes, "codes")
         scale = _affine.checked_scale(scale, codes.shape)
-        zero_point = _affine.checked_zero_point(zero_point, codes.shape, *code_range(codes))
+        zero_point = _affine.checked_zero_point(zero_point, codes.shape, *range_of(kind_of(codes)))
         vars(self).update(vars(unchecked_quantized(codes, scale, zero_point)))
 
     @property
@@ -172,6 +172,11 @@ def unpack(packed: PackedArray) -> jax.Array:
 
 def checked_code(packed: PackedArray, name: str, axis: int | None = None) -> Code:
     """The code of `packed`, once its words agree with its static fields and it lies on `axis`."""
+    if isinstance(packed, QuantizedArray):
+        raise TypeError(
+            f"{name} must be a PackedArray, got a QuantizedArray: pass its .codes, or get its real "
+            "values from quant.dequantize."
+        )
     if not isinstance(packed, PackedArray):
         where = "" if axis is None else f", axis={axis}"
         raise TypeError(
@@ -198,12 +203,8 @@ def checked_code(packed: PackedArray, name: str, axis: int | None = None) -> Cod
     return code
 
 
-def code_range(codes: PackedArray | jax.Array) -> tuple[int, int]:
-    """The lowest and the highest value that the type of `codes` holds."""
-    if isinstance(codes, PackedArray):
-        code = Code(codes.bits, codes.encoding)
-        return code.lowest, code.highest
-    return int(jnp.iinfo(codes.dtype).min), int(jnp.iinfo(codes.dtype).max)
+def kind_of(codes: PackedArray | jax.Array) -> Code | np.dtype:
+    return Code(codes.bits, codes.encoding) if isinstance(codes, PackedArray) else codes.dtype
 
 
 def pack_held(values: jax.Array, code: Code, axis: int) -> PackedArray:

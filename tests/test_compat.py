@@ -88,6 +88,11 @@ def test_xnor_linear():
     assert_same(fixed, q88(dots, bias, alpha))
 
 
+@pytest.mark.parametrize("word", [-1, 0xFFFFFFFF])
+def test_xnor_listed_words_may_have_a_sign(word):
+    assert xnor.bin_linear(np.ones(32), [[word]], None, None).tolist() == [32]
+
+
 def test_xnor_convolution_pads_with_minus_one():
     x, w = RNG.integers(-2, 3, (2, 5, 6, 7), np.int16), RNG.normal(size=(2, 5, 3, 2))
     bias, alpha = RNG.normal(size=(2, 2))
@@ -132,11 +137,12 @@ BITLINEAR = functools.partial(bitnet.linear, linear_class="bitlinear")
         (lambda: tvm.bitpack(CODES, bits=9), "from 1 to 8"),
         (lambda: tvm.bitpack(CODES, pack_type="uint64"), "needs jax_enable_x64"),
         (lambda: tvm.bitserial_dense(CODES, CODES, units=3), "units=3, but weight has 2"),
-        (lambda: tvm.bitserial_dense(CODES, np.ones((2, 2, 1), np.uint32)), "holds 2 planes"),
+        (lambda: tvm.bitserial_dense(CODES, np.ones((2, 2, 1), np.uint32)), "2 planes.*bit_axis=1"),
         (lambda: tvm.bitserial_conv2d(IMAGE, IMAGE, channels=2), "channels=2"),
         (lambda: tvm.bitserial_conv2d(IMAGE, IMAGE, kernel_size=1), "kernel_size="),
         (lambda: tvm.bitserial_conv2d(IMAGE, IMAGE, data_layout="NHWC"), "input channels"),
         (lambda: xnor.bin_linear(CODES, np.ones((2, 32)), None, 1), "encode_rows"),
+        (lambda: xnor.bin_linear(1.0, [[1]], None, 1), "input must be.*scalar"),
         (lambda: xnor.bin_linear(CODES[:, :3], [[255]], None, 1), "bits set past"),
         (lambda: xnor.bin_linear(CODES, [[1]], [1, 2], 1), "one number per output"),
         (lambda: BITLINEAR(np.uint8([[3]]), 1), "bit pair 3"),

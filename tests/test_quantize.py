@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from flax import nnx
 
 import bnnjax as bnn
 from bnnjax import QuantizedArray, quant
@@ -96,6 +97,28 @@ def test_extremes_saturate_and_one_bit_of_zeros_is_zero():
     assert zeros.tolist() == [0, 0, 0]
 
 
+@pytest.mark.parametrize("zero", [0, np.int32(0)], ids=repr)
+def test_a_zero_point_of_zero_is_symmetric(zero):
+    assert codes_of(quant.quantize([-1, 1], 4, scale=0.5, zero_point=zero)).tolist() == [-2, 2]
+
+
+def test_plain_weights_with_one_scale_may_name_their_axis():
+    assert quant.quantize([[-1], [1]], axis=-2, scale=0.5).codes.tolist() == [[-2], [2]]
+
+
+def test_parameters_of_a_module_count_as_arrays():
+    run = nnx.jit(lambda w, scale: quant.dequantize(quant.quantize(w, scale=scale)))
+    assert run(nnx.Param(jnp.float32([0.6, -2])), nnx.Param(jnp.float32(0.5))).tolist() == [0.5, -2]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_binary_zeros_add_up_to_zero():
+    zeros = quant.quantize(np.zeros(3), 1)
+    assert (
+        jax.jit(lambda: quant.add(zeros, zeros, 1.0, 7, dtype="int8").codes)().tolist() == [7] * 3
+    )
+
+
 def rescale(x, ratio):
     """LiteRT's rule, in Python's unbounded integers."""
     fraction, exponent = math.frexp(ratio)
@@ -170,6 +193,9 @@ def test_ascend_dequantize_and_requantize():
         np.testing.assert_array_equal(got, expected, strict=True)
 
 
+WORD = 1 << 46 | 0x3F000000  # Ascend's scale word for 0.5
+
+
 def int8(*shape):
     return QuantizedArray(np.zeros(shape, np.int8), 0.5)
 
@@ -195,6 +221,10 @@ def int8(*shape):
         (lambda: jax.jit(quant.requantize)(int8(2), 1.0), "scale is traced"),
         (lambda: quant.multiply(*[QuantizedArray(np.int16([1]), 1, 5)] * 2, 1), "must be 0"),
         (lambda: quant.ascend_quantize(X, -1.0), "scale must be positive"),
+        (lambda: quant.ascend_quantize(X, 1.0, np.ones((3, 40))), "offset of shape"),
+        (lambda: quant.ascend_dequantize([1], WORD), "a number or a scale word"),
+        (lambda: jax.jit(quant.ascend_requantize)([1], np.uint64(WORD)), "close over the word"),
+        (lambda: bnn.unpack(int8(2)), "got a QuantizedArray: pass its .codes"),
         (lambda: quant.ascend_dequantize(X, 1.0), "integer array"),
         (lambda: quant.ascend_requantize([2**40], 1.0), "must fit int32"),
     ],

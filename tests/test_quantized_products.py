@@ -83,6 +83,14 @@ def test_conv_is_real(lhs, rhs, options):
     assert_real("conv", lhs, rhs, **options)
 
 
+@pytest.mark.parametrize(("outputs", "expected"), [(4, (2, 0, 0, 4)), (0, (2, 0, 0, 0))])
+def test_empty_results_with_zero_points(outputs, expected):
+    x = QuantizedArray(np.ones((2, 1, 2, 3), np.uint8), 0.5, 7)
+    kernel = QuantizedArray(np.ones((3, 3, 3, outputs), np.int8), 0.5, 7)
+    result = jax.jit(lambda x, k: bnn.conv(x, k, 2, "VALID"))(x, kernel)
+    assert (result.shape, result.dtype) == (expected, np.float32)
+
+
 def test_scales_per_channel_and_held_padding_stay_in_the_kernel():
     x = QuantizedArray(bnn.pack(np.full((1, 3, 3, 1), 3), 2, "unsigned"), 1 / 3)
     kernel = QuantizedArray(bnn.pack(np.ones((3, 3, 1, 2)), axis=-2), [1.0, 2.0])

@@ -192,7 +192,8 @@ def _kernel(weight: Any, order: Sequence[int], rank: int, bits: Any, unipolar: b
         if planes != bits:
             raise ValueError(
                 f"weight_bits={bits}, but axis {order[-3]} of the prepacked weight of shape "
-                f"{weight.shape} holds {planes} planes."
+                f"{weight.shape} holds {planes} planes: pack it with "
+                f"bitpack(bits={bits}, pack_axis={order[-2]}, bit_axis={order[-3]})."
             )
         words = _regroup(_mirror(words).swapaxes(-1, -2), np.dtype(np.uint32)).swapaxes(-1, -2)
         words = words.reshape(*window, bits * words.shape[-2], outputs)
@@ -204,6 +205,7 @@ def _pack_low_bits(codes: jax.Array, bits: int, axis: int) -> PackedArray:
     return pack_held(codes & np.uint8(2**bits - 1), Code(bits, "unsigned"), axis)
 
 
+@jax.jit
 def _mirror(words: jax.Array) -> jax.Array:
     """Reverses the bits of each word, by swapping ever smaller halves."""
     width = 8 * words.dtype.itemsize
@@ -272,7 +274,7 @@ def _check_whole_words(size: int, width: int, name: str) -> int:
 
 def _check_given(name: str, given: Any, actual: Any) -> None:
     if given is not None and given != actual:
-        raise ValueError(f"{name}={given}, but weight has {actual}.")
+        raise ValueError(f"{name}={given!r}, but weight has {actual}.")
 
 
 def _check_depth(depth: int, kernel: PackedArray, what: str) -> None:

@@ -98,7 +98,10 @@ def fpbin_conv2d(
 
 
 def _linear(input: ArrayLike, weight: ArrayLike, stage: Scale | None) -> jax.Array:
-    signs = _signs(_inputs.as_array(input, "input"))
+    x = _inputs.as_array(input, "input")
+    if x.ndim == 0:
+        raise ValueError("input must be [..., K], got a scalar.")
+    signs = _signs(x)
     return _products.matmul(signs, _columns(weight, signs.size), stage)
 
 
@@ -152,8 +155,9 @@ def _columns(weight: ArrayLike, size: int) -> PackedArray:
 
 def _rows(weight: ArrayLike) -> jax.Array | np.ndarray:
     array = _inputs.as_array(weight, "weight")
-    if isinstance(weight, list | tuple) and (array == array.astype(np.int32)).all():
-        array = array.astype(np.int32) if array.dtype == np.int64 else array
+    is_listed = isinstance(weight, list | tuple) and array.dtype == np.int64
+    if is_listed and ((array >= -(2**31)) & (array < 2**32)).all():  # with or without a sign
+        array = array.astype(np.uint32)
     if array.dtype not in (np.int32, np.uint32) or array.ndim != 2:
         raise TypeError(
             f"weight must be int32 words [O, ceil(K / 32)], got {array.dtype} of shape "

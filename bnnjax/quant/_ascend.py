@@ -38,7 +38,8 @@ def ascend_quantize(
     """
     rounding = ROUNDINGS[_ROUND_MODES[one_of(round_mode, "round_mode", _ROUND_MODES)]]
     values = floats(x).astype(jnp.float32)
-    offset = _inputs.as_array(_per_channel(offset, "offset", values, axis), "offset")
+    offset = _per_channel(offset, "offset", values, axis)
+    offset = _affine.broadcastable(offset, values.shape, "offset")
     if _affine.is_visible(offset) and not np.isfinite(offset).all():
         raise ValueError(f"offset must be finite, got {offset}.")
     shift = jnp.broadcast_to(jnp.asarray(offset, jnp.float32), values.shape)
@@ -94,11 +95,24 @@ def _per_channel(value: Any, name: str, x: jax.Array, axis: int) -> Any:
 
 def _from_word(scale: Any) -> Any:
     """A scale word holds the top 19 bits of a float32 in bits 13-31, and an offset in 37-45."""
-    if getattr(scale, "dtype", None) != np.uint64:
+    array = _inputs.as_array(scale, "scale")
+    if _inputs.is_float(array) or array.dtype.itemsize < 4:
         return scale
-    if _inputs.is_traced(scale):
-        raise TypeError("scale is a traced uint64 word: close over it, or pass it as float32.")
-    word = np.asarray(scale)
+    if _inputs.is_traced(array):
+        if jax.typeof(array).weak_type:  # a Python int, and no word is that small
+            return scale
+        raise TypeError(
+            f"scale is a traced {array.dtype}, as a scale word is once it passes through jit: "
+            "close over the word, or pass the scale as float32."
+        )
+    word = np.asarray(array)
+    if word.dtype != np.uint64:
+        if (word >= 2**24).any():
+            raise TypeError(
+                f"scale is the {word.dtype} {word.max():#x}, which could be a number or a scale "
+                "word: pass a float, or the word as a NumPy uint64."
+            )
+        return scale
     if ((word >> 37) & 0x1FF).any():
         raise ValueError("scale is a word with an offset in bits 37-45, which must be 0 here.")
     return (word & 0xFFFFE000).astype(np.uint32).view(np.float32)

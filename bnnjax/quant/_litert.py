@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax import _affine, _inputs
+from bnnjax._code import range_of
 from bnnjax._inputs import ArrayLike
-from bnnjax.arrays import QuantizedArray, code_range, integer_array, unchecked_quantized
+from bnnjax.arrays import QuantizedArray, integer_array, kind_of, unchecked_quantized
 from bnnjax.quant._numeric import dtype_among, floats, one_of
 from bnnjax.quant._quantize import PLAIN_DTYPES, centred
 
@@ -101,7 +102,7 @@ class _Output:
         self, shape: tuple[int, ...], scale: Any, zero_point: Any, activation: Any, dtype: np.dtype
     ) -> None:
         self.dtype, self.clamp = dtype, _clamp(activation)
-        self.limits = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        self.limits = range_of(dtype)
         self.scale = _affine.checked_scale(scale, shape)
         self.zero_point = _affine.checked_zero_point(zero_point, shape, *self.limits)
 
@@ -139,6 +140,7 @@ def _binary(
         return output.of(x * y, a_scale * b_scale)
     # Both sides move to a common scale, with `shift` more bits of precision.
     shift, common = 15 if wide else 20, 2 * np.maximum(a_scale, b_scale)
+    common = np.where(common == 0, 1, common)  # the calibrated scale of bipolar zeros is 0
     total = op(_rescale(x << shift, a_scale / common), _rescale(y << shift, b_scale / common))
     return output.of(total, common / 2**shift)
 
@@ -177,6 +179,7 @@ def _rescale(x: jax.Array, ratio: np.ndarray) -> jax.Array:
     return jnp.sign(high) * ((abs(high).astype(jnp.uint32) + half) >> right).astype(jnp.int32)
 
 
+@jax.jit
 def _high_product(x: jax.Array, m: Any) -> jax.Array:
     """`(x * m + 2**30) >> 31` from 16-bit halves, for `0 <= m < 2**31`."""
     (x_high, x_low), (m_high, m_low) = ((value >> 16, value & 0xFFFF) for value in (x, m))
@@ -220,7 +223,7 @@ def _broadcast_shape(a: jax.Array, b: jax.Array) -> tuple[int, ...]:
 
 def _is_int16(q: QuantizedArray, name: str) -> bool:
     """Tells 16-bit codes from narrower ones, and refuses what could overflow int32."""
-    lowest, highest = code_range(q.codes)
+    lowest, highest = range_of(kind_of(q.codes))
     if highest > 2**15:
         raise TypeError(f"{name} has codes wider than int16: requantize it first.")
     wide = lowest == -(2**15)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax import _affine, _inputs, ops
-from bnnjax._code import BINARY, Code, Encoding
+from bnnjax._code import BINARY, Code, Encoding, range_of
 from bnnjax._inputs import ArrayLike
 from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized, unpack
 from bnnjax.quant._numeric import (
@@ -49,8 +49,8 @@ def quantize(
     Args:
         x: Real numbers.
         bits: 1 to 8, for packed codes.
-        encoding: Of packed codes. By default `"unsigned"` if there is a zero point or `"minmax"`,
-            else `"bipolar"` at one bit and `"signed"` above.
+        encoding: Of packed codes. By default `"bipolar"` at one bit and `"signed"` above, but
+            `"unsigned"` with `"minmax"` or a zero point other than the number 0.
         axis: The axis to pack: -1 for activations, -2 for weights.
         dtype: int8, uint8 or int16, for plain codes. With neither `bits` nor `dtype`, int8.
         scale: One number, one per index of `scale_axes`, or an array that broadcasts to `x`.
@@ -69,29 +69,30 @@ def quantize(
     values = floats(x).astype(jnp.float32)
     mode = one_of(rounding, "rounding", ROUNDINGS)
     method = calibration and one_of(calibration, "calibration", ("absmax", "minmax", "absmean"))
-    affine = method == "minmax" or (zero_point is not None and not _affine.is_zero(zero_point))
-    kind = _kind(bits, encoding, dtype, affine)
-    packed = isinstance(kind, Code)
-    limits = (kind.lowest, kind.highest) if isinstance(kind, Code) else _limits(kind)
+    zero_point = 0 if zero_point is None else zero_point
+    kind = _kind(bits, encoding, dtype, method == "minmax" or not _affine.is_zero(zero_point))
+    limits = range_of(kind)
     bipolar = isinstance(kind, Code) and kind.encoding == "bipolar"
     kept = _scale_axes(scale_axes, values.ndim)
     step: Any
     zero: Any
     if scale is None:
-        if zero_point is not None and not _affine.is_zero(zero_point):
+        if not _affine.is_zero(zero_point):
             raise ValueError("zero_point needs a scale: pass one, or use calibration='minmax'.")
         method = method or ("absmean" if kind == BINARY else "absmax" if limits[0] else "minmax")
         step, zero, limits = _calibrate(values, method, kept, limits, bipolar)
     else:
         if method:
             raise ValueError(f"Pass either scale or calibration={calibration!r}, not both.")
-        if not packed and not kept and axis not in (-1, values.ndim - 1):
+        given = {"scale": scale, "zero_point": zero_point}
+        is_vector = any(_inputs.as_array(part, name).ndim == 1 for name, part in given.items())
+        if is_vector and not (isinstance(kind, Code) or kept or axis in (-1, values.ndim - 1)):
             raise ValueError(
                 f"axis={axis} is the axis to pack, and {kind} codes are not packed. For a scale "
                 f"per index of that axis, pass scale_axes={axis}."
             )
-        step = _affine.checked_scale(along(scale, "scale", kept, values.shape), values.shape)
-        zero = along(0 if zero_point is None else zero_point, "zero_point", kept, values.shape)
+        step, zero = (along(part, name, kept, values.shape) for name, part in given.items())
+        step = _affine.checked_scale(step, values.shape)
         zero = _affine.checked_zero_point(zero, values.shape, *limits)
 
     if kind == BINARY and mode == "away":
@@ -138,10 +139,6 @@ def along(value: Any, name: str, axes: tuple[int, ...], shape: tuple[int, ...]) 
     with jax.ensure_compile_time_eval():
         lengths = dict(zip(axes, array.shape, strict=False))
         return array.reshape([lengths.get(axis, 1) for axis in range(len(shape))])
-
-
-def _limits(dtype: np.dtype) -> tuple[int, int]:
-    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
 def _kind(bits: int | None, encoding: Any, dtype: Any, affine: bool) -> Code | np.dtype:
