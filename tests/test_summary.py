@@ -73,7 +73,10 @@ def test_a_linen_model_with_an_argument():
         @nn.compact
         def __call__(self, x, train):
             x = linen.Conv(32, (3, 3), kernel_quantizer=quant.XnorSign(), name="conv")(x)
-            return nn.Dense(2, name="head")(nn.BatchNorm(use_running_average=not train)(x))
+            head = nn.Dense(
+                2, kernel_init=nn.with_partitioning(nn.initializers.ones, (None, "o")), name="head"
+            )
+            return head(nn.BatchNorm(use_running_average=not train)(x))
 
     text = bnn.summary(Model(), X, train=False)
     conv, head, other, _ = (re.split(r"\s{2,}", line) for line in text.splitlines()[1:])
@@ -81,6 +84,13 @@ def test_a_linen_model_with_an_argument():
     assert (head[0], head[-1], other[1]) == ("head", "not packed: not a bnnjax layer", "512")
     variables = jax.eval_shape(lambda x: Model().init(jax.random.key(0), x, False), X)
     assert bnn.summary((Model(), variables), X, False) == text
+
+
+def test_a_list_is_an_array_or_several_inputs():
+    layer = Linear(3, 2, rngs=nnx.Rngs(0))
+    assert bnn.summary(layer, [[1, 2, 3]]) == bnn.summary(layer, jnp.ones((1, 3)))
+    joined = nnx.Sequential(lambda inputs: jnp.concatenate(inputs, -1), layer)
+    assert re.search(r"total +16 +6 ", bnn.summary(joined, [jnp.ones((1, 1)), jnp.ones((1, 2))]))
 
 
 def test_the_back_end_is_the_one_that_runs():

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import linen as nn
 from flax import nnx
 from jax.extend.core import Literal, jaxprs_in_params
@@ -20,6 +21,8 @@ from bnnjax.deploy._weights import WEIGHTS, named_weights
 from bnnjax.layers._core import FLOAT_SCOPE
 
 _NO_LAYER = "(no weights)"
+# Around a linen weight's own path: its collection, and the field of a frozen kernel or of a box.
+_LINEN_WRAPPING = re.compile(r"^\w+\.|(?<=\.kernel)\.\w+$|\.value$")
 
 # The layers whose weights a value is computed from; None if it depends on the model's input.
 Owners = frozenset[str] | None
@@ -53,7 +56,8 @@ def summary(model: nnx.Module | nn.Module | LinenPair, x: Any, *args: Any, **kwa
         x: An example of its input, or a `jax.ShapeDtypeStruct`.
         args, kwargs: The model's other arguments, such as `train=False`.
     """
-    x = _inputs.as_array(x, "x") if isinstance(x, list) else x
+    if isinstance(x, list) and all(map(np.isscalar, jax.tree.leaves(x))):  # not several inputs
+        x = _inputs.as_array(x, "x")
     if isinstance(model, nn.Module):
         init = model.init
         model = model, jax.eval_shape(lambda x: init(jax.random.key(0), x, *args, **kwargs), x)
@@ -72,7 +76,7 @@ def _as_function(model: Any) -> tuple[Callable[..., Any], Any, list[str]]:
     """`apply(state, ...)`; the frozen state, with its weights first; and the layer of each."""
     if is_linen_pair(model):
         module, variables = model[0], abstract_frozen(model[1])
-        names = (re.sub(r"^\w+\.|(?<=\.kernel)\.\w+$", "", n) for n in named_weights(variables))
+        names = (_LINEN_WRAPPING.sub("", name) for name in named_weights(variables))
         return module.apply, variables, [_layer_of(name, module) for name in names]
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an NNX or linen module, got {type(model).__name__}.")
