@@ -58,10 +58,9 @@ def padding_correction(
     """
     window = problem.window
     tap_sums = plane_sums(kernel, problem.rhs, -2) + problem.depth * problem.rhs.offset
-    tap_sums = tap_sums.reshape(window.taps, *[1] * (window.rank + 1), -1)
-    outside = window.views(jnp.zeros((1, *image, 1), jnp.int32), pad_value=1)
-    first, *rest = (mask * tap_sums[tap] for tap, mask in enumerate(outside))
-    return int(problem.pad_value - padded_with) * sum(rest, first)
+    nothing = jnp.zeros((1, *image, 1), jnp.int32)
+    outside = window.weighted_sum(nothing, tap_sums.reshape(window.taps, -1), pad_value=1)
+    return int(problem.pad_value - padded_with) * outside
 
 
 def scaled(sums: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:

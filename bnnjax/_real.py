@@ -165,9 +165,7 @@ def _weight_sums(
     if not isinstance(problem, Conv):
         return with_rank(taps[0], x.ndim)
     image = jnp.full((1, *x.shape[1:-1], 1), int(inside), jnp.int32)
-    masks = problem.window.views(image, pad_value=int(not inside))
-    first, *rest = (mask * with_rank(taps[tap], x.ndim) for tap, mask in enumerate(masks))
-    return sum(rest, first)
+    return problem.window.weighted_sum(image, taps, pad_value=int(not inside))
 
 
 def _check_fits_int32(problem: Product, x_zero: Any, kernel_zero: Any) -> None:

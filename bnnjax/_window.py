@@ -1,17 +1,22 @@
 """The geometry of a sliding window, shared by convolution and pooling."""
 
-import itertools
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from bnnjax import _inputs
 
 Padding = str | int | Sequence[int | Sequence[int]]
+
+# Unrolled taps fuse into one fast loop, but each takes some 30 ms to compile.
+_MOST_UNROLLED_TAPS = 27
 
 
 @dataclass(frozen=True)
@@ -66,17 +71,49 @@ class Window:
 
     def views(self, x: jax.Array, pad_value: float = 0) -> Iterator[jax.Array]:
         """For each tap, in the kernel's order, what it sees of `x`: [N, *output, C]."""
-        output = self.output_shape(x.shape[1:-1])
-        x = self.pad(x, pad_value)
-        for tap in itertools.product(*map(range, self.shape)):
-            starts = [i * gap for i, gap in zip(tap, self.dilation, strict=True)]
-            limits = [
-                start + (count - 1) * stride + 1
-                for start, count, stride in zip(starts, output, self.strides, strict=True)
-            ]
-            yield lax.slice(
-                x, (0, *starts, 0), (x.shape[0], *limits, x.shape[-1]), (1, *self.strides, 1)
-            )
+        padded = self.pad(x, pad_value)
+        return (self._view(padded, start) for start in self._starts().tolist())
+
+    def patches(self, x: jax.Array, pad_value: float = 0) -> jax.Array:
+        """The views, stacked: [N, *output, taps, C]."""
+        if self.taps <= _MOST_UNROLLED_TAPS:
+            return jnp.stack(list(self.views(x, pad_value)), -2)
+        views = lax.map(functools.partial(self._view, self.pad(x, pad_value)), self._starts())
+        return jnp.moveaxis(views, 0, -2)
+
+    def weighted_sum(self, x: jax.Array, weights: jax.Array, pad_value: float = 0) -> jax.Array:
+        """The sum of each view times its row of `weights` [taps, C]: a depthwise convolution.
+
+        XLA's own is very slow on a CPU. The channels of `x` broadcast against the weights'.
+        """
+        padded, starts = self.pad(x, pad_value), self._starts()
+        weights = jnp.expand_dims(weights, tuple(range(1, x.ndim)))
+        total = self._view(padded, starts[0].tolist()) * weights[0]
+        if self.taps <= _MOST_UNROLLED_TAPS:
+            for tap in range(1, self.taps):
+                total += self._view(padded, starts[tap].tolist()) * weights[tap]
+            return total
+
+        def add(total: jax.Array, tap: Any) -> tuple[jax.Array, None]:
+            return total + self._view(padded, tap[0]) * tap[1], None
+
+        return lax.scan(add, total, (starts[1:], weights[1:]))[0]
+
+    def _starts(self) -> np.ndarray:
+        """[taps, rank]: where each tap lies in the window."""
+        taps = np.indices(self.shape, np.int32).reshape(self.rank, -1).T
+        return taps * np.array(self.dilation, np.int32)
+
+    def _view(self, padded: jax.Array, start: Any) -> jax.Array:
+        spans = _spans(self.shape, self.dilation)
+        for axis, (span, stride) in enumerate(zip(spans, self.strides, strict=True), start=1):
+            first, length = start[axis - 1], padded.shape[axis] - span + 1
+            if length <= 0:  # the window does not fit
+                first = length = 0
+            if not isinstance(first, int):
+                padded, first = lax.dynamic_slice_in_dim(padded, first, length, axis), 0
+            padded = lax.slice_in_dim(padded, first, first + length, stride, axis)
+        return padded
 
 
 def _spans(shape: Sequence[int], dilation: Sequence[int]) -> list[int]:

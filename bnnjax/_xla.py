@@ -89,7 +89,7 @@ def _popcount_conv(problem: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
     lhs, window = problem.lhs, problem.window
     assert isinstance(lhs, Code)
     planes = split_planes(x, lhs.bits, -1)
-    rows = jnp.concatenate([view for plane in planes for view in window.views(plane)], -1)
+    rows = jnp.concatenate([lax.collapse(window.patches(plane), -2) for plane in planes], -1)
     columns = jnp.stack(split_planes(kernel, problem.rhs.bits, -2)).reshape(-1, kernel.shape[-1])
     # Without the barrier XLA fuses the gather into the product, and repeats it for every column.
     flat_rows = lax.optimization_barrier(rows.reshape(-1, rows.shape[-1]))
@@ -112,15 +112,12 @@ def _unpacked_conv(problem: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
     x = _activations(problem, x, groups * problem.depth)
     kernel = unpack_values(kernel, problem.rhs, problem.depth, -2)
     if problem.depth == 1:
-        # A sum of shifted products: XLA's own depthwise convolution is very slow on a CPU.
-        taps = kernel.astype(x.dtype).reshape(window.taps, *[1] * (x.ndim - 1), outputs)
-        x = jnp.repeat(x, outputs // groups, axis=-1)
-        first, *rest = (v * taps[i] for i, v in enumerate(window.views(x, problem.pad_value)))
-        return sum(rest, first)
+        taps = kernel.astype(x.dtype).reshape(window.taps, outputs)
+        return window.weighted_sum(jnp.repeat(x, outputs // groups, -1), taps, problem.pad_value)
     if problem.lhs_code is None:
         return _float_conv(problem, x, kernel.astype(x.dtype))
     # Integer convolutions are missing on GPUs, and float ones may round (Winograd, FFT): use a dot.
-    patches = jnp.stack(list(window.views(x.astype(jnp.int16), problem.pad_value)), -2)
+    patches = window.patches(x.astype(jnp.int16), problem.pad_value)
     rows = patches.reshape(-1, window.taps, groups, problem.depth).transpose(2, 0, 1, 3)
     columns = kernel.reshape(problem.terms, groups, -1).transpose(1, 0, 2)
     sums = _integer_dot(problem, rows.reshape(groups, -1, problem.terms), columns)

@@ -72,6 +72,15 @@ def test_groups_and_volumes(implementation, lhs, image, kernel, groups, stage):
 
 
 @complete_backends
+@pytest.mark.parametrize(("lhs", "groups"), [(BINARY, 1), ("int8", 1), ("float32", 6)], ids=kind_id)
+def test_large_windows(implementation, lhs, groups):
+    kernel = (7, 6, 6 // groups, 12)
+    check_conv(
+        implementation, (2, 9, 12, 6), kernel, lhs, strides=(1, 2), dilation=(2, 1), groups=groups
+    )
+
+
+@complete_backends
 @pytest.mark.parametrize("stage", STAGES)
 def test_many_tiles(implementation, stage):
     check_conv(implementation, (3, 20, 19, 130), (3, 3, 130, 150), stage=stage)

@@ -12,9 +12,6 @@ from jax.custom_derivatives import SymbolicZero
 from bnnjax._affine import with_rank
 from bnnjax._window import Window
 
-# Unrolling a larger window costs more compile time than it saves.
-_MOST_UNROLLED_TAPS = 64
-
 
 @dataclass(frozen=True)
 class Sliding:
@@ -29,8 +26,7 @@ def product(sliding: Sliding | None, x: jax.Array, kernel: jax.Array) -> jax.Arr
     if sliding is None:
         return lax.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())))
     window = sliding.window
-    unrolls = window.taps <= _MOST_UNROLLED_TAPS and 0 not in window.output_shape(x.shape[1:-1])
-    if kernel.shape[-2] == 1 and sliding.groups > 1 and unrolls:
+    if kernel.shape[-2] == 1 and sliding.groups > 1:
         return depthwise_conv(sliding, x, kernel)
     spatial = "DHW"[-window.rank :]
     return lax.conv_general_dilated(
@@ -46,15 +42,13 @@ def product(sliding: Sliding | None, x: jax.Array, kernel: jax.Array) -> jax.Arr
 
 @jax.jit(static_argnums=0)
 def depthwise_conv(sliding: Sliding, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A sum of shifted products: XLA's own depthwise convolution is very slow on a CPU."""
+    """Jitted so that `summary` can find it by name."""
     wide = x.dtype if x.dtype.itemsize >= 4 else jnp.float32
     window, outputs = sliding.window, kernel.shape[-1]
-    taps = kernel.astype(wide).reshape(window.taps, *[1] * (x.ndim - 1), outputs)
+    taps = kernel.astype(wide).reshape(window.taps, outputs)
     if outputs > sliding.groups:
         x = jnp.repeat(x, outputs // sliding.groups, axis=-1)
-    views = window.views(x.astype(wide), sliding.pad_value)
-    first, *rest = (view * taps[tap] for tap, view in enumerate(views))
-    return sum(rest, first).astype(x.dtype)
+    return window.weighted_sum(x.astype(wide), taps, sliding.pad_value).astype(x.dtype)
 
 
 def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
