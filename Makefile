@@ -30,6 +30,10 @@ bench: $(installed)
 check-cpu: $(installed)
 	PYTHON=$(bin)/python .ci/$@
 
+# These need Python 3.12 or later. The variable lets pyenv's shim find one.
+check-gpu check-tpu: PYTHON = $(or $(shell PYENV_VERSION=3.12 python3.12 -c \
+  'import sys; print(sys.executable)' 2>/dev/null),python3)
+
 check-gpu check-tpu check-install:
 	PYTHON=$(PYTHON) .ci/$@
 

@@ -94,7 +94,7 @@ def main() -> None:
         matmuls = [((2, 70, 9), BINARY, BINARY), ((9, 70, 9), "bfloat16", TERNARY)]
         convs, layers = [((1, 4, 4, 8), (3, 3, 8, 8))], 1
     elif jax.default_backend() != "tpu":
-        parser.error(f"JAX found no TPU, only {jax.default_backend()}. Install bnnjax[tpu].")
+        parser.error(f"JAX found no TPU, only {jax.default_backend()}. Install the tpu extra.")
     rows = [measure(shape[:2], shape[1:], lhs, rhs, layers) for shape, lhs, rhs in matmuls]
     rows += [measure(image, kernel, BINARY, BINARY, layers) for image, kernel in convs]
     header = ["Shapes", "Kinds", "us per layer", "Speed over int8", "Speed over bfloat16"]

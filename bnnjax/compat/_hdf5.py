@@ -30,7 +30,7 @@ class KerasFile(NamedTuple):
 
 def read(path: Path) -> KerasFile:
     if importlib.util.find_spec("h5py") is None:
-        raise ImportError("Reading Keras files needs h5py: pip install 'bnnjax[larq]'.")
+        raise ImportError("Reading Keras files needs h5py: pip install h5py.")
     seconds = _cpu_seconds(path.stat().st_size)
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),
