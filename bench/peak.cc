@@ -8,7 +8,8 @@
 
 // xor, popcount and add: 512 products.
 extern "C" __attribute__((target("avx512f,avx512vpopcntdq"))) void peak_avx512(int64_t products) {
-  __m512i rows[4] = {}, columns[4] = {}, sums[16] = {};
+  __m512i rows[4] = {}, columns[4] = {};
+  __v16su sums[16] = {};
   for (; products > 0; products -= 16 * 512) {
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) {
@@ -17,25 +18,32 @@ extern "C" __attribute__((target("avx512f,avx512vpopcntdq"))) void peak_avx512(i
     }
 #pragma GCC unroll 16
     for (int i = 0; i < 16; ++i) {
-      sums[i] = _mm512_add_epi32(sums[i], _mm512_popcnt_epi32(rows[i / 4] ^ columns[i % 4]));
+      sums[i] += __v16su(_mm512_popcnt_epi32(rows[i / 4] ^ columns[i % 4]));
       OPAQUE(sums[i]);
     }
   }
 }
 
-// AVX2 has no vector popcount. A table look-up and an add: 128 products.
+// AVX2 has no vector popcount. Its kernel does a word of two rows by 32 columns, 2,048 products,
+// with eight table look-ups, eleven adds and three shifts.
 extern "C" __attribute__((target("avx2"))) void peak_avx2(int64_t products) {
-  __m256i tables[4] = {}, columns[2] = {}, sums[8] = {};
-  for (; products > 0; products -= 8 * 128) {
-#pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) {
-      OPAQUE(tables[i]);
-      OPAQUE(columns[i % 2]);
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) {
-      sums[i] = _mm256_add_epi8(sums[i], _mm256_shuffle_epi8(tables[i / 2], columns[i % 2]));
-      OPAQUE(sums[i]);
+  __m256i table = {}, columns = {};
+  __v32qu whole[4] = {}, shifted[4] = {}, three[4] = {};
+  for (; products > 0; products -= 4 * 2048) {
+#pragma GCC unroll 32
+    for (int step = 0; step < 32; ++step) {
+      const int nibble = step / 4, i = step % 4;
+      OPAQUE(table);
+      OPAQUE(columns);
+      const __v32qu found = __v32qu(_mm256_shuffle_epi8(table, columns));
+      three[i] = nibble % 3 ? three[i] + found : found;
+      OPAQUE(three[i]);
+      if (nibble % 3 == 2 || nibble == 7) {
+        whole[i] += three[i];
+        shifted[i] += __v32qu(__v16hu(three[i]) >> 4);
+        OPAQUE(whole[i]);
+        OPAQUE(shifted[i]);
+      }
     }
   }
 }

@@ -55,7 +55,7 @@ struct Tables {
 };
 
 #include "../micro/all.h"
-#include "../micro/nibbles.h"
+#include "avx2_nibbles.h"
 
 Method avx2_method(Arithmetic arithmetic, int planes, Form form) {
   if (form != Form::kStream) {
