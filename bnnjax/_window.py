@@ -99,6 +99,27 @@ class Window:
 
         return lax.scan(add, total, (starts[1:], weights[1:]))[0]
 
+    def correlate(
+        self,
+        x: jax.Array,
+        kernel: jax.Array,
+        groups: int,
+        pad_value: float,
+        precision: str | None = None,
+    ) -> jax.Array:
+        """XLA's convolution of `x` with `kernel` [*window, C / groups, O]."""
+        spatial = "DHW"[-self.rank :]
+        return lax.conv_general_dilated(
+            self.pad(x, pad_value) if pad_value else x,
+            kernel,
+            self.strides,
+            "VALID" if pad_value else self.padding,
+            rhs_dilation=self.dilation,
+            dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+            feature_group_count=groups,
+            precision=precision,
+        )
+
     def _starts(self) -> np.ndarray:
         """[taps, rank]: where each tap lies in the window."""
         taps = np.indices(self.shape, np.int32).reshape(self.rank, -1).T

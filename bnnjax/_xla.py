@@ -115,28 +115,13 @@ def _unpacked_conv(problem: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
         taps = kernel.astype(x.dtype).reshape(window.taps, outputs)
         return window.weighted_sum(jnp.repeat(x, outputs // groups, -1), taps, problem.pad_value)
     if problem.lhs_code is None:
-        return _float_conv(problem, x, kernel.astype(x.dtype))
+        return window.correlate(x, kernel.astype(x.dtype), groups, problem.pad_value, "highest")
     # Integer convolutions are missing on GPUs, and float ones may round (Winograd, FFT): use a dot.
     patches = window.patches(x.astype(jnp.int16), problem.pad_value)
     rows = patches.reshape(-1, window.taps, groups, problem.depth).transpose(2, 0, 1, 3)
     columns = kernel.reshape(problem.terms, groups, -1).transpose(1, 0, 2)
     sums = _integer_dot(problem, rows.reshape(groups, -1, problem.terms), columns)
     return sums.transpose(1, 0, 2).reshape(*patches.shape[:-2], outputs)
-
-
-def _float_conv(problem: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    window = problem.window
-    spatial = "DHW"[-window.rank :]
-    return lax.conv_general_dilated(
-        window.pad(x, problem.pad_value),
-        kernel,
-        window.strides,
-        "VALID",
-        rhs_dilation=window.dilation,
-        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
-        feature_group_count=problem.groups,
-        precision=lax.Precision.HIGHEST,
-    )
 
 
 def _activations(problem: Product, x: jax.Array, size: int) -> jax.Array:

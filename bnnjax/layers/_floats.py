@@ -25,19 +25,9 @@ class Sliding:
 def product(sliding: Sliding | None, x: jax.Array, kernel: jax.Array) -> jax.Array:
     if sliding is None:
         return lax.dot_general(x, kernel, (((x.ndim - 1,), (0,)), ((), ())))
-    window = sliding.window
     if kernel.shape[-2] == 1 and sliding.groups > 1:
         return depthwise_conv(sliding, x, kernel)
-    spatial = "DHW"[-window.rank :]
-    return lax.conv_general_dilated(
-        window.pad(x, sliding.pad_value) if sliding.pad_value else x,
-        kernel,
-        window.strides,
-        "VALID" if sliding.pad_value else window.padding,
-        rhs_dilation=window.dilation,
-        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
-        feature_group_count=sliding.groups,
-    )
+    return sliding.window.correlate(x, kernel, sliding.groups, sliding.pad_value)
 
 
 @jax.jit(static_argnums=0)
