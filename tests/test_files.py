@@ -4,7 +4,6 @@ import json
 import os
 import re
 import zlib
-from pathlib import Path
 
 import chex
 import jax
@@ -15,35 +14,11 @@ import safetensors
 import safetensors.numpy
 from flax import linen as nn
 from flax import nnx
+from released.models import Net, X, waves
 
 import bnnjax as bnn
 from bnnjax import quant
 from bnnjax.layers import Conv, Linear, linen
-
-VERSION_1 = Path(__file__).parent / "data" / "version1.safetensors"
-X = np.cos(np.arange(2 * 4 * 4 * 3, dtype=np.float32)).reshape(2, 4, 4, 3)
-
-
-def waves(key, shape, dtype):
-    """Weights that no change to a random number generator can alter."""
-    return jnp.asarray(np.sin(np.arange(np.prod(shape)) ** 2 % 101).reshape(shape), dtype)
-
-
-class Net(nnx.Module):
-    """The model in the version-1 file. Its attribute names must stay as they are."""
-
-    def __init__(self, width=33, dense_quantizer=None, param_dtype=jnp.bfloat16):
-        options = {"kernel_init": waves, "bias_init": waves, "rngs": nnx.Rngs(0)}
-        self.conv = Conv(3, width, (3, 3), 2, kernel_quantizer=quant.XnorSign(), **options)
-        self.norm = nnx.BatchNorm(width, bias_init=waves, rngs=nnx.Rngs(0))
-        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-        self.dense = Linear(
-            width, 5, kernel_quantizer=dense_quantizer or quant.SteTern(0.5), **options
-        )
-        self.head = nnx.Linear(5, 2, param_dtype=param_dtype, **options)
-
-    def __call__(self, x):
-        return self.head(self.dense(self.dropout(self.norm(self.conv(x)))))
 
 
 @pytest.fixture(scope="module")
@@ -80,13 +55,6 @@ def test_round_trip(frozen, path, kind):
     assert nnx.graphdef(loaded) == nnx.graphdef(frozen)
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(loaded))
     assert like.conv.kernel.dtype == np.float32
-
-
-def test_the_version_1_file_still_loads():
-    model = Net()
-    model.eval()
-    loaded = bnn.load(VERSION_1, like=nnx.eval_shape(Net))
-    np.testing.assert_allclose(bnn.fuse(loaded)(X), jax.jit(model)(X), rtol=1e-6)
 
 
 def test_the_format_is_as_documented(path):
