@@ -22,7 +22,7 @@ from jax import lax
 
 import bnnjax as bnn
 from bench.harness import describe_machine, print_table
-from bnnjax import _products
+from bnnjax.ops import _products
 
 IMPLEMENTATIONS = ("pallas_gpu", "pallas_gpu_b1")
 CODES = {"1-bit": (1, "bipolar"), "ternary": (2, "signed")}

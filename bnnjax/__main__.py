@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from bnnjax import _backends, _check
+from bnnjax._dispatch import _backends
+from bnnjax.deploy import _check
 
 
 def main() -> int:

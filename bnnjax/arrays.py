@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization, struct
 
-from bnnjax import _affine, _bits, _inputs
-from bnnjax._code import Code, Encoding, range_of
+from bnnjax._core import _bits, _inputs, _scales
+from bnnjax._core._code import Code, Encoding, range_of
 
 
 @struct.dataclass
@@ -80,8 +80,8 @@ class QuantizedArray:
     ) -> None:
         if not isinstance(codes, PackedArray):
             codes = integer_array(codes, "codes")
-        scale = _affine.checked_scale(scale, codes.shape)
-        zero_point = _affine.checked_zero_point(zero_point, codes.shape, *range_of(kind_of(codes)))
+        scale = _scales.checked_scale(scale, codes.shape)
+        zero_point = _scales.checked_zero_point(zero_point, codes.shape, *range_of(kind_of(codes)))
         vars(self).update(vars(unchecked_quantized(codes, scale, zero_point)))
 
     @property
@@ -116,8 +116,8 @@ _FIELDS = ("codes", "scale", "zero_point")
 def unchecked_quantized(codes: Any, scale: Any, zero_point: Any = 0) -> QuantizedArray:
     """A `QuantizedArray` from tidy parts. A calibrated scale may be 0, for data that is all 0."""
     parts = dict(zip(_FIELDS, (codes, scale, zero_point), strict=True))
-    static = tuple((name, part) for name, part in parts.items() if _affine.is_static(part))
-    leaves = [part for part in parts.values() if not _affine.is_static(part)]
+    static = tuple((name, part) for name, part in parts.items() if _scales.is_static(part))
+    leaves = [part for part in parts.values() if not _scales.is_static(part)]
     return QuantizedArray.tree_unflatten(static, leaves)
 
 
@@ -154,7 +154,7 @@ def pack(
     code = Code(bits, encoding)
     array = _inputs.as_array(values, "values")
     axis = _inputs.negative_axis(axis, array.ndim)
-    if _affine.is_visible(array):
+    if _scales.is_visible(array):
         _check_held(np.asarray(array), code)
     words = _pack_values(jnp.asarray(array.astype(np.float32)), code, axis)
     return PackedArray(words, array.shape[axis], code.bits, encoding, axis)
@@ -224,7 +224,7 @@ def integer_array(value: _inputs.ArrayLike, name: str) -> jax.Array:
         )
     if array.dtype.itemsize < 4 or array.dtype == np.int32:
         return jnp.asarray(array)
-    if _affine.is_visible(array) and ((host := np.asarray(array)) != host.astype(np.int32)).any():
+    if _scales.is_visible(array) and ((host := np.asarray(array)) != host.astype(np.int32)).any():
         raise ValueError(f"{name} must fit int32, got values from {host.min()} to {host.max()}.")
     return jnp.asarray(array.astype(np.int32))
 

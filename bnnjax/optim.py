@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from bnnjax import _inputs
+from bnnjax._core import _inputs
 from bnnjax.layers import _linen, _nnx
 
 __all__ = ["bop", "clip_latent_weights", "quantized_kernels"]

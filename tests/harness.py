@@ -7,7 +7,7 @@ import numpy as np
 import reference
 
 import bnnjax as bnn
-from bnnjax import _products
+from bnnjax.ops import _products
 
 # A kind of operand is (bits, encoding) if packed, and the name of a dtype if plain.
 BINARY = (1, "bipolar")

@@ -2,8 +2,10 @@
 
 import pytest
 
-from bnnjax import __main__, _backends, _check
-from bnnjax._problem import Target
+from bnnjax import __main__
+from bnnjax._core._problem import Target
+from bnnjax._dispatch import _backends
+from bnnjax.deploy import _check
 
 
 def run(monkeypatch, capsys, *arguments):

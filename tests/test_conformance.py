@@ -16,7 +16,8 @@ import pytest
 
 from bnnjax import layers, optim, quant
 from bnnjax.arrays import QuantizedArray
-from bnnjax.compat import _keras_functions, tvm
+from bnnjax.compat import tvm
+from bnnjax.compat.larq import _keras_functions
 
 FOLDER = Path(os.environ.get("BNNJAX_VECTORS") or Path(__file__).parent / "vectors")
 

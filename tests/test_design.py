@@ -16,12 +16,13 @@ def levels():
     table = (ROOT / "docs/architecture.md").read_text().split("## Modules")[1].split("##")[0]
     cells = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
     names = {name: row for row, cell in enumerate(cells) for name in re.findall("`(.*?)`", cell)}
-    return names | dict.fromkeys(["__init__", "__main__", "_check", "pallas.__init__"], -1)
+    return names | dict.fromkeys(["__init__", "__main__", "pallas.__init__"], -1)
 
 
 def part_of(dotted):
     names = dotted.split(".")[1:]
-    return ".".join(names[:2]) if names[0] == "pallas" else names[0]
+    has_own_row = names[0] == "pallas" or names[1:2] == ["_internals"]
+    return ".".join(names[:2]) if has_own_row else names[0]
 
 
 def imported_parts(path):

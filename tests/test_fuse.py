@@ -12,7 +12,7 @@ from flax import nnx
 
 import bnnjax as bnn
 from bnnjax import quant
-from bnnjax._problem import Stage
+from bnnjax._core._problem import Stage
 from bnnjax.layers import Conv, Linear, linen
 
 X = np.random.default_rng(0).normal(size=(4, 6, 6, 5)).astype(np.float32)

@@ -17,7 +17,8 @@ from flax import nnx
 
 import bnnjax as bnn
 from bnnjax import models
-from bnnjax.compat import _hdf5, larq
+from bnnjax.compat import larq
+from bnnjax.compat.larq import _hdf5
 
 FOLDER = Path(__file__).parent / "larq_models"
 FASHION, BLOCKS = FOLDER / "fashion_mnist.h5", FOLDER / "zoo_blocks.h5"

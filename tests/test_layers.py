@@ -15,7 +15,7 @@ from flax import nnx
 
 import bnnjax as bnn
 from bnnjax import quant
-from bnnjax._code import BINARY, INT8, Code
+from bnnjax._core._code import BINARY, INT8, Code
 from bnnjax.layers import Conv, Linear, linen
 
 NORMAL = nnx.initializers.normal(0.7)

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bnnjax as bnn
-from bnnjax import _backends
-from bnnjax._code import Code
-from bnnjax._problem import Matmul, Stage, Target
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Matmul, Stage, Target
+from bnnjax._dispatch import _backends
 from bnnjax.pallas.gpu import _tiles
 
 HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
@@ -63,7 +63,7 @@ def test_several_tiles_and_steps(plans, implementation, shape, lhs, rhs, stage, 
     assert (tiles.rows, tiles.columns) == tile
     assert rows > tiles.rows
     assert columns > tiles.columns
-    assert tiles.steps > tiles.stages > 1
+    assert tiles.steps > tiles.slots > 1
 
 
 @needs_mosaic
@@ -104,7 +104,7 @@ def test_convolution_of_several_tiles_and_steps(plans, implementation):
     check_conv(implementation, (130, 2, 1, 300), (3, 3, 300, 130), stage="threshold")
     (plan,) = plans
     assert (plan.tiles.rows, plan.tiles.columns) == (128, 128)
-    assert 9 * plan.tiles.steps > plan.tiles.stages
+    assert 9 * plan.tiles.steps > plan.tiles.slots
 
 
 @needs_mosaic
@@ -222,8 +222,8 @@ def test_old_jax_is_refused(monkeypatch, implementation):
 
 
 @given(
-    form=st.builds(
-        _tiles.Form,
+    footprint=st.builds(
+        _tiles.Footprint,
         word_bytes=st.just(4),
         word_choices=st.just((8, 16, 32)),
         planes=st.integers(1, 9),
@@ -233,10 +233,12 @@ def test_old_jax_is_refused(monkeypatch, implementation):
     ),
     lengths=st.tuples(*[st.integers(1, 10) | st.integers(1, 100_000)] * 5),
 )
-def test_tiles_cover_the_sum_and_fit_twice_on_a_multiprocessor(form, lengths):
-    tiles, words = _tiles.choose(form, *lengths), lengths[3]
+def test_tiles_cover_the_sum_and_fit_twice_on_a_multiprocessor(footprint, lengths):
+    tiles, words = _tiles.choose(footprint, *lengths), lengths[3]
     per_split = tiles.steps * tiles.words
     assert (tiles.splits - 1) * per_split < words <= tiles.splits * per_split
-    assert form.planes * tiles.rows in (8, 24, *range(16, 145, 16))  # shapes that wgmma has
-    row_bytes = form.planes * tiles.rows * 4 + form.weight_planes * (tiles.columns + 8) * 4
-    assert 0 < tiles.stages * tiles.words * row_bytes <= 110 * 1024
+    assert footprint.planes * tiles.rows in (8, 24, *range(16, 145, 16))  # shapes that wgmma has
+    row_bytes = (
+        footprint.planes * tiles.rows * 4 + footprint.weight_planes * (tiles.columns + 8) * 4
+    )
+    assert 0 < tiles.slots * tiles.words * row_bytes <= 110 * 1024

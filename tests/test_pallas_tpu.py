@@ -16,9 +16,9 @@ from harness import BINARY, CODES, TERNARY, check_conv, check_matmul, kind_id
 from jax.sharding import PartitionSpec as P
 
 import bnnjax as bnn
-from bnnjax import _backends, _dispatch
-from bnnjax._code import Code
-from bnnjax._problem import Matmul, Stage, Target
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Matmul, Stage, Target
+from bnnjax._dispatch import _backends, _primitives
 from bnnjax.pallas.tpu import _tiles, _unpack
 
 TPU = "pallas_tpu"
@@ -31,7 +31,7 @@ def play(monkeypatch):
 
     def play(kind, **changes):
         monkeypatch.setitem(_tiles.CHIPS, kind, _tiles.CHIPS[kind]._replace(**changes))
-        monkeypatch.setattr(_dispatch, "_device_kind", lambda *_: kind)
+        monkeypatch.setattr(_primitives, "_device_kind", lambda *_: kind)
 
     return play
 

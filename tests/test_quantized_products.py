@@ -10,8 +10,8 @@ from flax import serialization
 from harness import BINARY, TERNARY, is_float, random_operand
 
 import bnnjax as bnn
-from bnnjax import _products
 from bnnjax.arrays import QuantizedArray
+from bnnjax.ops import _products
 
 
 def quantized(shape, kind, parts, zero=False, axis=-1):

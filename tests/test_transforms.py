@@ -14,7 +14,7 @@ from flax import nnx
 from jax import export
 
 import bnnjax as bnn
-from bnnjax import _backends
+from bnnjax._dispatch import _backends
 
 OPS = {"matmul": ((5, 40), (40, 6)), "conv": ((1, 5, 40), (3, 40, 6))}
 

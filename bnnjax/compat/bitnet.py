@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from bnnjax import _affine, _inputs, layers, quant
-from bnnjax._inputs import ArrayLike
+from bnnjax import layers, quant
+from bnnjax._core import _inputs, _scales
+from bnnjax._core._inputs import ArrayLike
 from bnnjax.layers._nnx import freeze_layer
 from bnnjax.quant._numeric import one_of
 
@@ -38,7 +39,7 @@ def linear(
     scale = _inputs.as_array(weight_scale, "weight_scale")
     if scale.size != 1:
         raise ValueError(f"weight_scale must be one number, got shape {scale.shape}.")
-    number = _affine.checked_scale(float(scale.reshape(())), (), "weight_scale")
+    number = _scales.checked_scale(float(scale.reshape(())), (), "weight_scale")
     kernel = _ternary(weight)
     offsets = None if bias is None else _inputs.as_array(bias, "bias")
     if offsets is not None and offsets.shape != kernel.shape[1:]:

@@ -14,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax import _bits, _inputs, _products, ops
-from bnnjax._code import Code
-from bnnjax._inputs import ArrayLike
+from bnnjax import ops
+from bnnjax._core import _bits, _inputs
+from bnnjax._core._code import Code
+from bnnjax._core._inputs import ArrayLike
 from bnnjax.arrays import PackedArray, pack_held
+from bnnjax.ops import _products
 from bnnjax.quant._numeric import dtype_among, one_of
 
 __all__ = ["binarize_pack", "binary_dense", "bitpack", "bitserial_conv2d", "bitserial_dense"]

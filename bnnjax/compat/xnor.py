@@ -13,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax import _affine, _bits, _inputs, _products, ops
-from bnnjax._code import BINARY
-from bnnjax._inputs import ArrayLike
-from bnnjax._products import Scale
+from bnnjax import ops
+from bnnjax._core import _bits, _inputs, _scales
+from bnnjax._core._code import BINARY
+from bnnjax._core._inputs import ArrayLike
 from bnnjax.arrays import PackedArray, pack_held, unpack
+from bnnjax.ops import _products
+from bnnjax.ops._products import Scale
 
 __all__ = ["bin_conv2d", "bin_linear", "encode_rows", "fpbin_conv2d", "fpbin_linear"]
 
@@ -146,7 +148,7 @@ def _columns(weight: ArrayLike, size: int) -> PackedArray:
         )
     used = np.full((1, count), 2**32 - 1, np.uint32)
     used[:, -1:] >>= -size % 32
-    if _affine.is_visible(rows) and (np.asarray(rows) & ~used).any():
+    if _scales.is_visible(rows) and (np.asarray(rows) & ~used).any():
         raise ValueError(
             f"weight has bits set past the {size} terms of the input: is it too short?"
         )
@@ -170,7 +172,7 @@ def _per_output(value: Any, name: str, outputs: int, default: float) -> jax.Arra
     array = _inputs.as_array(default if value is None else value, name).reshape(-1)
     if array.size not in (1, outputs):
         raise ValueError(f"{name} must hold one number per output, {outputs}, got {array.size}.")
-    if _affine.is_visible(array) and not np.isfinite(np.asarray(array).astype(np.float64)).all():
+    if _scales.is_visible(array) and not np.isfinite(np.asarray(array).astype(np.float64)).all():
         raise ValueError(f"{name} must be finite, got {array}.")
     return array
 
@@ -185,7 +187,7 @@ def _fixed_point(sums: jax.Array, bias: Any, alpha: Any) -> jax.Array:
         real = _per_output(value, name, sums.shape[-1], default)
         real = real.astype(np.float64 if isinstance(real, np.ndarray) else np.float32)
         codes = (256 * real).clip(-(2**30), 2**30).astype(np.int32)  # the cast cuts toward zero
-        return _affine.with_rank(jnp.asarray(codes), sums.ndim)
+        return _scales.with_rank(jnp.asarray(codes), sums.ndim)
 
     scale, shift = to_codes(alpha, "alpha", 1), to_codes(bias, "bias", 0)
     # The int32 result is exact unless it wraps, and then it saturates on the estimate's side.

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax import _arithmetic, _bits
-from bnnjax._code import INT8, Code, Encoding
-from bnnjax._problem import Backend, Binarize, Conv, Problem, Product, Stage, Target
-from bnnjax._window import Window
+from bnnjax._core import _arithmetic, _bits
+from bnnjax._core._code import INT8, Code, Encoding
+from bnnjax._core._problem import Backend, Binarize, Conv, Problem, Product, Stage, Target
+from bnnjax._core._window import Window
 from bnnjax.cpu import _library
 
 

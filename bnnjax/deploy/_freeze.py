@@ -9,8 +9,8 @@ from flax import linen as nn
 from flax import nnx, traverse_util
 from flax.core import FrozenDict
 
-from bnnjax import _backends
-from bnnjax._backends import Implementation
+from bnnjax._dispatch import _backends
+from bnnjax._dispatch._backends import Implementation
 from bnnjax.layers import _linen, _nnx
 from bnnjax.layers._kernel import FrozenKernel, freeze_kernel
 

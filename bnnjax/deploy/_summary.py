@@ -15,10 +15,11 @@ from jax.extend.core import Literal, jaxprs_in_params
 from rich.console import Console
 from rich.table import Table
 
-from bnnjax import _backends, _inputs
+from bnnjax._core import _inputs
+from bnnjax._dispatch import _backends
 from bnnjax.deploy._freeze import LinenPair, abstract_frozen, is_linen_pair
 from bnnjax.deploy._weights import WEIGHTS, named_weights
-from bnnjax.layers._core import FLOAT_SCOPE
+from bnnjax.layers._functional import FLOAT_SCOPE
 
 _NO_LAYER = "(no weights)"
 # Around a linen weight's own path: its collection, and the field of a frozen kernel or of a box.

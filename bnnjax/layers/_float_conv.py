@@ -13,7 +13,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from bnnjax import _dispatch, cpu
+from bnnjax import cpu
+from bnnjax._dispatch import _primitives
 from bnnjax.layers._floats import Sliding, product
 
 float_conv_p = Primitive("bnn_float_conv")
@@ -61,7 +62,7 @@ def _batch(operands: Any, axes: Any, *, sliding: Sliding) -> tuple[jax.Array, in
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, sliding: Sliding, on_cpu: bool) -> Any:
     def run(x: jax.Array, kernel: jax.Array) -> jax.Array:
         is_exported = ctx.module_context.lowering_parameters.for_export
-        if on_cpu and not is_exported and _dispatch.devices_sharing(ctx) == 1 and cpu.is_loaded():
+        if on_cpu and not is_exported and _primitives.devices_sharing(ctx) == 1 and cpu.is_loaded():
             return cpu.float_conv(x, kernel, sliding.window, sliding.groups, sliding.pad_value)
         return product(sliding, x, kernel)
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from bnnjax._affine import with_rank
-from bnnjax._window import Window
+from bnnjax._core._scales import with_rank
+from bnnjax._core._window import Window
 
 
 @dataclass(frozen=True)

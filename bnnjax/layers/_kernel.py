@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx, struct
 
-from bnnjax import _affine, _products, quant
-from bnnjax._backends import Implementation
-from bnnjax._code import Code, code_of
+from bnnjax import quant
+from bnnjax._core import _scales
+from bnnjax._core._code import Code, code_of
+from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, pack_held, unchecked_quantized
+from bnnjax.ops import _products
 
 AnyQuantizer = Callable[[jax.Array], jax.Array] | None
 
@@ -126,11 +128,11 @@ def freeze_kernel(
     scale = zero_point = None
     if isinstance(encoded, QuantizedArray):
         scale = _leaf(encoded.scale, np.float32, rank)
-        if not _affine.is_zero(encoded.zero_point):
+        if not _scales.is_zero(encoded.zero_point):
             zero_point = _leaf(encoded.zero_point, np.int32, rank)
     return FrozenKernel(codes.words, scale, zero_point, dataclasses.replace(in_float, code=code))
 
 
 def _leaf(part: Any, dtype: type, rank: int) -> jax.Array:
     """Even a static number becomes an array, so that checkpoints hold it."""
-    return _affine.with_rank(jnp.asarray(part, dtype), rank)
+    return _scales.with_rank(jnp.asarray(part, dtype), rank)

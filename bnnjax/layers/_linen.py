@@ -9,10 +9,10 @@ from flax import linen as nn
 from flax import struct, traverse_util
 from flax.typing import Dtype, Initializer
 
-from bnnjax import _inputs
-from bnnjax._backends import Implementation
-from bnnjax._window import Padding
-from bnnjax.layers import _core
+from bnnjax._core import _inputs
+from bnnjax._core._window import Padding
+from bnnjax._dispatch._backends import Implementation
+from bnnjax.layers import _functional
 from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel, quantizer_name
 from bnnjax.layers._settings import settings_of
 from bnnjax.quant import SteSign
@@ -65,7 +65,7 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
 
     @nn.nowrap
     def _weights(self, shape: tuple[int, ...]) -> tuple[Any, jax.Array | None]:
-        _core.check(self)
+        _functional.check(self)
         kernel: Any = self.get_variable("params", "kernel")
         if kernel is None and self.is_initializing() and self.kernel_quantizer is not None:
             self.put_variable("params", MARK, mark_of(self, shape))
@@ -99,9 +99,9 @@ class Dense(QuantizedLayer):
 
     @nn.compact
     def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
-        x = _core.as_input(inputs, 1)
+        x = _functional.as_input(inputs, 1)
         features = _inputs.as_int(self.features, "features", minimum=0)
-        return _core.dense(self, x, *self._weights((x.shape[-1], features)))
+        return _functional.dense(self, x, *self._weights((x.shape[-1], features)))
 
 
 class Conv(QuantizedLayer):
@@ -117,9 +117,9 @@ class Conv(QuantizedLayer):
 
     @nn.compact
     def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
-        x = _core.as_input(inputs, 1)
+        x = _functional.as_input(inputs, 1)
         features = _inputs.as_int(self.features, "features", minimum=0)
-        shape = _core.kernel_shape(
+        shape = _functional.kernel_shape(
             self.kernel_size, x.shape[-1], features, self.feature_group_count
         )
-        return _core.conv(self, len(shape) - 2, x, *self._weights(shape))
+        return _functional.conv(self, len(shape) - 2, x, *self._weights(shape))

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype, Initializer
 
-from bnnjax import _inputs
-from bnnjax._backends import Implementation
-from bnnjax._window import Padding
-from bnnjax.layers import _core
+from bnnjax._core import _inputs
+from bnnjax._core._window import Padding
+from bnnjax._dispatch._backends import Implementation
+from bnnjax.layers import _functional
 from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel, KernelFormat, freeze_kernel
 from bnnjax.layers._settings import settings_of
 from bnnjax.quant import SteSign
@@ -47,7 +47,7 @@ class QuantizedLayer(nnx.Module):
         self.input_quantizer, self.kernel_quantizer = input_quantizer, kernel_quantizer
         self.use_bias, self.dtype, self.param_dtype = use_bias, dtype, param_dtype
         self.implementation = implementation
-        _core.check(self)
+        _functional.check(self)
         self.kernel = nnx.Param(kernel_init(rngs.params(), kernel_shape, param_dtype))
         self.bias: nnx.Param | None = nnx.data(
             nnx.Param(bias_init(rngs.params(), kernel_shape[-1:], param_dtype))
@@ -126,7 +126,7 @@ class Linear(QuantizedLayer):
         )
 
     def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
-        return _core.dense(self, inputs, *self._weights())
+        return _functional.dense(self, inputs, *self._weights())
 
 
 class Conv(QuantizedLayer):
@@ -167,13 +167,13 @@ class Conv(QuantizedLayer):
     ) -> None:
         self.in_features = _inputs.as_int(in_features, "in_features", minimum=0)
         self.out_features = _inputs.as_int(out_features, "out_features", minimum=0)
-        shape = _core.kernel_shape(
+        shape = _functional.kernel_shape(
             kernel_size, self.in_features, self.out_features, feature_group_count
         )
         self.kernel_size, self.feature_group_count = shape[:-2], int(feature_group_count)
-        self.pad_value = _core.as_pad_value(pad_value)
+        self.pad_value = _functional.as_pad_value(pad_value)
         # Tuples of ints, whatever was given, since these attributes must be hashable.
-        window = _core.window_of(shape[:-2], shape[:-2], strides, padding, kernel_dilation)
+        window = _functional.window_of(shape[:-2], shape[:-2], strides, padding, kernel_dilation)
         self.strides, self.kernel_dilation = window.strides, window.dilation
         self.padding: Padding = padding.upper() if isinstance(padding, str) else window.padding
         super().__init__(
@@ -183,4 +183,4 @@ class Conv(QuantizedLayer):
         )
 
     def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
-        return _core.conv(self, len(self.kernel_size), inputs, *self._weights())
+        return _functional.conv(self, len(self.kernel_size), inputs, *self._weights())

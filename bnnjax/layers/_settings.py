@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from bnnjax.layers import _core
+from bnnjax.layers import _functional
 from bnnjax.layers._kernel import quantizer_name
 
 
@@ -11,7 +11,9 @@ def settings_of(layer: Any, kernel_shape: tuple[int, ...]) -> str:
     """What a layer computes that its weights do not show. Defaults are left out."""
     settings = [("input", quantizer_name(layer.input_quantizer), "sign")]
     if taps := kernel_shape[:-2]:
-        window = _core.window_of(taps, taps, layer.strides, layer.padding, layer.kernel_dilation)
+        window = _functional.window_of(
+            taps, taps, layer.strides, layer.padding, layer.kernel_dilation
+        )
         ones, padding = _joined(1 for _ in taps), layer.padding
         if not isinstance(padding, str):
             padding = _joined(f"{before}+{after}" for before, after in window.padding)

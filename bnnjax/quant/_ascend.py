@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax import _affine, _inputs
-from bnnjax._inputs import ArrayLike
+from bnnjax._core import _inputs, _scales
+from bnnjax._core._inputs import ArrayLike
 from bnnjax.arrays import integer_array
 from bnnjax.quant._numeric import ROUNDINGS, dtype_among, floats, multiply_once, one_of, saturate
 from bnnjax.quant._quantize import along
@@ -39,8 +39,8 @@ def ascend_quantize(
     rounding = ROUNDINGS[_ROUND_MODES[one_of(round_mode, "round_mode", _ROUND_MODES)]]
     values = floats(x).astype(jnp.float32)
     offset = _per_channel(offset, "offset", values, axis)
-    offset = _affine.broadcastable(offset, values.shape, "offset")
-    if _affine.is_visible(offset) and not np.isfinite(offset).all():
+    offset = _scales.broadcastable(offset, values.shape, "offset")
+    if _scales.is_visible(offset) and not np.isfinite(offset).all():
         raise ValueError(f"offset must be finite, got {offset}.")
     shift = jnp.broadcast_to(jnp.asarray(offset, jnp.float32), values.shape)
     rounded = rounding(_scaled(values, scale, sqrt_mode, axis) + shift)
@@ -83,7 +83,7 @@ def ascend_requantize(
 
 
 def _scaled(x: jax.Array, scale: Any, sqrt_mode: bool, axis: int) -> jax.Array:
-    scale = _affine.checked_scale(_per_channel(_from_word(scale), "scale", x, axis), x.shape)
+    scale = _scales.checked_scale(_per_channel(_from_word(scale), "scale", x, axis), x.shape)
     once = multiply_once(x, scale)
     return multiply_once(once, scale) if sqrt_mode else once
 

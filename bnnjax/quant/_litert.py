@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax import _affine, _inputs
-from bnnjax._code import range_of
-from bnnjax._inputs import ArrayLike
+from bnnjax._core import _inputs, _scales
+from bnnjax._core._code import range_of
+from bnnjax._core._inputs import ArrayLike
 from bnnjax.arrays import QuantizedArray, integer_array, kind_of, unchecked_quantized
 from bnnjax.quant._numeric import dtype_among, floats, one_of
 from bnnjax.quant._quantize import PLAIN_DTYPES, centred
@@ -103,8 +103,8 @@ class _Output:
     ) -> None:
         self.dtype, self.clamp = dtype, _clamp(activation)
         self.limits = range_of(dtype)
-        self.scale = _affine.checked_scale(scale, shape)
-        self.zero_point = _affine.checked_zero_point(zero_point, shape, *self.limits)
+        self.scale = _scales.checked_scale(scale, shape)
+        self.zero_point = _scales.checked_zero_point(zero_point, shape, *self.limits)
 
     def of(self, values: jax.Array, unit: np.ndarray) -> QuantizedArray:
         """The codes of `values * unit`."""
@@ -122,7 +122,7 @@ def _binary(
     op: Callable[..., Any], a: Any, b: Any, scale: Any, zero_point: Any, activation: Any, dtype: Any
 ) -> Any:
     if not isinstance(a, QuantizedArray) and not isinstance(b, QuantizedArray):
-        if scale is not None or not _affine.is_zero(zero_point) or dtype is not None:
+        if scale is not None or not _scales.is_zero(zero_point) or dtype is not None:
             raise TypeError(
                 "scale, zero_point and dtype describe a quantized result, but a and b are plain "
                 "arrays: wrap each as QuantizedArray(codes, scale, zero_point)."
@@ -152,7 +152,7 @@ def _plain_binary(op: Callable[..., Any], a: Any, b: Any, activation: Any) -> ja
 
 
 def _plain(value: Any, name: str) -> jax.Array:
-    if _affine.is_static(value):
+    if _scales.is_static(value):
         return jnp.asarray(value)  # weakly typed, so it takes the other operand's dtype
     array = _inputs.as_array(value, name)
     if _inputs.is_float(array):
@@ -195,7 +195,7 @@ def _round_away(x: Any) -> np.ndarray:
 
 
 def _like(array: Any, *others: Any) -> list[Any]:
-    return [_affine.with_rank(jnp.asarray(other), array.ndim) for other in others]
+    return [_scales.with_rank(jnp.asarray(other), array.ndim) for other in others]
 
 
 def _exact(scale: Any, name: str) -> np.ndarray:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax import _inputs
+from bnnjax._core import _inputs
 
 Rounding = Literal["away", "even", "floor", "ceil", "trunc"]
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 
 import jax
 
-from bnnjax._backends import Implementation
-from bnnjax._inputs import ArrayLike
+from bnnjax._core._inputs import ArrayLike
+from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.quant._numeric import floats, wide
 

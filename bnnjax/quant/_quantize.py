@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax import _affine, _inputs, ops
-from bnnjax._code import BINARY, Code, Encoding, range_of
-from bnnjax._inputs import ArrayLike
+from bnnjax import ops
+from bnnjax._core import _inputs, _scales
+from bnnjax._core._code import BINARY, Code, Encoding, range_of
+from bnnjax._core._inputs import ArrayLike
 from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized, unpack
 from bnnjax.quant._numeric import (
     ROUNDINGS,
@@ -70,14 +71,14 @@ def quantize(
     mode = one_of(rounding, "rounding", ROUNDINGS)
     method = calibration and one_of(calibration, "calibration", ("absmax", "minmax", "absmean"))
     zero_point = 0 if zero_point is None else zero_point
-    kind = _kind(bits, encoding, dtype, method == "minmax" or not _affine.is_zero(zero_point))
+    kind = _kind(bits, encoding, dtype, method == "minmax" or not _scales.is_zero(zero_point))
     limits = range_of(kind)
     bipolar = isinstance(kind, Code) and kind.encoding == "bipolar"
     kept = _scale_axes(scale_axes, values.ndim)
     step: Any
     zero: Any
     if scale is None:
-        if not _affine.is_zero(zero_point):
+        if not _scales.is_zero(zero_point):
             raise ValueError("zero_point needs a scale: pass one, or use calibration='minmax'.")
         method = method or ("absmean" if kind == BINARY else "absmax" if limits[0] else "minmax")
         step, zero, limits = _calibrate(values, method, kept, limits, bipolar)
@@ -92,8 +93,8 @@ def quantize(
                 f"per index of that axis, pass scale_axes={axis}."
             )
         step, zero = (along(part, name, kept, values.shape) for name, part in given.items())
-        step = _affine.checked_scale(step, values.shape)
-        zero = _affine.checked_zero_point(zero, values.shape, *limits)
+        step = _scales.checked_scale(step, values.shape)
+        zero = _scales.checked_zero_point(zero, values.shape, *limits)
 
     if kind == BINARY and mode == "away":
         return unchecked_quantized(ops.binarize(floats(x), axis), step)
@@ -182,7 +183,7 @@ def _calibrate(
     else:
         mean = abs(x).mean(reduced, keepdims=True) if x.size else x.sum(reduced, keepdims=True)
         scale = divide(mean, (1 + highest) / 2)
-    if _affine.is_visible(scale) and not np.isfinite(scale).all():
+    if _scales.is_visible(scale) and not np.isfinite(scale).all():
         raise ValueError(
             "x holds NaN or values too large for float32, so the calibrated scale is not finite: "
             "clean x, or pass a scale."

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax import _bits, _inputs, ops
-from bnnjax._backends import Implementation
-from bnnjax._code import INT8, Code
-from bnnjax._inputs import ArrayLike
+from bnnjax import ops
+from bnnjax._core import _bits, _inputs
+from bnnjax._core._code import INT8, Code
+from bnnjax._core._inputs import ArrayLike
+from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized
 from bnnjax.quant._numeric import divide, floats, wide
 from bnnjax.quant._protocol import Encoded, Surrogate

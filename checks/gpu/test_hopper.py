@@ -11,7 +11,7 @@ from offline import H100, Kernel, compile_for, frozen_network
 
 import bnnjax as bnn
 from bench.gpu import WORKLOADS, Workload
-from bnnjax import _products
+from bnnjax.ops import _products
 
 BINARY, TERNARY = (1, "bipolar"), (2, "signed")
 LARGE = (4096, 4096), (4096, 4096)

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import bnnjax as bnn
 from bench.tpu import CONVS, MATMULS
 from bench.tpu_compiler import BINARY, TERNARY, TOPOLOGIES, compile_for, devices, kernels, operand
-from bnnjax import _products
+from bnnjax.ops import _products
 
 pytestmark = pytest.mark.parametrize("chip", TOPOLOGIES)
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import jax
 
-from bnnjax._bits import pack_signs
-from bnnjax._problem import Backend, Binarize, Conv, Problem, Target
+from bnnjax._core._bits import pack_signs
+from bnnjax._core._problem import Backend, Binarize, Conv, Problem, Target
 
 _OLDEST_JAX = (0, 11, 2)
 _HOPPER = re.compile(r"\bG?H\d{2,3}")  # H100, H200, H800, H20, GH200
@@ -45,9 +45,9 @@ def _compute(
 ) -> jax.Array:
     if isinstance(problem, Binarize):
         return pack_signs(operands[0], problem.axis)  # XLA fuses this into whatever produces x
-    from bnnjax.pallas.gpu import _product  # imports Pallas, which is slow
+    from bnnjax.pallas.gpu import _call  # imports Pallas, which is slow
 
-    return _product.compute(problem, operands, one_bit, interpret=target.platform == "cpu")
+    return _call.compute(problem, operands, one_bit, interpret=target.platform == "cpu")
 
 
 BACKEND = Backend(_refusal, functools.partial(_compute, one_bit=False))

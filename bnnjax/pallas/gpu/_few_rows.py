@@ -18,12 +18,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from bnnjax._bits import WORD_BITS
-from bnnjax._code import Code
-from bnnjax._problem import Conv
+from bnnjax._core._bits import WORD_BITS
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Conv
 from bnnjax.pallas.gpu._fragments import indices, multiply, spread
 from bnnjax.pallas.gpu._plan import Pipeline, Plan, Ref
-from bnnjax.pallas.gpu._tiles import FEW_ROWS, SLAB, Form
+from bnnjax.pallas.gpu._tiles import FEW_ROWS, SLAB, Footprint
 from bnnjax.pallas.gpu._unpacked import dense_activations
 
 _FIELD_DEPTH = 128  # the elements of a step that share a field
@@ -53,8 +53,8 @@ class FewRows:
         return 2 ** (self.width - 1) if self.rhs.bits == self.width else 0
 
     @property
-    def form(self) -> Form:
-        return Form(
+    def footprint(self) -> Footprint:
+        return Footprint(
             word_bytes=WORD_BITS,
             word_choices=(4 * self.fields,),
             planes=1,
@@ -64,8 +64,8 @@ class FewRows:
         )
 
     @property
-    def lhs_form(self) -> tuple[int, int]:
-        return self.lhs.int8_form
+    def lhs_affine(self) -> tuple[int, int]:
+        return self.lhs.int8_affine
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
         problem, x = dense_activations(problem, x, self.fields * _FIELD_DEPTH)

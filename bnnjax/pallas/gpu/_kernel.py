@@ -75,10 +75,10 @@ def _pipeline(
     carry: Any,
 ) -> Any:
     """Folds `step` over the block's tiles. It must await its wgmmas: its tiles are then reused."""
-    tiles, form = plan.tiles, plan.method.form
+    tiles, footprint = plan.tiles, plan.method.footprint
     steps = plan.problem.window.taps * tiles.steps
     depth = plan.step_bytes // activations.dtype.itemsize
-    width = tiles.columns + form.margin
+    width = tiles.columns + footprint.margin
 
     def run(weight_slots: Ref, activation_slots: Ref, arrived: Ref) -> Any:
         def fetch(index: jax.Array, slot: jax.Array) -> None:
@@ -95,30 +95,30 @@ def _pipeline(
                 plgpu.copy_gmem_to_smem(source, slots.at[slot], arrived.at[slot])
 
         def advance(index: jax.Array, carry: Any) -> Any:
-            slot = lax.rem(index, jnp.int32(tiles.stages))
+            slot = lax.rem(index, jnp.int32(tiles.slots))
             plgpu.barrier_wait(arrived.at[slot])
             carry = step(weight_slots.at[slot], activation_slots.at[slot], carry)
-            if steps > tiles.stages:
+            if steps > tiles.slots:
 
-                @pl.when(index + tiles.stages < steps)
+                @pl.when(index + tiles.slots < steps)
                 def refill() -> None:
                     plgpu.commit_smem()  # every warp has read the slot before it is overwritten
-                    fetch(index + tiles.stages, slot)
+                    fetch(index + tiles.slots, slot)
 
             return carry
 
-        lax.fori_loop(0, tiles.stages, lambda index, _: fetch(index, index), None)
+        lax.fori_loop(0, tiles.slots, lambda index, _: fetch(index, index), None)
         return lax.fori_loop(0, steps, advance, carry)
 
     return pl.run_scoped(
         run,
-        plgpu.SMEM((tiles.stages, form.weight_planes, tiles.words, width), weights.dtype),
+        plgpu.SMEM((tiles.slots, footprint.weight_planes, tiles.words, width), weights.dtype),
         plgpu.SMEM(
-            (tiles.stages, plan.stacked_rows, depth),
+            (tiles.slots, plan.stacked_rows, depth),
             activations.dtype,
             transforms=swizzled(plan.swizzle, activations.dtype),
         ),
-        plgpu.Barrier(num_arrivals=2, num_barriers=tiles.stages),
+        plgpu.Barrier(num_arrivals=2, num_barriers=tiles.slots),
     )
 
 

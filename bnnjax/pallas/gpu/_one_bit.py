@@ -16,13 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
-from bnnjax._arithmetic import popcount
-from bnnjax._bits import pack_plane, pack_values
-from bnnjax._code import Code
-from bnnjax._problem import Conv
+from bnnjax._core._arithmetic import popcount
+from bnnjax._core._bits import pack_plane, pack_values
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Conv
 from bnnjax.pallas.gpu._fragments import merge_planes, swizzled, zero_sums
 from bnnjax.pallas.gpu._plan import Pipeline, Plan, Ref, without_padding
-from bnnjax.pallas.gpu._tiles import ROW_GROUP, SLAB, Form
+from bnnjax.pallas.gpu._tiles import ROW_GROUP, SLAB, Footprint
 
 _INSTRUCTION_WORDS = 8
 
@@ -41,8 +41,8 @@ class OneBit:
         return code.plane_weights + (code.offset,) * (self.small_batch and code.offset != 0)
 
     @property
-    def form(self) -> Form:
-        return Form(
+    def footprint(self) -> Footprint:
+        return Footprint(
             word_bytes=4,
             word_choices=(8, 16, 32),
             planes=len(self.plane_weights),
@@ -52,7 +52,7 @@ class OneBit:
         )
 
     @property
-    def lhs_form(self) -> tuple[int, int]:
+    def lhs_affine(self) -> tuple[int, int]:
         return 1, 0 if self.small_batch else self.lhs.offset
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:

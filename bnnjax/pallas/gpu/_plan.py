@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from bnnjax._problem import Conv
-from bnnjax.pallas.gpu._tiles import Form, Tiles
+from bnnjax._core._problem import Conv
+from bnnjax.pallas.gpu._tiles import Footprint, Tiles
 
 Ref = Any  # a Pallas reference to global or shared memory
 # `pipeline(step, carry)` calls `carry = step(weights, activations, carry)` on each step's tiles.
@@ -20,10 +20,10 @@ class Method(Protocol):
     """A way to multiply. Activations are `m u + s`, and `sum(u * weights)` is dots + row terms."""
 
     @property
-    def form(self) -> Form: ...
+    def footprint(self) -> Footprint: ...
 
     @property
-    def lhs_form(self) -> tuple[int, int]:
+    def lhs_affine(self) -> tuple[int, int]:
         """`(m, s)`."""
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
@@ -57,7 +57,7 @@ class Plan:
     @property
     def step_bytes(self) -> int:
         """Of one activation row."""
-        return self.tiles.words * self.method.form.word_bytes
+        return self.tiles.words * self.method.footprint.word_bytes
 
     @property
     def swizzle(self) -> int:
@@ -65,7 +65,7 @@ class Plan:
 
     @property
     def stacked_rows(self) -> int:
-        return self.method.form.planes * self.tiles.rows
+        return self.method.footprint.planes * self.tiles.rows
 
     @property
     def stored_dtype(self) -> np.dtype:

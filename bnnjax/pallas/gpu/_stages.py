@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from bnnjax._arithmetic import scaled, thresholded
-from bnnjax._bits import WORD_BITS, word_count
-from bnnjax._problem import Stage
+from bnnjax._core._arithmetic import scaled, thresholded
+from bnnjax._core._bits import WORD_BITS, word_count
+from bnnjax._core._problem import Stage
 from bnnjax.pallas.gpu._fragments import indices, spread, swizzled
 from bnnjax.pallas.gpu._plan import Block, Plan, Ref, Vectors
 from bnnjax.pallas.gpu._tiles import ROW_GROUP, ceil_div, round_up
@@ -55,7 +55,7 @@ def store(plan: Plan, block: Block, dots: jax.Array, vectors: Vectors, result: R
         vector = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
         return spread(vector, (tiles.columns, tiles.rows), axis, plgpu.Layout.WGMMA)
 
-    sums = dots * plan.method.lhs_form[0]
+    sums = dots * plan.method.lhs_affine[0]
     if vectors.row_terms is not None:
         sums += along(1, vectors.row_terms.at[block.position, rows])
     if vectors.column_terms is not None:

@@ -9,11 +9,11 @@ ROW_GROUP = 8  # activation rows come in these, to wgmma and to its swizzled cop
 FEW_ROWS = 16  # up to here, reading the weights takes longer than multiplying them
 MOST_ROWS = 128  # by two slabs, 128 registers of sums: two blocks fit on a multiprocessor
 _PIPELINE_BYTES = 108 * 1024  # and so do two pipelines
-_MOST_STAGES = 9
+_MOST_SLOTS = 9
 
 
 @dataclass(frozen=True)
-class Form:
+class Footprint:
     """What an inner step asks of its tiles."""
 
     word_bytes: int  # the bytes of one activation row that meet one word of weights
@@ -31,7 +31,7 @@ class Tiles:
     words: int  # of each weight plane, per pipeline step
     steps: int  # per tap and block
     splits: int  # blocks that share one sum
-    stages: int  # steps held in shared memory
+    slots: int  # steps held in shared memory
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -42,13 +42,15 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
-def choose(form: Form, rows: int, positions: int, taps: int, words: int, columns: int) -> Tiles:
+def choose(
+    footprint: Footprint, rows: int, positions: int, taps: int, words: int, columns: int
+) -> Tiles:
     """For `rows` items with `positions` outputs each, and weights [taps, words, columns]."""
     # Beyond 32 rows, the integer instructions come in multiples of 16.
-    tile_rows = ROW_GROUP if form.planes <= 4 else 2 * ROW_GROUP
-    while tile_rows < rows and 2 * tile_rows * form.planes <= MOST_ROWS:
+    tile_rows = ROW_GROUP if footprint.planes <= 4 else 2 * ROW_GROUP
+    while tile_rows < rows and 2 * tile_rows * footprint.planes <= MOST_ROWS:
         tile_rows *= 2
-    one_slab = columns <= SLAB or form.several_sums or tile_rows * form.planes > MOST_ROWS
+    one_slab = columns <= SLAB or footprint.several_sums or tile_rows * footprint.planes > MOST_ROWS
     tile_columns = SLAB if one_slab else 2 * SLAB
 
     def blocks() -> int:
@@ -60,9 +62,11 @@ def choose(form: Form, rows: int, positions: int, taps: int, words: int, columns
     while blocks() < MULTIPROCESSORS and tile_rows > 32:
         tile_rows //= 2
 
-    activation_bytes = form.planes * tile_rows * form.word_bytes
-    bytes_per_word = activation_bytes + 4 * form.weight_planes * (tile_columns + form.margin)
-    least, *more = form.word_choices
+    activation_bytes = footprint.planes * tile_rows * footprint.word_bytes
+    bytes_per_word = activation_bytes + 4 * footprint.weight_planes * (
+        tile_columns + footprint.margin
+    )
+    least, *more = footprint.word_choices
     fitting = [least, *(n for n in more if 3 * n * bytes_per_word <= _PIPELINE_BYTES)]
     # A step's barriers cost about as much as the shortest step's arithmetic.
     step_words = min(fitting, key=lambda n: ceil_div(words, n) * (n + least))
@@ -73,7 +77,7 @@ def choose(form: Form, rows: int, positions: int, taps: int, words: int, columns
     if positions == 1 and 2 * blocks() <= MULTIPROCESSORS:
         splits = max(1, min(2 * MULTIPROCESSORS // blocks(), steps // 4))
     split_steps = ceil_div(steps, splits)
-    stages = min(taps * split_steps, _PIPELINE_BYTES // (step_words * bytes_per_word), _MOST_STAGES)
+    slots = min(taps * split_steps, _PIPELINE_BYTES // (step_words * bytes_per_word), _MOST_SLOTS)
     return Tiles(
-        tile_rows, tile_columns, step_words, split_steps, ceil_div(steps, split_steps), stages
+        tile_rows, tile_columns, step_words, split_steps, ceil_div(steps, split_steps), slots
     )

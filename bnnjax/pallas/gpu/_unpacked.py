@@ -20,12 +20,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from bnnjax._bits import WORD_BITS, unpack_values
-from bnnjax._code import Code
-from bnnjax._problem import Conv
+from bnnjax._core._bits import WORD_BITS, unpack_values
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Conv
 from bnnjax.pallas.gpu._fragments import indices, merge_planes, multiply, spread, zero_sums
 from bnnjax.pallas.gpu._plan import Pipeline, Plan, Ref, without_padding
-from bnnjax.pallas.gpu._tiles import Form
+from bnnjax.pallas.gpu._tiles import Footprint
 
 _BYTES = 0x01010101
 _MOST_UNROLLED = 32  # weight words per column and step, over all planes
@@ -49,10 +49,10 @@ class Unpacked:
         return not isinstance(self.lhs, Code) and self.lhs.itemsize > 2
 
     @property
-    def form(self) -> Form:
+    def footprint(self) -> Footprint:
         # Rows of at least 64 bytes: Mosaic rejects narrower ones beside int8 registers.
         least = 2 // self.dtype.itemsize
-        return Form(
+        return Footprint(
             word_bytes=WORD_BITS * self.dtype.itemsize,
             word_choices=tuple(
                 n for n in (1, 2, 4, 8, 16) if least <= n <= _MOST_UNROLLED // self.rhs.bits
@@ -64,12 +64,12 @@ class Unpacked:
         )
 
     @property
-    def lhs_form(self) -> tuple[int, int]:
-        return self.lhs.int8_form if isinstance(self.lhs, Code) else (1, 0)
+    def lhs_affine(self) -> tuple[int, int]:
+        return self.lhs.int8_affine if isinstance(self.lhs, Code) else (1, 0)
 
     @property
-    def rhs_form(self) -> tuple[int, int]:
-        return self.rhs.int8_form if isinstance(self.lhs, Code) else (1, 0)
+    def rhs_affine(self) -> tuple[int, int]:
+        return self.rhs.int8_affine if isinstance(self.lhs, Code) else (1, 0)
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
         problem, x = dense_activations(problem, x, WORD_BITS)
@@ -79,7 +79,7 @@ class Unpacked:
         return problem, fields.swapaxes(-1, -2).reshape(u.shape)
 
     def row_terms(self, u: jax.Array) -> jax.Array | None:
-        _, shift = self.rhs_form
+        _, shift = self.rhs_affine
         return shift * u.sum((-2, -1), dtype=jnp.int32) if shift else None
 
     def dots(self, plan: Plan, pipeline: Pipeline) -> jax.Array:
@@ -100,7 +100,7 @@ class Unpacked:
 
         if self.is_split:
             return merge_planes(pipeline(add_step, zero_sums(shape, dtype)), (1, 1, 1))
-        return self.rhs_form[0] * pl.run_scoped(in_tensor_cores, plgpu.ACC(shape, dtype))
+        return self.rhs_affine[0] * pl.run_scoped(in_tensor_cores, plgpu.ACC(shape, dtype))
 
     def _multiply(self, plan: Plan, sums: Ref, weights: Ref, u: Ref) -> None:
         """Adds one step to `sums`, unpacking each run of words while the last is multiplied."""
@@ -117,14 +117,14 @@ class Unpacked:
             planes = (spread(words[p, index], shape, 0, layout) for p in range(self.rhs.bits))
             return as_values([plane >> register for plane in planes], field)
 
-        run = plan.swizzle // self.form.word_bytes
+        run = plan.swizzle // self.footprint.word_bytes
         for start in range(0, plan.tiles.words, run):
             left = jnp.concatenate([unpack(start + i) for i in range(run)], 1)
             multiply(plan, sums, left, u, start * WORD_BITS)
 
     def _as_bytes(self, planes: list[jax.Array], field: jax.Array) -> jax.Array:
         """Each plane flips its own bits of the byte for code 0, so no sum carries."""
-        code, (multiplier, shift) = self.rhs, self.rhs_form
+        code, (multiplier, shift) = self.rhs, self.rhs_affine
         zero, *singles = (
             (code.offset + weight - shift) // multiplier % 256
             for weight in (0, *code.plane_weights)
@@ -154,7 +154,7 @@ class Unpacked:
 
 def dense_activations(problem: Conv, x: jax.Array, multiple: int) -> tuple[Conv, jax.Array]:
     """Floats as float32, or integers as the u of their int8 form; zeros fill the last axis."""
-    multiplier, shift = problem.lhs_code.int8_form if problem.lhs_code else (1, 0)
+    multiplier, shift = problem.lhs_code.int8_affine if problem.lhs_code else (1, 0)
     if isinstance(problem.lhs, Code):
         x = unpack_values(x, problem.lhs, problem.depth, -1)
     x = x.astype(problem.accumulator)

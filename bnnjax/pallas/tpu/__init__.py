@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from bnnjax._bits import pack_signs
-from bnnjax._problem import Backend, Binarize, Conv, Problem, Target
+from bnnjax._core._bits import pack_signs
+from bnnjax._core._problem import Backend, Binarize, Conv, Problem, Target
 from bnnjax.pallas.tpu import _tiles
 
 
@@ -36,7 +36,10 @@ def _refusal(problem: Problem, target: Target, operands: Sequence[Any]) -> str |
 def _compute(problem: Problem, target: Target, operands: Sequence[jax.Array]) -> jax.Array:
     if isinstance(problem, Binarize):  # no kernel: XLA fuses this into whatever makes its input
         return pack_signs(operands[0], problem.axis)
-    from bnnjax.pallas.tpu import _conv, _matmul  # these import Pallas
+    from bnnjax.pallas.tpu import (
+        _conv,  # these import Pallas
+        _matmul,  # these import Pallas
+    )
 
     if isinstance(problem, Conv):
         return _conv.conv(problem, target, operands)

@@ -19,9 +19,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from bnnjax._bits import WORD_BITS
-from bnnjax._code import Code
-from bnnjax._problem import Conv, Target
+from bnnjax._core._bits import WORD_BITS
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Conv, Target
 from bnnjax.pallas.tpu import _step, _tiles, _unpack
 from bnnjax.pallas.tpu._launch import launch
 from bnnjax.pallas.tpu._tiles import LANES, ConvTile, Span, round_up

@@ -10,9 +10,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from bnnjax import _arithmetic
-from bnnjax._bits import WORD_BITS, word_count
-from bnnjax._problem import Product, Shape, Stage, Target
+from bnnjax._core import _arithmetic
+from bnnjax._core._bits import WORD_BITS, word_count
+from bnnjax._core._problem import Product, Shape, Stage, Target
 from bnnjax.pallas.tpu._interpreter import interpret
 from bnnjax.pallas.tpu._tiles import LANES, chip_of, count
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from bnnjax import _arithmetic
-from bnnjax._bits import WORD_BITS
-from bnnjax._code import BINARY, Code
-from bnnjax._problem import Product, Target
+from bnnjax._core import _arithmetic
+from bnnjax._core._bits import WORD_BITS
+from bnnjax._core._code import BINARY, Code
+from bnnjax._core._problem import Product, Target
 from bnnjax.pallas.tpu import _step, _tiles, _unpack
 from bnnjax.pallas.tpu._launch import launch
 

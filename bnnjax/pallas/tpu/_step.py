@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax._problem import Product
+from bnnjax._core._problem import Product
 from bnnjax.pallas.tpu._tiles import GROUP, bfloat16_terms
 
 # float32 holds every integer up to here.

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._bits import WORD_BITS, word_count
-from bnnjax._code import Code
-from bnnjax._problem import Conv, Product, Shape, Target
-from bnnjax._window import Window
+from bnnjax._core._bits import WORD_BITS, word_count
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Conv, Product, Shape, Target
+from bnnjax._core._window import Window
 
 # A vector register is [8, 128] words.
 SUBLANES, LANES = 8, 128

@@ -21,13 +21,13 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 
-from bnnjax._bits import WORD_BITS, word_count
-from bnnjax._code import Code
+from bnnjax._core._bits import WORD_BITS, word_count
+from bnnjax._core._code import Code
 from bnnjax.pallas.tpu._tiles import GROUP, LANES, SUBLANES
 
 
 def headroom(code: Code) -> int:
-    """How far `int8_form`'s u is shifted up in its byte."""
+    """How far `int8_affine`'s u is shifted up in its byte."""
     return max({"signed": 8, "bipolar": 7, "unsigned": 0}[code.encoding] - code.bits, 0)
 
 
@@ -108,8 +108,8 @@ def zero_from(x: jax.Array, end: jax.Array) -> jax.Array:
 
 def for_unit(unpacked: jax.Array, code: Code, unit: np.dtype) -> jax.Array:
     """Unpacked bytes in the matrix unit's dtype: the values times `2 ** headroom(code)`."""
-    if code.int8_form != (1, 0):
-        multiplier, shift = code.int8_form
+    if code.int8_affine != (1, 0):
+        multiplier, shift = code.int8_affine
         unpacked = multiplier * unpacked.astype(jnp.float32) + shift
     return unpacked.astype(unit)
 

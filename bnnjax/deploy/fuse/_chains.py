@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bnnjax import _arithmetic
-from bnnjax._problem import Product, Stage
-from bnnjax.deploy._constants import PLACEMENTS, on_host
-from bnnjax.deploy._graph import Graph, Node, Value, needed
+from bnnjax._core import _arithmetic
+from bnnjax._core._problem import Product, Stage
+from bnnjax.deploy.fuse._constants import PLACEMENTS, on_host
+from bnnjax.deploy.fuse._graph import Graph, Node, Value, needed
 
 _POOLS = ("reduce_window_max", "reduce_max")
 

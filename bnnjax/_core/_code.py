@@ -59,7 +59,7 @@ class Code:
         return max(-self.lowest, self.highest)
 
     @property
-    def int8_form(self) -> tuple[int, int]:
+    def int8_affine(self) -> tuple[int, int]:
         """`(multiplier, shift)` such that every value is `multiplier * u + shift` for an int8 u."""
         if self.highest <= 127:
             return 1, 0

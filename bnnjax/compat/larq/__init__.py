@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 from flax import nnx
 
-from bnnjax.compat import _hdf5, _keras_graph, _zoo
-from bnnjax.compat._keras_functions import Unsupported
+from bnnjax.compat.larq import _hdf5, _keras_graph, _zoo
+from bnnjax.compat.larq._keras_functions import Unsupported
 
 __all__ = ["load"]
 

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from bnnjax import _inputs, layers, quant
-from bnnjax.compat import _keras_functions as functions
-from bnnjax.compat import _keras_stateless as stateless
-from bnnjax.compat._hdf5 import Weights
-from bnnjax.compat._keras_functions import Op, Unsupported
+from bnnjax import layers, quant
+from bnnjax._core import _inputs
+from bnnjax.compat.larq import _keras_functions as functions
+from bnnjax.compat.larq import _keras_stateless as stateless
+from bnnjax.compat.larq._hdf5 import Weights
+from bnnjax.compat.larq._keras_functions import Op, Unsupported
 from bnnjax.models._parts import fix
 
 Chain = list[Callable[..., Any]]

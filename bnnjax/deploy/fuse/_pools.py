@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax import _inputs
-from bnnjax._window import Window
-from bnnjax.deploy._graph import Graph, Node
+from bnnjax._core import _inputs
+from bnnjax._core._window import Window
+from bnnjax.deploy.fuse._graph import Graph, Node
 
 _GEOMETRY = ("window_dimensions", "window_strides", "padding")
 _MOST_UNROLLED_TAPS = 16

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax._code import Code
+from bnnjax._core._code import Code
 
 WORD_BITS = 32
 

@@ -15,8 +15,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
 
-from bnnjax import _arithmetic, _backends, _sharding
-from bnnjax._problem import Binarize, Conv, Problem, Product, Stage, Target
+from bnnjax._core import _arithmetic
+from bnnjax._core._problem import Binarize, Conv, Problem, Product, Stage, Target
+from bnnjax._dispatch import _backends, _sharding
 
 binarize_p = Primitive("bnn_binarize")
 matmul_p = Primitive("bnn_matmul")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax import _inputs
+from bnnjax._core import _inputs
 
 Padding = str | int | Sequence[int | Sequence[int]]
 

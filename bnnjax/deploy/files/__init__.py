@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from bnnjax import _inputs
-from bnnjax._bits import WORD_BITS, with_length
-from bnnjax.deploy import _container
-from bnnjax.deploy._container import Tensor, describe, plain
+from bnnjax._core import _inputs
+from bnnjax._core._bits import WORD_BITS, with_length
 from bnnjax.deploy._freeze import LinenPair, Variables, abstract_frozen, is_linen_pair
 from bnnjax.deploy._weights import WEIGHTS, frozen_kernels, named_weights
+from bnnjax.deploy.files import _container
+from bnnjax.deploy.files._container import Tensor, describe, plain
 from bnnjax.layers import _linen, _nnx
 from bnnjax.layers._kernel import FrozenKernel
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bnnjax import _arithmetic
-from bnnjax._bits import pack_signs, split_planes, unpack_values
-from bnnjax._code import BINARY, Code
-from bnnjax._problem import Backend, Binarize, Conv, Problem, Product, Target
+from bnnjax._core import _arithmetic
+from bnnjax._core._bits import pack_signs, split_planes, unpack_values
+from bnnjax._core._code import BINARY, Code
+from bnnjax._core._problem import Backend, Binarize, Conv, Problem, Product, Target
 
 # Words per pass over the [M, N] sums. Unrolled, XLA fuses them into one vectorized loop; given a
 # reduction over K instead, it builds an [M, N, K / 32] array and is ten times slower than float32.
@@ -133,16 +133,19 @@ def _activations(problem: Product, x: jax.Array, size: int) -> jax.Array:
 def _integer_dot(problem: Product, a: jax.Array, b: jax.Array) -> jax.Array:
     """a [G, M, K] times b [G, K, N], through the int8 dot that every platform does fastest."""
     assert problem.lhs_code is not None
-    lhs_form, rhs_form = problem.lhs_code.int8_form, problem.rhs.int8_form
+    lhs_affine, rhs_affine = problem.lhs_code.int8_affine, problem.rhs.int8_affine
     # Bytes reach neither 8-bit bipolar values nor, with them, the zeros that pad an image.
-    if lhs_form[0] != 1:
+    if lhs_affine[0] != 1:
         return jnp.matmul(a.astype(jnp.int32), b)
-    u, v = (a - lhs_form[1]).astype(jnp.int8), ((b - rhs_form[1]) // rhs_form[0]).astype(jnp.int8)
+    u, v = (
+        (a - lhs_affine[1]).astype(jnp.int8),
+        ((b - rhs_affine[1]) // rhs_affine[0]).astype(jnp.int8),
+    )
     # XLA's CPU dot is ten times slower on a single int8 row than on two.
     rows = jnp.tile(u, (1, 2, 1)) if u.shape[1] == 1 else u
     dots = jnp.matmul(rows, v, preferred_element_type=jnp.int32)[:, : u.shape[1]]
     row_sums = u.sum(2, dtype=jnp.int32, keepdims=True)
     column_sums = v.sum(1, dtype=jnp.int32, keepdims=True)
     return _arithmetic.expand_product(
-        dots, row_sums, column_sums, problem.terms, lhs_form, rhs_form
+        dots, row_sums, column_sums, problem.terms, lhs_affine, rhs_affine
     )

@@ -12,10 +12,10 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from bnnjax import _arithmetic
-from bnnjax._bits import WORD_BITS
-from bnnjax._code import Code
-from bnnjax._problem import Binarize, Conv, Problem, Product, Stage
+from bnnjax._core import _arithmetic
+from bnnjax._core._bits import WORD_BITS
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Binarize, Conv, Problem, Product, Stage
 
 MeshAxes = tuple[str, ...]
 

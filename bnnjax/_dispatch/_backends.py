@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from bnnjax import _xla, cpu
-from bnnjax._problem import Backend, Binarize, Problem, Target
+from bnnjax._core._problem import Backend, Binarize, Problem, Target
 from bnnjax.pallas import gpu, tpu
 
 Implementation = Literal["xla", "native", "pallas_gpu", "pallas_gpu_b1", "pallas_tpu"]

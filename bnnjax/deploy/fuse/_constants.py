@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from bnnjax.deploy._graph import Graph, Node, Value, needed
+from bnnjax.deploy.fuse._graph import Graph, Node, Value, needed
 
 T = TypeVar("T")
 

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax import _bits, _dispatch, _inputs, _products
-from bnnjax._backends import Implementation
-from bnnjax._code import Code
-from bnnjax._problem import Binarize
-from bnnjax._window import Padding, Window
+from bnnjax._core import _bits, _inputs
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Binarize
+from bnnjax._core._window import Padding, Window
+from bnnjax._dispatch import _primitives
+from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, checked_code
+from bnnjax.ops import _products
 
 
 def binarize(
@@ -42,7 +44,7 @@ def binarize(
         array = np.where(array >= 0, np.float32(1), np.float32(-1))  # narrowing could lose a sign
     elif not _inputs.is_float(array) or array.dtype.itemsize < 2:
         array = array.astype(np.float32)
-    words = _dispatch.bind(Binarize(axis), implementation, jnp.asarray(array))
+    words = _primitives.bind(Binarize(axis), implementation, jnp.asarray(array))
     return PackedArray(words, array.shape[axis], 1, "bipolar", axis)
 
 

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._bits import with_length, word_count
-from bnnjax._code import Code, code_of
-from bnnjax._window import Window
+from bnnjax._core._bits import with_length, word_count
+from bnnjax._core._code import Code, code_of
+from bnnjax._core._window import Window
 
 Shape = tuple[int, ...]
 

@@ -17,10 +17,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax import _arithmetic
-from bnnjax._affine import is_static, is_zero, with_rank
-from bnnjax._code import BINARY, Code, code_of
-from bnnjax._problem import Conv, Product
+from bnnjax._core import _arithmetic
+from bnnjax._core._code import BINARY, Code, code_of
+from bnnjax._core._problem import Conv, Product
+from bnnjax._core._scales import is_static, is_zero, with_rank
 from bnnjax.arrays import PackedArray, QuantizedArray, kind_of, pack_held
 
 

@@ -13,11 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax import _dispatch, _inputs, _real
-from bnnjax._code import INT8, UINT8, Code, code_of
-from bnnjax._problem import Conv, Matmul, Product, Stage
-from bnnjax._window import Padding, Window
+from bnnjax._core import _inputs
+from bnnjax._core._code import INT8, UINT8, Code, code_of
+from bnnjax._core._problem import Conv, Matmul, Product, Stage
+from bnnjax._core._window import Padding, Window
+from bnnjax._dispatch import _primitives
 from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, pack_held
+from bnnjax.ops import _quantized
 
 Activations = PackedArray | QuantizedArray | _inputs.ArrayLike
 Weights = PackedArray | QuantizedArray
@@ -63,8 +65,8 @@ def matmul(
         )
     problem = Matmul(lhs=lhs.kind, rhs=code, depth=rhs.size, **_output(lhs, stage))
     if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
-        _real.check_factors_out(a, b, "a", "b")
-        return _run_real(problem, implementation, lhs, rhs, stage, _real.Operands(a, b))
+        _quantized.check_factors_out(a, b, "a", "b")
+        return _run_real(problem, implementation, lhs, rhs, stage, _quantized.Operands(a, b))
     return _run(problem, implementation, lhs, rhs, stage)
 
 
@@ -94,7 +96,7 @@ def conv(
             f"{groups * rhs.size} channels in x and an O that groups divides, "
             f"got x of shape {lhs.shape}."
         )
-    pad_value, real_padding = _real.split_pad_value(_one_number(pad_value), x)
+    pad_value, real_padding = _quantized.split_pad_value(_one_number(pad_value), x)
     problem = Conv(
         lhs=lhs.kind,
         rhs=code,
@@ -105,15 +107,15 @@ def conv(
         **_output(lhs, stage),
     )
     if isinstance(x, QuantizedArray) or isinstance(kernel, QuantizedArray):
-        _real.check_factors_out(x, kernel, "x", "kernel")
-        operands = _real.Operands(x, kernel, real_padding)
+        _quantized.check_factors_out(x, kernel, "x", "kernel")
+        operands = _quantized.Operands(x, kernel, real_padding)
         return _run_real(problem, implementation, lhs, rhs, stage, operands)
     return _run(problem, implementation, lhs, rhs, stage)
 
 
 def scales_factor_out(x: Activations, kernel: Weights) -> bool:
     """Whether every scale and zero point is constant along the sums. Reads only shapes."""
-    return _real.varying_part(x, kernel) is None
+    return _quantized.varying_part(x, kernel) is None
 
 
 def _weights(value: Weights, name: str) -> tuple[PackedArray, Code]:
@@ -224,7 +226,7 @@ def _run(
         jnp.broadcast_to(jnp.asarray(vector, dtype), rhs.shape[-1:])
         for vector, dtype in zip(stage or (), dtypes, strict=False)
     ]
-    return _dispatch.bind(problem, implementation, lhs.data, jnp.asarray(rhs.words), *per_channel)
+    return _primitives.bind(problem, implementation, lhs.data, jnp.asarray(rhs.words), *per_channel)
 
 
 def _run_real(
@@ -233,7 +235,7 @@ def _run_real(
     lhs: _Operand,
     rhs: PackedArray,
     stage: Scale | Threshold | None,
-    operands: _real.Operands,
+    operands: _quantized.Operands,
 ) -> jax.Array:
     if isinstance(stage, Threshold):
         raise TypeError("A Threshold compares the sums of codes: pass those, not a QuantizedArray.")
@@ -249,9 +251,9 @@ def _run_real(
 
     if 0 in problem.result(lhs.data.shape, rhs.words.shape)[0]:
         return run(rhs, stage)
-    scale = _real.scale_of_sums(problem, operands, rhs.shape[-1], stage.scale)
-    if _real.is_one_stage(operands, scale):
+    scale = _quantized.scale_of_sums(problem, operands, rhs.shape[-1], stage.scale)
+    if _quantized.is_one_stage(operands, scale):
         return run(rhs, stage._replace(scale=scale))
-    sums = _real.centred_sums(problem, operands, rhs, lambda weights: run(weights, None))
-    real = _real.finish(problem, operands, rhs, sums, scale, stage.scale, stage.bias)
+    sums = _quantized.centred_sums(problem, operands, rhs, lambda weights: run(weights, None))
+    real = _quantized.finish(problem, operands, rhs, sums, scale, stage.scale, stage.bias)
     return real.astype(jax.dtypes.canonicalize_dtype(stage.dtype))

@@ -12,16 +12,17 @@ from flax import linen as nn
 from flax import nnx
 from jax import lax
 
-from bnnjax import _bits, _dispatch, _inputs
-from bnnjax._affine import with_rank
-from bnnjax._problem import Stage
-from bnnjax.deploy._chains import Chain, find_chain
-from bnnjax.deploy._constants import fold_constants, outside_tracing
+from bnnjax._core import _bits, _inputs
+from bnnjax._core._problem import Stage
+from bnnjax._core._scales import with_rank
+from bnnjax._dispatch import _primitives
 from bnnjax.deploy._freeze import LinenPair, Variables, freeze, is_linen_pair
-from bnnjax.deploy._graph import Graph, Value
-from bnnjax.deploy._pools import or_pool, unroll_pools
-from bnnjax.deploy._thresholds import Thresholds, find_thresholds
-from bnnjax.layers._core import without_derivative
+from bnnjax.deploy.fuse._chains import Chain, find_chain
+from bnnjax.deploy.fuse._constants import fold_constants, outside_tracing
+from bnnjax.deploy.fuse._graph import Graph, Value
+from bnnjax.deploy.fuse._pools import or_pool, unroll_pools
+from bnnjax.deploy.fuse._thresholds import Thresholds, find_thresholds
+from bnnjax.layers._functional import without_derivative
 
 
 def fuse(
@@ -143,7 +144,7 @@ def _packed_signs(
     inverted, *later = (*found.falling, upright)
     problem = dataclasses.replace(chain.problem, stage=Stage.THRESHOLD, dtype=np.dtype(np.uint32))
     stage: Any = found.threshold, (found.flip ^ inverted).astype(np.int32)
-    words = _dispatch.bind(problem, chain.product.params["implementation"], lhs, rhs, *stage)
+    words = _primitives.bind(problem, chain.product.params["implementation"], lhs, rhs, *stage)
     width = words.shape[-1]
 
     for pool, wanted in zip(chain.pools, later, strict=True):

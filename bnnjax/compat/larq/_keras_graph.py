@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from bnnjax import _inputs
-from bnnjax.compat import _keras_layers
-from bnnjax.compat._hdf5 import Weights
-from bnnjax.compat._keras_functions import TF_FUNCTIONS, Op, Unsupported, hashable
+from bnnjax._core import _inputs
+from bnnjax.compat.larq import _keras_layers
+from bnnjax.compat.larq._hdf5 import Weights
+from bnnjax.compat.larq._keras_functions import TF_FUNCTIONS, Op, Unsupported, hashable
 
 Json = dict[str, Any]
 Shape = tuple[int | None, ...]

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax import _backends, _products, ops
-from bnnjax._code import BINARY, Code
+from bnnjax import ops
+from bnnjax._core._code import BINARY, Code
+from bnnjax._dispatch import _backends
 from bnnjax.arrays import pack
 from bnnjax.cpu import _library
+from bnnjax.ops import _products
 
 _TERNARY, _INT4 = Code(2, "signed"), Code(4, "signed")
 _UINT2, _WIDEST = Code(2, "unsigned"), Code(8, "bipolar")

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._bits import is_nonnegative
-from bnnjax.deploy._chains import Chain
+from bnnjax._core._bits import is_nonnegative
+from bnnjax.deploy.fuse._chains import Chain
 
 # The most sums, over all channels, that are tried one by one.
 _MOST_TRIALS = 2**26

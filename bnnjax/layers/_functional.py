@@ -9,13 +9,15 @@ from flax import nnx
 from flax.typing import Dtype
 from jax import lax
 
-from bnnjax import _backends, _inputs, _products
-from bnnjax._backends import Implementation
-from bnnjax._code import code_of
-from bnnjax._window import Padding, Window
+from bnnjax._core import _inputs
+from bnnjax._core._code import code_of
+from bnnjax._core._window import Padding, Window
+from bnnjax._dispatch import _backends
+from bnnjax._dispatch._backends import Implementation
 from bnnjax.layers import _float_conv, _floats, _kernel
 from bnnjax.layers._floats import Sliding
 from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel
+from bnnjax.ops import _products
 
 # A product that is not fully packed runs under a named scope: this, then the reason. `summary`
 # reads it, and so can anyone with a profiler.

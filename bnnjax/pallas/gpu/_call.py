@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax import _arithmetic
-from bnnjax._bits import word_count
-from bnnjax._code import Code
-from bnnjax._problem import Conv, Product, Stage
-from bnnjax._window import Window
+from bnnjax._core import _arithmetic
+from bnnjax._core._bits import word_count
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Conv, Product, Stage
+from bnnjax._core._window import Window
 from bnnjax.pallas.gpu import _kernel, _tiles
 from bnnjax.pallas.gpu._few_rows import FewRows
 from bnnjax.pallas.gpu._one_bit import OneBit
@@ -77,7 +77,7 @@ def _cut_into_strips(problem: Conv, method: Method, u: jax.Array) -> tuple[Conv,
 
 def _pads_wrongly(problem: Conv, method: Method) -> bool:
     """The kernel pads with u = 0, which stands for the activations' shift."""
-    _, shift = method.lhs_form
+    _, shift = method.lhs_affine
     return problem.window.is_padded and problem.pad_value != shift
 
 
@@ -93,7 +93,7 @@ def _convolve(
     rows, image, columns = u.shape[0], u.shape[1:-2], weights.shape[-1]
     taps, words = problem.window.taps, word_count(problem.depth)
     positions = math.prod(problem.window.output_shape(image))
-    tiles = _tiles.choose(method.form, rows, positions, taps, words, columns)
+    tiles = _tiles.choose(method.footprint, rows, positions, taps, words, columns)
     plan = Plan(problem, method, tiles, image, rows, columns, interpret)
     row_terms, column_terms = _corrections(plan, u, weights)
     # The copy engine needs rows of a multiple of 16 bytes.
@@ -121,13 +121,13 @@ def _corrections(
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """What to add to the multiplied dots: [positions, rows] and [positions or 1, N]."""
     problem, window = plan.problem, plan.problem.window
-    multiplier, shift = plan.method.lhs_form
+    multiplier, shift = plan.method.lhs_affine
     row_terms, column_terms = plan.method.row_terms(u), None
     if row_terms is not None:
         first, *rest = window.views(row_terms[..., None])
         row_terms = multiplier * sum(rest, first).reshape(plan.rows, -1).T
     if shift:
-        zero, forms = jnp.int32(0), (plan.method.lhs_form, (1, problem.rhs.offset))
+        zero, forms = jnp.int32(0), (plan.method.lhs_affine, (1, problem.rhs.offset))
         tap_sums = _arithmetic.plane_sums(weights, problem.rhs, -2).reshape(window.taps, -1)
         column_sums = tap_sums.sum(0, jnp.int32, keepdims=True)
         column_terms = _arithmetic.expand_product(zero, zero, column_sums, problem.terms, *forms)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bnnjax._bits import pack_plane, split_planes
-from bnnjax._code import Code
-from bnnjax._problem import Conv, Product, Stage
+from bnnjax._core._bits import pack_plane, split_planes
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Conv, Product, Stage
 
 
 def popcount(words: jax.Array) -> jax.Array:
@@ -32,14 +32,14 @@ def expand_product(
     row_sums: jax.Array,
     column_sums: jax.Array,
     terms: int | jax.Array,
-    lhs_form: tuple[int, int],
-    rhs_form: tuple[int, int],
+    lhs_affine: tuple[int, int],
+    rhs_affine: tuple[int, int],
 ) -> jax.Array:
     """`sum(a * b)` from `sum(u * v)`, `sum(u)` and `sum(v)`.
 
     With the forms `a = m u + s` and `b = n v + t`, each term is `mn uv + mt u + ns v + st`.
     """
-    (m, s), (n, t) = lhs_form, rhs_form
+    (m, s), (n, t) = lhs_affine, rhs_affine
     total = m * n * dots + terms * s * t
     if t:
         total += m * t * row_sums

@@ -12,8 +12,8 @@ import numpy as np
 from flax import nnx
 
 from bnnjax import models
-from bnnjax.compat._hdf5 import Weights
-from bnnjax.compat._keras_layers import weight_kind
+from bnnjax.compat.larq._hdf5 import Weights
+from bnnjax.compat.larq._keras_layers import weight_kind
 
 _ATTRIBUTES = {
     "kernel": "kernel",

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax import _inputs
+from bnnjax._core import _inputs
 
 Shape = tuple[int, ...]
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from bnnjax import ops, quant
-from bnnjax._backends import Implementation
+from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, unchecked_quantized
 from bnnjax.quant._training import filter_magnitude
 

@@ -1,0 +1,1 @@
+"""What every other package builds on: codes, bit planes, scales, windows, problems and stages."""
