@@ -22,7 +22,9 @@ from jax import lax
 
 import bnnjax as bnn
 from bench.harness import describe_machine, print_table
-from bnnjax.ops import _products
+from bnnjax._core._stages import Threshold
+from bnnjax.ops._conv import staged_conv
+from bnnjax.ops._matmul import staged_matmul
 
 IMPLEMENTATIONS = ("pallas_gpu", "pallas_gpu_b1")
 CODES = {"1-bit": (1, "bipolar"), "ternary": (2, "signed")}
@@ -65,7 +67,7 @@ class Workload:
         lhs = bnn.pack(x, *CODES[self.lhs]) if self.lhs in CODES else x.astype(self.lhs)
         # Sums of binary products are even here, so the peer's rounding cannot cross 1.
         threshold, flip = (jnp.full(w.shape[-1], value, jnp.int32) for value in (1, 0))
-        stage = _products.Threshold(threshold, flip) if self.packed_output else None
+        stage = Threshold.of(threshold, flip) if self.packed_output else None
         dense_w = w.T if w.ndim == 2 else jnp.moveaxis(w, -1, 0)  # as the tensor cores like it
         return (
             (lhs, bnn.pack(w, *CODES[self.rhs], axis=-2), stage),
@@ -73,7 +75,7 @@ class Workload:
         )
 
     def packed(self, implementation: str | None, *operands: Any) -> jax.Array:
-        product = _products.matmul if len(self.rhs_shape) == 2 else _products.conv
+        product = staged_matmul if len(self.rhs_shape) == 2 else staged_conv
         return product(*operands, implementation)
 
     def dense(self, x: jax.Array, w: jax.Array) -> jax.Array:

@@ -1,27 +1,48 @@
 """The array types, and lossless conversion to and from bit planes."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import serialization, struct
 
-from bnnjax._core import _bits, _inputs, _scales
+from bnnjax._core import _bits, _bytes, _indexing, _inputs, _scales
+from bnnjax._core._array_protocol import ArrayProtocol
 from bnnjax._core._code import Code, Encoding, range_of
+from bnnjax._core._packed_axis import LastSeen
+
+# `pack` checks this many values at a time, since the check works in float64.
+_CHECKED_AT_ONCE = 2**16
 
 
-@struct.dataclass
-class PackedArray:
+class _Array(ArrayProtocol):
+    def __matmul__(self, other: Any) -> jax.Array:
+        from bnnjax import ops  # which imports this module
+
+        return ops.matmul(self, other)  # type: ignore[arg-type]
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return _Array.__matmul__(other, self)
+
+
+@struct.dataclass(eq=False)
+class PackedArray(_Array):
     """Small integers, stored as bit planes along one axis. A pytree with one leaf.
 
-    Make one with `pack` or `binarize`.
+    Make one with `pack`, `binarize` or `from_bytes`. It can be indexed and transposed like any
+    array, as long as no word is cut:
+
+    >>> p = pack([[1, -1, 1], [1, 1, -1]])
+    >>> np.asarray(p[1]).tolist(), (p @ p.T).tolist()
+    ([1, 1, -1], [[3, -1], [-1, 3]])
 
     Attributes:
         words: uint32, of the logical array's rank. The packed axis holds `bits * ceil(size / 32)`
             words: whole planes, lowest first. Element `i` is bit `i % 32` of a plane's word
-            `i // 32`. Unused bits are 0.
+            `i // 32`. Unused bits are written as 0, and ignored when read.
         size: The logical length of the packed axis.
         bits: The bits per element, 1 to 8.
         encoding: An `n`-bit code `c` stands for `2c - (2**n - 1)` if `"bipolar"`, for `c` if
@@ -34,6 +55,54 @@ class PackedArray:
     bits: int = struct.field(pytree_node=False)
     encoding: Encoding = struct.field(pytree_node=False)
     axis: int = struct.field(pytree_node=False)
+    _seen: LastSeen = struct.field(pytree_node=False, default=LastSeen(), repr=False)
+
+    def __post_init__(self) -> None:
+        axis = self._seen.axis_in(self.words, self.axis)
+        vars(self).update(axis=axis, _seen=LastSeen(self.words, axis))
+
+    @classmethod
+    def from_bytes(
+        cls, data: Any, size: int | None = None, bitorder: Literal["big", "little"] = "big"
+    ) -> Self:
+        """Signs from `np.packbits(x >= 0, axis=-1)`: a set bit is +1. Nothing is unpacked.
+
+        >>> np.asarray(PackedArray.from_bytes([0b1011_0000], size=5)).tolist()
+        [1, -1, 1, 1, -1]
+
+        Args:
+            data: uint8 [..., ceil(size / 8)], or `bytes`. int8 is read as sentence-transformers
+                writes it, with 128 taken off each byte.
+            size: The signs in a row. By default, eight for each byte.
+            bitorder: As in `np.packbits`.
+        """
+        order, array = (
+            _inputs.one_of(bitorder, "bitorder", ("big", "little")),
+            _bytes.as_bytes(data),
+        )
+        most = 8 * array.shape[-1]
+        size = most if size is None else _inputs.as_int(size, "size", minimum=0)
+        if not most - 8 < size <= most:
+            raise ValueError(
+                f"size must be from {max(most - 7, 0)} to {most} for rows of {most // 8} bytes, "
+                f"got {size}. To keep fewer signs, slice data to {(size + 7) // 8} bytes."
+            )
+        return cls(_bytes.to_words(array, size, order), size, 1, "bipolar", -1)
+
+    def to_bytes(self, bitorder: Literal["big", "little"] = "big") -> jax.Array:
+        """`np.packbits(values > 0, axis=-1)`, for one bit that is packed on the last axis.
+
+        >>> pack([1, -1, 1, 1, -1]).to_bytes().tolist()
+        [176]
+        """
+        order = _inputs.one_of(bitorder, "bitorder", ("big", "little"))
+        code = checked_code(self, "array")
+        if code.highest != 1 or code.bits != 1 or self.axis != -1:
+            raise ValueError(
+                "to_bytes takes 1-bit bipolar or unsigned values that are packed on the last axis, "
+                f"got {code} on axis {self.axis}. Transpose the array, or read its .words."
+            )
+        return _bytes.from_words(self.words, self.size, order)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -49,10 +118,30 @@ class PackedArray:
         """The bytes that the packed words take."""
         return 4 * self.words.size
 
+    def _values(self) -> jax.Array:
+        return unpack(self)
+
+    def _take(self, index: _indexing.Index) -> Self:
+        bits, words = checked_code(self, "array").bits, jnp.asarray(self.words)
+        words, size, axis = _indexing.take_words(words, self.size, bits, self.axis, index)
+        return type(self)(words, size, bits, self.encoding, axis)
+
+    def _transposed(self, order: tuple[int, ...]) -> Self:
+        bits = checked_code(self, "array").bits
+        axis = order.index(self.ndim + self.axis) - self.ndim
+        return type(self)(self.words.transpose(order), self.size, bits, self.encoding, axis)
+
+
+class Unrounded(NamedTuple):
+    """What `quantize` was given under a transform. Gradients pass straight through to it."""
+
+    values: jax.Array
+    scale_is_given: bool  # if not, the scale follows from the values and has no gradient of its own
+
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
-class QuantizedArray:
+class QuantizedArray(_Array):
     """Real numbers as integer codes: `real = scale * (codes - zero_point)`. A pytree.
 
     Make one with `quant.quantize`, or from codes that you already have:
@@ -71,6 +160,8 @@ class QuantizedArray:
     codes: PackedArray | jax.Array
     scale: float | jax.Array
     zero_point: int | jax.Array
+    # No part of the pytree, so it does not leave the function that is being traced.
+    _unrounded: Unrounded | None = dataclasses.field(default=None, repr=False)
 
     def __init__(
         self,
@@ -97,6 +188,25 @@ class QuantizedArray:
         """The bytes that the codes take, with any scales and zero points that are arrays."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
+    def _values(self) -> jax.Array:
+        return real_values(self)
+
+    def _take(self, index: _indexing.Index) -> "QuantizedArray":
+        return self._map(lambda x: x[index], lambda part: _indexing.take_broadcast(part, index))
+
+    def _transposed(self, order: tuple[int, ...]) -> "QuantizedArray":
+        return self._map(*[lambda x: x.transpose(order)] * 2)
+
+    def _map(self, on_codes: Callable[..., Any], on_part: Callable[..., Any]) -> "QuantizedArray":
+        scale, zero_point = (
+            part if _scales.is_static(part) else on_part(_scales.with_rank(part, self.ndim))
+            for part in (self.scale, self.zero_point)
+        )
+        unrounded = self._unrounded and self._unrounded._replace(
+            values=on_codes(self._unrounded.values)
+        )
+        return unchecked_quantized(on_codes(self.codes), scale, zero_point, unrounded)
+
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
         static = vars(self)["_static"]
         leaves = [name for name in _FIELDS if name not in dict(static)]
@@ -113,12 +223,44 @@ class QuantizedArray:
 _FIELDS = ("codes", "scale", "zero_point")
 
 
-def unchecked_quantized(codes: Any, scale: Any, zero_point: Any = 0) -> QuantizedArray:
+def unchecked_quantized(
+    codes: Any, scale: Any, zero_point: Any = 0, unrounded: Unrounded | None = None
+) -> QuantizedArray:
     """A `QuantizedArray` from tidy parts. A calibrated scale may be 0, for data that is all 0."""
     parts = dict(zip(_FIELDS, (codes, scale, zero_point), strict=True))
     static = tuple((name, part) for name, part in parts.items() if _scales.is_static(part))
     leaves = [part for part in parts.values() if not _scales.is_static(part)]
-    return QuantizedArray.tree_unflatten(static, leaves)
+    array = QuantizedArray.tree_unflatten(static, leaves)
+    vars(array)["_unrounded"] = unrounded
+    return array
+
+
+def centred_codes(q: QuantizedArray) -> jax.Array:
+    """`codes - zero_point`, in int32."""
+    codes = unpack(q.codes) if isinstance(q.codes, PackedArray) else jnp.asarray(q.codes)
+    return codes.astype(jnp.int32) - q.zero_point
+
+
+def real_values(q: QuantizedArray) -> jax.Array:
+    """`scale * (codes - zero_point)`, in float32."""
+    steps = centred_codes(q).astype(jnp.float32)
+    if q._unrounded is None:
+        return steps * q.scale
+    scale = q.scale if q._unrounded.scale_is_given else jax.lax.stop_gradient(q.scale)
+    return _straight_through(steps * scale, q._unrounded.values)
+
+
+def is_straight_through(operand: Any) -> bool:
+    """Whether gradients pass through this operand to the values that it was rounded from."""
+    return isinstance(operand, QuantizedArray) and operand._unrounded is not None
+
+
+@jax.custom_jvp
+def _straight_through(rounded: jax.Array, unrounded: jax.Array) -> jax.Array:
+    return rounded
+
+
+_straight_through.defjvps(lambda t, *_: t, lambda t, rounded, *_: t.astype(rounded.dtype))
 
 
 # Static parts are stored too, so that a checkpoint cannot come back under another scale.
@@ -156,8 +298,9 @@ def pack(
     axis = _inputs.negative_axis(axis, array.ndim)
     if _scales.is_visible(array):
         _check_held(np.asarray(array), code)
-    words = _pack_values(jnp.asarray(array.astype(np.float32)), code, axis)
-    return PackedArray(words, array.shape[axis], code.bits, encoding, axis)
+    if array.dtype == np.longdouble:
+        array = array.astype(np.float32)
+    return pack_held(array, code, axis)
 
 
 def unpack(packed: PackedArray) -> jax.Array:
@@ -207,7 +350,7 @@ def kind_of(codes: PackedArray | jax.Array) -> Code | np.dtype:
     return Code(codes.bits, codes.encoding) if isinstance(codes, PackedArray) else codes.dtype
 
 
-def pack_held(values: jax.Array, code: Code, axis: int) -> PackedArray:
+def pack_held(values: jax.Array | np.ndarray, code: Code, axis: int) -> PackedArray:
     """`pack` for values that `code` is known to hold, so that none is read back from the device."""
     axis = _inputs.negative_axis(axis, values.ndim)
     words = _pack_values(values, code, axis)
@@ -230,9 +373,14 @@ def integer_array(value: _inputs.ArrayLike, name: str) -> jax.Array:
 
 
 def _check_held(values: np.ndarray, code: Code) -> None:
-    held = code.holds(values)
-    if not held.all():
-        index = tuple(int(i) for i in np.unravel_index(np.argmin(held), held.shape))
+    flags: Any = ("external_loop", "buffered", "zerosize_ok")
+    checked = 0
+    for part in np.nditer(values, flags, buffersize=_CHECKED_AT_ONCE, order="C"):
+        held = code.holds(part)
+        if held.all():
+            checked += held.size
+            continue
+        index = tuple(int(i) for i in np.unravel_index(checked + np.argmin(held), values.shape))
         raise ValueError(
             f"values has {values[index]} at index {index}, but {code} holds only "
             f"{code.describe_values()}. Choose other bits or another encoding, or round with "

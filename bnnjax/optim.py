@@ -89,7 +89,7 @@ def quantized_kernels(
     """
     if isinstance(model, nnx.Module):
         kernels = {
-            id(layer.kernel)
+            id(vars(layer)["kernel"])
             for _, layer in nnx.iter_modules(model)
             if isinstance(layer, _nnx.QuantizedLayer) and layer.kernel_quantizer is not None
         }

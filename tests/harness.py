@@ -7,7 +7,9 @@ import numpy as np
 import reference
 
 import bnnjax as bnn
-from bnnjax.ops import _products
+from bnnjax._core._stages import Scale, Threshold
+from bnnjax.ops._conv import staged_conv
+from bnnjax.ops._matmul import staged_matmul
 
 # A kind of operand is (bits, encoding) if packed, and the name of a dtype if plain.
 BINARY = (1, "bipolar")
@@ -15,6 +17,7 @@ TERNARY = (2, "signed")
 CODES = [(bits, encoding) for bits in range(1, 9) for encoding in reference.ENCODINGS]
 PLAIN = ["int8", "uint8", "float32", "bfloat16", "float16"]
 STAGES = ["sums", "scale", "threshold"]
+STAGED = {"matmul": staged_matmul, "conv": staged_conv}
 
 # A float sum may be off by this much of the sum of its terms' magnitudes, plus the final rounding.
 FLOAT_TOLERANCE = 1e-6
@@ -65,7 +68,7 @@ def _check(op, implementation, lhs_shape, rhs_shape, lhs, rhs, stage, options):
 
     def run(make_stage, *vectors):
         def call(a, b, *vectors):
-            return getattr(_products, op)(a, b, make_stage(*vectors), implementation, **options)
+            return STAGED[op](a, b, make_stage(*vectors), implementation, **options)
 
         return jax.jit(call)(a, b, *vectors)
 
@@ -78,7 +81,7 @@ def _check(op, implementation, lhs_shape, rhs_shape, lhs, rhs, stage, options):
         threshold = rows[rng.integers(len(rows), size=channels), np.arange(channels)]
         threshold = threshold.astype("float32" if is_float(lhs) else "int32")
         flip = rng.random(channels) < 0.5
-        got = np.asarray(run(_products.Threshold, threshold, flip))
+        got = np.asarray(run(Threshold.of, threshold, flip))
         expected = reference.words((sums >= threshold) != flip, 1, "unsigned")
         undecided = reference.words(abs(sums - threshold) < slack, 1, "unsigned")
         chex.assert_type(got, np.uint32)
@@ -86,7 +89,7 @@ def _check(op, implementation, lhs_shape, rhs_shape, lhs, rhs, stage, options):
     else:  # "scale", or the name of the dtype to scale into
         dtype = "float32" if stage == "scale" else stage
         scale, bias = rng.normal(size=(2, channels)).astype(np.float32)
-        got = run(lambda *vectors: _products.Scale(*vectors, dtype), scale, bias)
+        got = run(lambda *vectors: Scale.of(*vectors, dtype), scale, bias)
         rounding = np.finfo(np.float32).eps * (abs(sums * scale) + abs(bias))
         _assert_within(got, sums * scale + bias, slack * abs(scale) + rounding, dtype)
 

@@ -61,7 +61,7 @@ BAD_CALLS = [
     (lambda: conv(strides=1.5), "strides must be an int, got 1.5"),
     (lambda: conv(padding="FULL"), "padding must be 'SAME'.*'FULL'"),
     (lambda: conv(padding=[(1, 1)]), "each of the 2 spatial axes"),
-    (lambda: conv(padding=-1), "padding must be at least 0"),
+    (lambda: bnn.max_pool(bnn.pack([[[1]]]), 1, 1, -1), "padding must be at least 0"),
     (lambda: conv(pad_value=2), r"pad_value must be 0 or.*\(-1 and 1\), got 2"),
     (lambda: jax.jit(lambda v: conv(pad_value=v))(1), "pad_value must be one number"),
     (lambda: bnn.max_pool(np.ones((1, 4, 4)), 2, 2), "x must be a PackedArray"),

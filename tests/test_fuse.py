@@ -12,7 +12,7 @@ from flax import nnx
 
 import bnnjax as bnn
 from bnnjax import quant
-from bnnjax._core._problem import Stage
+from bnnjax._core._stages import Scale, Threshold
 from bnnjax.layers import Conv, Linear, linen
 
 X = np.random.default_rng(0).normal(size=(4, 6, 6, 5)).astype(np.float32)
@@ -81,7 +81,7 @@ def check(model, x=X, packed=True):
     frozen = bnn.freeze(model)
     fused = bnn.fuse(frozen)
     chex.assert_trees_all_equal(fused(x), jax.jit(frozen)(x), strict=True)
-    assert (programs.products(fused, x)[0].stage is Stage.THRESHOLD) == packed
+    assert isinstance(programs.products(fused, x)[0].stage, Threshold) == packed
     assert kernel_inputs_are_packed(fused, x) == packed
     return fused
 
@@ -167,12 +167,12 @@ def test_a_value_used_twice():
         y = frozen.norm(frozen.conv(x))
         return frozen.head(y), frozen.head(y) * 2
 
-    for function, stage in ((also_returned, Stage.SCALE), (two_branches, Stage.THRESHOLD)):
+    for function, stage in ((also_returned, Scale), (two_branches, Threshold)):
         fused = bnn.fuse(function)
         chex.assert_trees_all_close(fused(X), jax.jit(function)(X), rtol=1e-6, atol=1e-6)
         first, *rest = programs.products(fused, X)
-        assert first.stage is stage
-        assert all(problem.item_rank == 1 for problem in rest)  # the convolution runs once
+        assert isinstance(first.stage, stage)
+        assert all(problem.spatial_rank == 0 for problem in rest)  # the convolution runs once
 
 
 def test_packing_is_not_lost_after_zero_padding():
@@ -194,7 +194,7 @@ def test_a_negative_batch_norm_scale():
     ):
         fused, x = bnn.fuse(lambda x, between=between: signs(x, between)), np.float32(x)
         assert bnn.unpack(fused(x)).ravel().tolist() == expected
-        assert programs.products(fused, x)[0].stage is Stage.THRESHOLD
+        assert isinstance(programs.products(fused, x)[0].stage, Threshold)
 
 
 def test_work_on_the_weights_is_done_once():
@@ -260,7 +260,7 @@ def test_a_fused_model_on_a_mesh(how):
             fused = bnn.fuse(frozen)
         fused = jax.shard_map(fused, out_specs=spec) if how == "shard_map" else fused
         compiled = jax.jit(fused).lower(x).compile()
-        assert programs.products(fused, x)[0].stage is Stage.THRESHOLD
+        assert isinstance(programs.products(fused, x)[0].stage, Threshold)
         result = np.asarray(compiled(x))
     assert "all-gather" not in compiled.as_text()
     if how == "channels":

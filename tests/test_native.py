@@ -28,7 +28,7 @@ def python(*arguments, **environment):
 
 
 def test_is_the_default():
-    assert _library.load().problem is None
+    assert _library.load().failure is None
     layer = jax.jit(lambda x: bnn.matmul(bnn.binarize(x), bnn.binarize(x, -2)))
     program = layer.lower(np.ones((4, 4), np.float32)).as_text()
     assert "custom_call @bnnjax_binarize" in program

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import bnnjax as bnn
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Matmul, Stage, Target
+from bnnjax._core._problem import Matmul, Target
+from bnnjax._core._stages import Sums
 from bnnjax._dispatch import _backends
 from bnnjax.pallas.gpu import _tiles
 
@@ -197,8 +198,8 @@ def test_only_b1_has_inline_code(monkeypatch, implementation, rows):
 )
 def test_default_by_device(kind, is_hopper):
     code = Code(*BINARY)
-    problem = Matmul(lhs=code, rhs=code, depth=32, stage=Stage.SUMS, dtype=np.dtype(np.int32))
-    operands = [np.zeros((1, 1), np.uint32)] * 2
+    problem = Matmul(lhs=code, rhs=code, depth=32, stage=Sums(np.dtype(np.int32)))
+    operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
     chosen = _backends.choose(None, problem, Target("cuda", kind), operands)
     assert chosen == ("pallas_gpu" if is_hopper and HAS_MOSAIC else "xla")
 

@@ -17,8 +17,9 @@ from jax.sharding import PartitionSpec as P
 
 import bnnjax as bnn
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Matmul, Stage, Target
-from bnnjax._dispatch import _backends, _primitives
+from bnnjax._core._problem import Matmul, Target
+from bnnjax._core._stages import Sums
+from bnnjax._dispatch import _backends, _internals
 from bnnjax.pallas.tpu import _tiles, _unpack
 
 TPU = "pallas_tpu"
@@ -31,7 +32,7 @@ def play(monkeypatch):
 
     def play(kind, **changes):
         monkeypatch.setitem(_tiles.CHIPS, kind, _tiles.CHIPS[kind]._replace(**changes))
-        monkeypatch.setattr(_primitives, "_device_kind", lambda *_: kind)
+        monkeypatch.setattr(_internals, "device_kind", lambda *_: kind)
 
     return play
 
@@ -140,8 +141,8 @@ def test_refuses_a_symbolic_batch():
 @pytest.mark.parametrize(("kind", "expected"), [(V4, TPU), ("TPU7x", TPU), ("TPU v3", "xla")])
 def test_is_the_default_on_the_chips_it_knows(kind, expected):
     code = Code(*BINARY)
-    problem = Matmul(lhs=code, rhs=code, depth=32, stage=Stage.SUMS, dtype=np.dtype(np.int32))
-    operands = [np.zeros((1, 1), np.uint32)] * 2
+    problem = Matmul(lhs=code, rhs=code, depth=32, stage=Sums(np.dtype(np.int32)))
+    operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
     assert _backends.choose(None, problem, Target("tpu", kind), operands) == expected
 
 

@@ -220,7 +220,7 @@ def int8(*shape):
         (lambda: quant.add(np.int8([1]), np.int8([1])), "has no scale"),
         (lambda: jax.jit(quant.requantize)(int8(2), 1.0), "scale is traced"),
         (lambda: quant.multiply(*[QuantizedArray(np.int16([1]), 1, 5)] * 2, 1), "must be 0"),
-        (lambda: quant.ascend_quantize(X, -1.0), "scale must be positive"),
+        (lambda: quant.ascend_quantize(X, np.inf), "scale must be finite"),
         (lambda: quant.ascend_quantize(X, 1.0, np.ones((3, 40))), "offset of shape"),
         (lambda: quant.ascend_dequantize([1], WORD), "a number or a scale word"),
         (lambda: jax.jit(quant.ascend_requantize)([1], np.uint64(WORD)), "close over the word"),

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import reference
 from flax import serialization
-from harness import BINARY, TERNARY, is_float, random_operand
+from harness import BINARY, STAGED, TERNARY, is_float, random_operand
 
 import bnnjax as bnn
+from bnnjax._core._stages import Scale
 from bnnjax.arrays import QuantizedArray
-from bnnjax.ops import _products
+from bnnjax.ops._quantized import scales_factor_out
 
 
 def quantized(shape, kind, parts, zero=False, axis=-1):
@@ -33,7 +34,7 @@ def assert_real(op, lhs, rhs, **options):
 
     @jax.jit
     def run(a, b):
-        staged = getattr(_products, op)(a, b, _products.Scale(scale, bias), **options)
+        staged = STAGED[op](a, b, Scale.of(scale, bias), **options)
         return getattr(bnn, op)(a, b, **options), staged
 
     with jax.numpy_dtype_promotion("strict"):
@@ -111,9 +112,9 @@ def test_scales_that_vary_along_the_sum_are_refused():
         quantized(IMAGE, "int8", (5, 1, 1)),
         quantized((3, 3, 6, 2), "int8", ()),
     )
-    assert _products.scales_factor_out(rows, columns)
+    assert scales_factor_out(rows, columns)
     for op, x, w in [(bnn.matmul, a, columns), (bnn.matmul, rows, b), (bnn.conv, image, kernel)]:
-        assert not _products.scales_factor_out(x, w)
+        assert not scales_factor_out(x, w)
         with pytest.raises(ValueError, match="varies along the sum"):
             op(x, w)
 

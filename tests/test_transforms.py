@@ -42,7 +42,7 @@ def kernel_calls(monkeypatch):
     for name, backend in _backends.BACKENDS.items():
 
         def compute(problem, target, operands, original=backend.compute):
-            calls.extend([operands[0].shape] if len(operands) > 1 else [])
+            calls.extend([operands["lhs"].shape] if len(operands) > 1 else [])
             return original(problem, target, operands)
 
         monkeypatch.setitem(_backends.BACKENDS, name, backend._replace(compute=compute))

@@ -1,4 +1,4 @@
-"""The arithmetic that back ends share: sums of packed values, corrections and output stages.
+"""The arithmetic that back ends share: sums of packed values, and corrections.
 
 Integer steps may wrap around in int32. The ops admit only sums that fit, so the total is exact.
 """
@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bnnjax._core._bits import pack_plane, split_planes
+from bnnjax._core._bits import clear_unused, split_planes
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Conv, Product, Stage
+from bnnjax._core._problem import Conv, Product
 
 
 def popcount(words: jax.Array) -> jax.Array:
@@ -17,7 +17,10 @@ def popcount(words: jax.Array) -> jax.Array:
 
 
 def plane_sums(words: jax.Array, code: Code, axis: int) -> jax.Array:
-    """The sum of `value - code.offset` along the packed axis, which is kept with length 1."""
+    """The sum of `value - code.offset` along the packed axis, which is kept with length 1.
+
+    Unused bits must be 0.
+    """
     first, *rest = (
         weight * popcount(plane).sum(axis, dtype=jnp.int32, keepdims=True)
         for weight, plane in zip(
@@ -25,6 +28,12 @@ def plane_sums(words: jax.Array, code: Code, axis: int) -> jax.Array:
         )
     )
     return sum(rest, first)
+
+
+def tap_sums(problem: Product, weights: jax.Array) -> jax.Array:
+    """The sum of the weights of each tap and column: [taps, columns]."""
+    sums = plane_sums(clear_unused(weights, problem.depth, -2), problem.rhs, -2)
+    return sums.reshape(-1, weights.shape[-1]) + problem.depth * problem.rhs.offset
 
 
 def expand_product(
@@ -37,7 +46,7 @@ def expand_product(
 ) -> jax.Array:
     """`sum(a * b)` from `sum(u * v)`, `sum(u)` and `sum(v)`.
 
-    With the forms `a = m u + s` and `b = n v + t`, each term is `mn uv + mt u + ns v + st`.
+    With the affine maps `a = m u + s` and `b = n v + t`, each term is `mn uv + mt u + ns v + st`.
     """
     (m, s), (n, t) = lhs_affine, rhs_affine
     total = m * n * dots + terms * s * t
@@ -56,27 +65,6 @@ def padding_correction(
     A bipolar code cannot hold a true zero. Each tap that falls outside the image is off by the
     difference in pad value times the sum of that tap's weights.
     """
-    window = problem.window
-    tap_sums = plane_sums(kernel, problem.rhs, -2) + problem.depth * problem.rhs.offset
     nothing = jnp.zeros((1, *image, 1), jnp.int32)
-    outside = window.weighted_sum(nothing, tap_sums.reshape(window.taps, -1), pad_value=1)
+    outside = problem.window.weighted_sum(nothing, tap_sums(problem, kernel), pad_value=1)
     return int(problem.pad_value - padded_with) * outside
-
-
-def scaled(sums: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-    return sums.astype(jnp.float32) * scale + bias
-
-
-def thresholded(sums: jax.Array, threshold: jax.Array, flip: jax.Array) -> jax.Array:
-    return (sums >= threshold) != (flip != 0)
-
-
-def output_stage(problem: Product, sums: jax.Array, *per_channel: jax.Array) -> jax.Array:
-    vectors = [jnp.expand_dims(vector, tuple(range(sums.ndim - 1))) for vector in per_channel]
-    match problem.stage:
-        case Stage.SUMS:
-            return sums.astype(problem.dtype)
-        case Stage.SCALE:
-            return scaled(sums, *vectors).astype(problem.dtype)
-        case Stage.THRESHOLD:
-            return pack_plane(thresholded(sums, *vectors), -1)

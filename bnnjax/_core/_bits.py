@@ -1,8 +1,11 @@
 """The stored layout: bit planes of uint32 words along one axis.
 
 An axis of K elements becomes `bits * ceil(K / 32)` words: whole planes, lowest first. Element `i`
-is bit `i % 32` of a plane's word `i // 32`, and unused bits are 0.
+is bit `i % 32` of a plane's word `i // 32`, and the bits left over in a plane's last word are
+unused. We write them as 0, and ignore them when we read.
 """
+
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +16,16 @@ from bnnjax._core._code import Code
 
 WORD_BITS = 32
 
+Shape = tuple[int, ...]
+Words = TypeVar("Words", jax.Array, np.ndarray)
+
 
 def word_count(size: int) -> int:
     """The words in one plane of `size` elements."""
     return (size + WORD_BITS - 1) // WORD_BITS
 
 
-def with_length(shape: tuple[int, ...], axis: int, *lengths: int) -> tuple[int, ...]:
+def with_length(shape: Shape, axis: int, *lengths: int) -> Shape:
     """`shape` with one axis replaced by `lengths`."""
     axis %= len(shape)
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
@@ -27,6 +33,16 @@ def with_length(shape: tuple[int, ...], axis: int, *lengths: int) -> tuple[int, 
 
 def split_planes(words: jax.Array, bits: int, axis: int) -> list[jax.Array]:
     return [words] if bits == 1 else jnp.split(words, bits, axis)
+
+
+def clear_unused(words: Words, size: int, axis: int) -> Words:
+    """The words of planes with `size` elements each, with every unused bit set to 0."""
+    if size % WORD_BITS == 0:
+        return words
+    used = np.full(word_count(size), 2**WORD_BITS - 1, np.uint32)
+    used[-1] >>= -size % WORD_BITS
+    length = words.shape[axis]
+    return words & np.resize(used, length).reshape(with_length((1,) * words.ndim, axis, length))
 
 
 def pack_plane(bits: jax.Array, axis: int) -> jax.Array:

@@ -11,8 +11,17 @@ import numpy as np
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 
 
+class Coded:
+    """Marks our own array types. NumPy can convert them, but we never do so unasked."""
+
+
 def as_array(value: Any, name: str) -> jax.Array | np.ndarray:
     """An array of real numbers. Host data stays in NumPy, so that 64-bit values are seen whole."""
+    if isinstance(value, Coded):
+        raise TypeError(
+            f"{name} must be an array of real numbers, got {type(value).__name__}: "
+            "get its values from unpack or quant.dequantize."
+        )
     if not isinstance(value, jax.Array) and hasattr(value, "__jax_array__"):  # an nnx.Param, say
         value = value.__jax_array__()
     if not isinstance(value, jax.Array):
@@ -74,3 +83,11 @@ def negative_axis(axis: Any, ndim: int, name: str = "axis") -> int:
         advice = f"use one from {-ndim} to {ndim - 1}" if ndim else "a scalar has no axis"
         raise ValueError(f"{name}={axis} is out of range for {ndim} dimensions: {advice}.")
     return axis % ndim - ndim
+
+
+def one_of(value: Any, name: str, options: Any) -> str:
+    """The option that `value` names, in any case."""
+    for option in options:
+        if isinstance(value, str) and value.lower() == option.lower():
+            return option
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")

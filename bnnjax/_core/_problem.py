@@ -4,58 +4,99 @@ A problem holds what the operands' shapes do not say. It leaves out rows, batch 
 channels, so that one problem serves every slice that `vmap` or a mesh makes of the call.
 """
 
-import enum
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._core._bits import with_length, word_count
+from bnnjax._core._axes import Axes, Axis
+from bnnjax._core._bits import Shape, with_length, word_count
 from bnnjax._core._code import Code, code_of
+from bnnjax._core._stages import Stage, Sums
 from bnnjax._core._window import Window
 
-Shape = tuple[int, ...]
+T = TypeVar("T")
+Operands = Mapping[str, jax.Array]
+Shaped = Mapping[str, Any]  # operands of which only the shapes and dtypes are known
 
 
-class Stage(enum.IntEnum):
-    """What a kernel does with its sums. The last two take two more operands, each of shape [N]."""
+class Problem(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def operands(self) -> dict[str, Axes]:
+        """Each operand's axes, in the order that the primitive takes them. The first is "lhs"."""
 
-    SUMS = 0  # the sums themselves
-    SCALE = 1  # float32(sums) * scale + bias, both float32
-    THRESHOLD = 2  # the bits (sums >= threshold) != flip, packed along N; flip is int32 0 or 1
+    @property
+    @abc.abstractmethod
+    def result_axes(self) -> Axes:
+        """The axes of every result."""
+
+    @abc.abstractmethod
+    def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]: ...
+
+    def named(self, operands: Iterable[T]) -> dict[str, T]:
+        """A primitive's operands, by name."""
+        return dict(zip(self.operands, operands, strict=True))
 
 
 @dataclass(frozen=True)
-class Binarize:
-    """Operand: x, in float16, bfloat16, float32 or float64."""
+class Binarize(Problem):
+    """The signs of float16, bfloat16, float32 or float64 values, packed along `axis`."""
 
-    axis: int
+    axis: int  # negative
 
-    def result(self, x: Shape) -> tuple[Shape, np.dtype]:
-        return with_length(x, self.axis, word_count(x[self.axis])), np.dtype(np.uint32)
+    @property
+    def operands(self) -> dict[str, Axes]:
+        return {"lhs": self.result_axes}
+
+    @property
+    def result_axes(self) -> Axes:
+        return (Axis.BATCH, Axis.DEPTH, *[Axis.INNER] * (-1 - self.axis))
+
+    def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
+        shape = operands["lhs"].shape
+        words = with_length(shape, self.axis, word_count(shape[self.axis]))
+        return [jax.ShapeDtypeStruct(words, np.uint32)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Product:
-    """Activations times packed weights, then an output stage."""
+class Product(Problem):
+    """Activations "lhs" times packed weights "rhs", then an output stage.
+
+    A kernel ignores the unused bits of a packed operand, whatever they hold.
+    """
 
     lhs: Code | np.dtype  # the code of packed activations, or the dtype of plain ones
     rhs: Code
     depth: int  # the logical length of the weights' packed axis: K, or C / groups
     stage: Stage
-    dtype: np.dtype  # of the result
+    # For float activations only: the int32 vector "zero_point" is taken off each column's weights
+    # before they are multiplied. Taking it off the sums instead would cancel their leading digits.
+    has_zero_point: bool = False
 
     @property
-    def lhs_code(self) -> Code | None:
-        return code_of(self.lhs)
+    def operands(self) -> dict[str, Axes]:
+        zero_point = {"zero_point": (Axis.COLUMNS,)} if self.has_zero_point else {}
+        return _factor_axes(self.spatial_rank) | zero_point | self.stage.operands(self.result_axes)
 
     @property
-    def accumulator(self) -> np.dtype:
-        """The dtype of the sums, and of a threshold."""
-        return np.dtype(jnp.float32 if self.lhs_code is None else jnp.int32)
+    def result_axes(self) -> Axes:
+        return _sum_axes(self.spatial_rank)
+
+    def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
+        *positions, columns = self.sums_shape(operands)
+        return [
+            jax.ShapeDtypeStruct((*positions, word_count(columns) if is_packed else columns), dtype)
+            for dtype, is_packed in self.stage.results
+        ]
+
+    @property
+    def spatial_rank(self) -> int:
+        return 0
 
     @property
     def terms(self) -> int:
@@ -63,61 +104,102 @@ class Product:
         return self.depth
 
     @property
-    def item_rank(self) -> int:
-        """The trailing axes of the activations that are not batch axes."""
-        return 1
+    def lhs_code(self) -> Code | None:
+        return code_of(self.lhs)
 
-    def positions(self, lhs: Shape) -> Shape:
-        """The result's shape without its last axis."""
-        return lhs[:-1]
+    @property
+    def accumulator(self) -> np.dtype:
+        """The dtype of the sums."""
+        return np.dtype(jnp.float32 if self.lhs_code is None else jnp.int32)
 
-    def result(self, lhs: Shape, rhs: Shape, *_: Shape) -> tuple[Shape, np.dtype]:
-        columns = word_count(rhs[-1]) if self.stage is Stage.THRESHOLD else rhs[-1]
-        return (*self.positions(lhs), columns), self.dtype
+    def sums_shape(self, operands: Shaped) -> Shape:
+        return (*operands["lhs"].shape[:-1], operands["rhs"].shape[-1])
+
+    def without_stage(self) -> Self:
+        """The same product, ending in its sums."""
+        return replace(self, stage=Sums(self.accumulator))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Matmul(Product):
-    """Operands: a [M, words or K], b [words, N], and the stage's."""
+    """lhs [M, words or K] by rhs [words, N]."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(Product):
-    """Operands: x [N, *spatial, words or C], kernel [*window, words, O], and the stage's."""
+    """lhs [N, *spatial, words or C] by rhs [*window, words, O]."""
 
     window: Window
     groups: int
     pad_value: float  # an int for integer activations
 
     @property
+    def spatial_rank(self) -> int:
+        return self.window.rank
+
+    @property
     def terms(self) -> int:
         return self.window.taps * self.depth
 
+    def sums_shape(self, operands: Shaped) -> Shape:
+        return _conv_shape(self.window, operands)
+
+
+@dataclass(frozen=True)
+class FloatConv(Problem):
+    """lhs [N, *spatial, C] by float weights rhs [*window, C / groups, O], of the same dtype.
+
+    A binary network's stem and shortcuts are such. At their shapes XLA's CPU convolution takes
+    longer than all the binary layers together, so they run on the native driver where they can.
+    """
+
+    window: Window
+    groups: int
+    pad_value: float
+    precision: Any = None  # as in `lax`
+
     @property
-    def item_rank(self) -> int:
-        return self.window.rank + 1
+    def operands(self) -> dict[str, Axes]:
+        return _factor_axes(self.window.rank)
 
-    def positions(self, lhs: Shape) -> Shape:
-        batch, image = lhs[: -self.item_rank], lhs[-self.item_rank : -1]
-        return (*batch, *self.window.output_shape(image))
+    @property
+    def result_axes(self) -> Axes:
+        return _sum_axes(self.window.rank)
+
+    def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(_conv_shape(self.window, operands), operands["lhs"].dtype)]
 
 
-Problem = Binarize | Product
+def _factor_axes(rank: int) -> dict[str, Axes]:
+    return {
+        "lhs": (Axis.BATCH, *[Axis.SPATIAL] * rank, Axis.DEPTH),
+        "rhs": (*[Axis.WINDOW] * rank, Axis.DEPTH, Axis.COLUMNS),
+    }
+
+
+def _sum_axes(rank: int) -> Axes:
+    return (Axis.BATCH, *[Axis.SPATIAL] * rank, Axis.COLUMNS)
+
+
+def _conv_shape(window: Window, operands: Shaped) -> Shape:
+    positions = operands["lhs"].shape[:-1]
+    batch, image = positions[: -window.rank], positions[-window.rank :]
+    return (*batch, *window.output_shape(image), operands["rhs"].shape[-1])
 
 
 class Target(NamedTuple):
     """The device that a call is being compiled for."""
 
-    platform: str  # "cpu", "cuda", "tpu", or another of JAX's lowering platforms
+    platform: str  # "cpu", "cuda", "tpu"; empty for any other
     device_kind: str  # such as "NVIDIA H100 80GB HBM3"; empty when unknown
 
 
 class Backend(NamedTuple):
-    """Both functions get one device's operands, none of them empty, with exactly one batch axis.
+    """`refusal` and `compute` get one device's operands: not empty, and with one batch axis."""
 
-    `refusal` says why the back end does not cover the call, or returns None. It reads only the
-    operands' shapes and dtypes; the batch length may be symbolic.
-    """
-
-    refusal: Callable[[Problem, Target, Sequence[Any]], str | None]
-    compute: Callable[[Problem, Target, Sequence[jax.Array]], jax.Array]
+    # Why the back end does not cover the call, or None. The batch length may be symbolic.
+    refusal: Callable[[Problem, Target, Shaped], str | None]
+    # The result, or a sequence of several.
+    compute: Callable[[Problem, Target, Operands], jax.Array | Sequence[jax.Array]]
+    # Whether the kernel applies this product's stage. If not, it is asked for the sums.
+    applies_stage: Callable[[Product], bool]

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax._core import _inputs
-
-Shape = tuple[int, ...]
+from bnnjax._core._bits import Shape
 
 
 def is_static(value: Any) -> bool:
@@ -21,7 +20,10 @@ def is_zero(value: Any) -> bool:
 
 
 def is_visible(array: jax.Array | np.ndarray) -> bool:
-    return not _inputs.is_traced(array) and getattr(array, "is_fully_addressable", True)
+    """Whether this process can read the array's values."""
+    return not _inputs.is_traced(array) and (
+        not isinstance(array, jax.Array) or array.is_fully_addressable
+    )
 
 
 def with_rank(value: Any, rank: int) -> Any:

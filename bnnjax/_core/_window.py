@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -52,15 +52,43 @@ class Window:
         return math.prod(self.shape)
 
     @property
+    def spans(self) -> list[int]:
+        """The pixels from the first tap to the last, along each axis."""
+        return _spans(self.shape, self.dilation)
+
+    @property
     def is_padded(self) -> bool:
         return any(pair != (0, 0) for pair in self.padding)
 
+    @property
+    def crops(self) -> bool:
+        return any(isinstance(edge, int) and edge < 0 for pair in self.padding for edge in pair)
+
+    def without_padding(self) -> Self:
+        """The window for an image that has been padded already."""
+        return replace(self, padding=((0, 0),) * self.rank)
+
+    def cropping(self, image: Sequence[int]) -> tuple[tuple[slice, ...], Self]:
+        """Turns negative padding into the slices of the image to keep, and a window for those."""
+        kept, padding = [], []
+        for length, (before, after) in zip(image, self.padding, strict=True):
+            if before >= 0 and after >= 0:
+                kept.append(slice(None))
+                padding.append((before, after))
+                continue
+            total = max(before + length + after, 0)
+            start = min(max(-before, 0), length)
+            stop = max(length + min(after, 0), start)
+            front = min(max(before, 0), total)
+            kept.append(slice(start, stop))
+            padding.append((front, total - front - (stop - start)))
+        return tuple(kept), replace(self, padding=tuple(padding))
+
     def output_shape(self, image: Sequence[int]) -> tuple[int, ...]:
-        spans = _spans(self.shape, self.dilation)
         return tuple(
             jax.core.max_dim((length + sum(pair) - span) // stride + 1, 0)
             for length, pair, span, stride in zip(
-                image, self.padding, spans, self.strides, strict=True
+                image, self.padding, self.spans, self.strides, strict=True
             )
         )
 
@@ -82,9 +110,10 @@ class Window:
         return jnp.moveaxis(views, 0, -2)
 
     def weighted_sum(self, x: jax.Array, weights: jax.Array, pad_value: float = 0) -> jax.Array:
-        """The sum of each view times its row of `weights` [taps, C]: a depthwise convolution.
+        """The sum of each view times its row of `weights` [taps, C].
 
-        XLA's own is very slow on a CPU. The channels of `x` broadcast against the weights'.
+        XLA's own depthwise convolution is very slow on a CPU. The channels of `x` broadcast against
+        those of the weights.
         """
         padded, starts = self.pad(x, pad_value), self._starts()
         weights = jnp.expand_dims(weights, tuple(range(1, x.ndim)))
@@ -99,13 +128,20 @@ class Window:
 
         return lax.scan(add, total, (starts[1:], weights[1:]))[0]
 
+    def depthwise(self, x: jax.Array, kernel: jax.Array, pad_value: float) -> jax.Array:
+        """The convolution with `kernel` [*window, 1, O], in which each output reads one channel."""
+        channels, outputs = x.shape[-1], kernel.shape[-1]
+        if outputs > channels:
+            x = jnp.repeat(x, outputs // channels, axis=-1)
+        return self.weighted_sum(x, kernel.reshape(self.taps, outputs), pad_value)
+
     def correlate(
         self,
         x: jax.Array,
         kernel: jax.Array,
         groups: int,
         pad_value: float,
-        precision: str | None = None,
+        precision: Any = None,
     ) -> jax.Array:
         """XLA's convolution of `x` with `kernel` [*window, C / groups, O]."""
         spatial = "DHW"[-self.rank :]
@@ -126,8 +162,7 @@ class Window:
         return taps * np.array(self.dilation, np.int32)
 
     def _view(self, padded: jax.Array, start: Any) -> jax.Array:
-        spans = _spans(self.shape, self.dilation)
-        for axis, (span, stride) in enumerate(zip(spans, self.strides, strict=True), start=1):
+        for axis, (span, stride) in enumerate(zip(self.spans, self.strides, strict=True), start=1):
             first, length = start[axis - 1], padded.shape[axis] - span + 1
             if length <= 0:  # the window does not fit
                 first = length = 0
@@ -149,14 +184,16 @@ def _named_padding(
             return ((0, 0),) * len(image)
         case "CAUSAL":
             return tuple((span - 1, 0) for span in spans)
-        case "SAME":
+        case "SAME" | "SAME_LOWER" as mode:
             totals = (
                 jax.core.max_dim(span - 1 - (length - 1) % stride, 0)
                 for length, span, stride in zip(image, spans, strides, strict=True)
             )
-            return tuple((total // 2, total - total // 2) for total in totals)
+            pairs = ((total // 2, total - total // 2) for total in totals)
+            return tuple(pair if mode == "SAME" else pair[::-1] for pair in pairs)
     raise ValueError(
-        f"padding must be 'SAME', 'VALID', 'CAUSAL', an int or (before, after) pairs, got {name!r}."
+        "padding must be 'SAME', 'SAME_LOWER', 'VALID', 'CAUSAL', an int or (before, after) pairs, "
+        f"got {name!r}."
     )
 
 
@@ -169,6 +206,6 @@ def _explicit_padding(padding: Any, rank: int) -> tuple[tuple[int, int], ...]:
             f"such as {[(1, 2)] * rank}, got {padding!r}."
         )
     return tuple(
-        (_inputs.as_int(before, "padding", 0), _inputs.as_int(after, "padding", 0))
+        (_inputs.as_int(before, "padding"), _inputs.as_int(after, "padding"))
         for before, after in pairs
     )

@@ -1,13 +1,13 @@
 """The back ends, and the choice among them."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import numpy as np
 
 from bnnjax import _xla, cpu
-from bnnjax._core._problem import Backend, Binarize, Problem, Target
+from bnnjax._core._problem import Backend, Binarize, Problem, Shaped, Target
+from bnnjax._dispatch import _internals
 from bnnjax.pallas import gpu, tpu
 
 Implementation = Literal["xla", "native", "pallas_gpu", "pallas_gpu_b1", "pallas_tpu"]
@@ -37,9 +37,7 @@ def check_name(implementation: object) -> None:
         )
 
 
-def choose(
-    implementation: str | None, problem: Problem, target: Target, operands: Sequence[Any]
-) -> str:
+def choose(implementation: str | None, problem: Problem, target: Target, operands: Shaped) -> str:
     """The back end that runs a call: the named one, or else the best that covers it."""
     if implementation is None:
         return _covering(problem, target, operands)[0]
@@ -50,14 +48,13 @@ def choose(
 
 def usable(target: Target) -> list[str]:
     """The back ends that run on this device without an interpreter, best first."""
-    return _covering(Binarize(-1), target, [jax.ShapeDtypeStruct((1, 1), np.float32)])
+    return _covering(Binarize(-1), target, {"lhs": jax.ShapeDtypeStruct((1, 1), np.float32)})
 
 
 def local_target() -> Target:
     """JAX's default device."""
     device = jax.local_devices()[0]
-    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    return Target("cuda" if is_cuda else device.platform, device.device_kind)
+    return Target("cuda" if _internals.is_cuda(device) else device.platform, device.device_kind)
 
 
 def refused(implementation: str, reason: str) -> NotImplementedError:
@@ -67,6 +64,6 @@ def refused(implementation: str, reason: str) -> NotImplementedError:
     )
 
 
-def _covering(problem: Problem, target: Target, operands: Sequence[Any]) -> list[str]:
+def _covering(problem: Problem, target: Target, operands: Shaped) -> list[str]:
     names = (*PREFERRED.get(target.platform, ()), "xla")
     return [name for name in names if not BACKENDS[name].refusal(problem, target, operands)]

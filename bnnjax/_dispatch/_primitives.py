@@ -1,7 +1,7 @@
 """The JAX primitives: shapes, batching, derivatives and lowering.
 
-Each takes the parameters `problem` and `implementation`. The activations may have any number of
-leading batch axes. The back end is chosen at lowering, when the device is known.
+Each takes the parameters `problem` and `implementation`, and the problem's operands in order. The
+back end is chosen at lowering, when the device is known.
 """
 
 import functools
@@ -15,57 +15,101 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
 
-from bnnjax._core import _arithmetic
-from bnnjax._core._problem import Binarize, Conv, Problem, Product, Stage, Target
-from bnnjax._dispatch import _backends, _sharding
+from bnnjax._core._axes import batch_rank, is_batched
+from bnnjax._core._problem import (
+    Binarize,
+    Conv,
+    FloatConv,
+    Matmul,
+    Operands,
+    Problem,
+    Product,
+    Shaped,
+    Target,
+)
+from bnnjax._dispatch import _backends, _internals, _sharding
 
-binarize_p = Primitive("bnn_binarize")
-matmul_p = Primitive("bnn_matmul")
-conv_p = Primitive("bnn_conv")
+# One for each kind of problem, so that a jaxpr or a profile reads well. They share all their rules.
+_PRIMITIVES: dict[type[Problem], Primitive] = {
+    Binarize: Primitive("bnn_binarize"),
+    Matmul: Primitive("bnn_matmul"),
+    Conv: Primitive("bnn_conv"),
+    FloatConv: Primitive("bnn_float_conv"),
+}
+_ANY_DEVICE = Target("", "")
 
 
-def bind(problem: Problem, implementation: str | None, *operands: jax.Array) -> jax.Array:
+def bind(problem: Problem, implementation: str | None, operands: Operands) -> list[jax.Array]:
+    """The problem's results."""
     _backends.check_name(implementation)
-    if isinstance(problem, Binarize):
-        primitive = binarize_p
-    else:
-        primitive = conv_p if isinstance(problem, Conv) else matmul_p
-    return primitive.bind(*operands, problem=problem, implementation=implementation)
+    in_order = (operands[name] for name in problem.operands)
+    return _PRIMITIVES[type(problem)].bind(
+        *in_order, problem=problem, implementation=implementation
+    )
+
+
+def with_one_batch_axis(problem: Problem, operands: Shaped) -> dict[str, jax.ShapeDtypeStruct]:
+    """The operands' shapes as a back end sees them."""
+    folded = {}
+    for name, axes in problem.operands.items():
+        shape = operands[name].shape
+        if is_batched(axes):
+            rank = batch_rank(axes, len(shape))
+            shape = (math.prod(shape[:rank]), *shape[rank:])
+        folded[name] = jax.ShapeDtypeStruct(shape, operands[name].dtype)
+    return folded
 
 
 _jitted_bind = jax.jit(bind, static_argnums=(0, 1))
 
 
-def _eager(*operands: jax.Array, problem: Problem, implementation: str | None) -> jax.Array:
+def _eager(*operands: jax.Array, problem: Problem, implementation: str | None) -> list[jax.Array]:
     with jax.disable_jit(False):  # or this rule would call itself
-        return _jitted_bind(problem, implementation, *operands)
+        return _jitted_bind(problem, implementation, problem.named(operands))
 
 
-def _abstract(*avals: jax.core.ShapedArray, problem: Problem, **_: Any) -> jax.core.ShapedArray:
-    split = _sharding.layout(problem, avals)
-    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-    return jax.core.ShapedArray(
-        *problem.result(*(aval.shape for aval in avals)),
-        sharding=NamedSharding(split.mesh, split.result),
-        manual_axis_type=ManualAxisType(varying=varying),
-    )
+def _abstract(*avals: Any, problem: Problem, **_: Any) -> list[jax.core.ShapedArray]:
+    split = _sharding.split_of(problem, problem.named(avals))
+    varying = frozenset().union(*map(_internals.varying_mesh_axes, avals))
+    return [
+        jax.core.ShapedArray(
+            result.shape,
+            result.dtype,
+            sharding=NamedSharding(split.mesh, split.result),
+            manual_axis_type=ManualAxisType(varying=varying),
+        )
+        for result in problem.results(problem.named(avals))
+    ]
 
 
 def _batch(
-    operands: Sequence[jax.Array],
+    arrays: Sequence[jax.Array],
     axes: Sequence[int | None],
     *,
     problem: Problem,
     implementation: str | None,
-) -> tuple[jax.Array, int]:
-    call = functools.partial(bind, problem, implementation)
+) -> tuple[list[jax.Array], list[int]]:
+    operands, call = problem.named(arrays), functools.partial(bind, problem, implementation)
     mapped = {
-        i: jnp.moveaxis(operands[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
+        name: jnp.moveaxis(operands[name], axis, 0)
+        for name, axis in problem.named(axes).items()
+        if axis is not None
     }
-    if list(mapped) == [0]:  # one more batch axis, so still one kernel call
-        return call(mapped[0], *operands[1:]), 0
-    shared = {i: x for i, x in enumerate(operands) if i not in mapped}
-    return _sharding.map_items(call, mapped, shared), 0
+    shared = {name: x for name, x in operands.items() if name not in mapped}
+    batched = {name for name, own in problem.operands.items() if is_batched(own)}
+    if batched >= set(mapped):  # one more batch axis, so still one kernel call
+        size = next(iter(mapped.values())).shape[0]
+        repeated = {
+            name: jax.lax.broadcast(shared[name], (size,)) for name in batched - set(mapped)
+        }
+        results = call(shared | mapped | repeated)
+    elif isinstance(problem, FloatConv):  # XLA convolves with a batch of float kernels at once
+        results = jax.vmap(lambda mapped: _run("xla", _ANY_DEVICE, problem, shared | mapped))(
+            mapped
+        )
+    else:
+        results = _sharding.map_items(call, mapped, shared)
+    return results, [0] * len(results)
 
 
 def _jvp(
@@ -74,40 +118,49 @@ def _jvp(
     *,
     problem: Problem,
     implementation: str | None,
-) -> tuple[jax.Array, jax.Array]:
-    if isinstance(problem, Binarize) or problem.stage is Stage.THRESHOLD:
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    if isinstance(problem, Binarize) or (
+        isinstance(problem, Product) and any(result.is_packed for result in problem.stage.results)
+    ):
         raise TypeError(
             "Packed bits have no derivative, so this gradient would silently be zero. Train with "
             "bnnjax.layers or a quantizer such as quant.SteSign, or put jax.lax.stop_gradient "
             "around the value that is binarized."
         )
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-    def in_jnp(values: dict[int, jax.Array]) -> jax.Array:
-        operands = (values.get(i, x) for i, x in enumerate(primals))
-        return _run("xla", Target("", ""), problem, *operands)
-
-    _, tangent = jax.jvp(in_jnp, ({i: primals[i] for i in moving},), (moving,))
-    return bind(problem, implementation, *primals), tangent
+    operands = problem.named(primals)
+    moving = {name: t for name, t in problem.named(tangents).items() if not isinstance(t, ad.Zero)}
+    _, result_tangents = jax.jvp(
+        lambda moved: _run("xla", _ANY_DEVICE, problem, operands | moved),
+        ({name: operands[name] for name in moving},),
+        (moving,),
+    )
+    return bind(problem, implementation, operands), result_tangents
 
 
 def _run(
-    implementation: str | None, target: Target, problem: Problem, *operands: jax.Array
-) -> jax.Array:
-    """Hands a call to its back end, with the batch axes folded into one."""
-    lhs, *others = operands
-    shape, dtype = problem.result(*(x.shape for x in operands))
-    if 0 in shape:
-        return jnp.zeros(shape, dtype)
+    implementation: str | None, target: Target, problem: Problem, operands: Operands
+) -> list[jax.Array]:
+    """Hands one device's operands to a back end."""
+    results = problem.results(operands)
+    if 0 in results[0].shape:
+        return [jnp.zeros(result.shape, result.dtype) for result in results]
     if isinstance(problem, Product) and problem.depth == 0:
-        sums = jnp.zeros((*shape[:-1], others[0].shape[-1]), problem.accumulator)
-        return _arithmetic.output_stage(problem, sums, *others[1:])
-    if isinstance(problem, Conv) and 0 in lhs.shape:  # an empty image, so only padding
+        sums = jnp.zeros(problem.sums_shape(operands), problem.accumulator)
+        return problem.stage.apply(sums, operands)
+    if 0 in operands["lhs"].shape:  # an empty image, so only padding
         implementation = "xla"
-    item_rank = -problem.axis if isinstance(problem, Binarize) else problem.item_rank
-    folded = [lhs.reshape(math.prod(lhs.shape[:-item_rank]), *lhs.shape[-item_rank:]), *others]
-    name = _backends.choose(implementation, problem, target, folded)
-    return _backends.BACKENDS[name].compute(problem, target, folded).reshape(shape)
+    folded = with_one_batch_axis(problem, operands)
+    backend = _backends.BACKENDS[_backends.choose(implementation, problem, target, folded)]
+
+    def compute(problem: Problem) -> list[jax.Array]:
+        arrays = {name: operands[name].reshape(folded[name].shape) for name in problem.operands}
+        found = jax.tree.leaves(backend.compute(problem, target, arrays))
+        return [x.reshape(y.shape) for x, y in zip(found, problem.results(operands), strict=True)]
+
+    if isinstance(problem, Product) and not backend.applies_stage(problem):
+        (sums,) = compute(problem.without_stage())
+        return problem.stage.apply(sums, operands)
+    return compute(problem)
 
 
 def _lower(
@@ -117,47 +170,32 @@ def _lower(
     problem: Problem,
     implementation: str | None,
 ) -> Any:
-    split = _sharding.layout(problem, ctx.avals_in)
+    split = _sharding.split_of(problem, problem.named(ctx.avals_in))
     explicit_devices = math.prod(split.mesh.shape[name] for name in split.mesh.explicit_axes)
-    if devices_sharing(ctx) > explicit_devices:
-        # Only jnp can be partitioned by the compiler.
+    if _internals.devices_sharing(ctx) > explicit_devices:
+        # The compiler will partition this call, which it can do only to plain jnp.
         if implementation not in (None, "xla"):
             reason = "its kernels need an explicit mesh or shard_map to run on several devices"
             raise _backends.refused(implementation, reason)
         implementation = "xla"
-    elif implementation is None and ctx.module_context.lowering_parameters.for_export:
+    elif implementation is None and _internals.is_export(ctx):
         implementation = "xla"  # the one that runs without this package
 
-    run = functools.partial(_run, implementation, Target(platform, _device_kind(ctx, platform)))
-    if explicit_devices > 1:
-        function = functools.partial(_sharding.per_shard, run, problem, split)
-    else:
-        function = functools.partial(run, problem)
+    target = Target(platform, _internals.device_kind(ctx)) if platform else _ANY_DEVICE
+    run = functools.partial(_run, implementation, target)
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        if explicit_devices > 1:
+            return _sharding.per_shard(run, problem, split, problem.named(arrays))
+        return run(problem, problem.named(arrays))
+
     # The caller's strictness is about the caller's code, not about how a kernel is written.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return mlir.lower_fun(function, multiple_results=False)(ctx, *operands)
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 
-def devices_sharing(ctx: mlir.LoweringRuleContext) -> int:
-    """The devices that one call is spread over: 1 inside a `shard_map` of the whole mesh."""
-    axes: Any = ctx.module_context.axis_context
-    if hasattr(axes, "manual_axes") and hasattr(axes, "mesh"):
-        return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
-    return int(getattr(axes, "num_devices", 1))
-
-
-def _device_kind(ctx: mlir.LoweringRuleContext, platform: str) -> str:
-    if device := jax.sharding.get_abstract_mesh().abstract_device:
-        return str(device.device_kind)
-    client = ctx.module_context.backend
-    if not (client and platform):
-        return ""
-    # Lowering is not told which device it is for.
-    kind, *others = {str(device.device_kind) for device in client.devices()}
-    return "a mix of devices" if others else kind
-
-
-for _primitive in (binarize_p, matmul_p, conv_p):
+for _primitive in _PRIMITIVES.values():
+    _primitive.multiple_results = True
     _primitive.def_impl(_eager)
     _primitive.def_abstract_eval(_abstract)
     batching.primitive_batchers[_primitive] = _batch

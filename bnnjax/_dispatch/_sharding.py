@@ -5,115 +5,142 @@ A bare custom call would all-gather its operands without a word.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from bnnjax._core import _arithmetic
+from bnnjax._core._axes import Axes, Axis, is_batched, labels
 from bnnjax._core._bits import WORD_BITS
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Binarize, Conv, Problem, Product, Stage
+from bnnjax._core._problem import Binarize, Conv, FloatConv, Operands, Problem, Product, Shaped
 
 MeshAxes = tuple[str, ...]
+# The mesh axes that split each dimension of a call, by the dimension's label.
+MeshAxesByLabel = dict[tuple[Axis, int], MeshAxes]
+
+_DEPTH, _COLUMNS = (Axis.DEPTH, 0), (Axis.COLUMNS, 0)
 
 
-class Layout(NamedTuple):
+class Split(NamedTuple):
     mesh: AbstractMesh
-    operands: tuple[PartitionSpec, ...]
+    operands: dict[str, PartitionSpec]
     result: PartitionSpec
-    summed: MeshAxes = ()  # the mesh axes that split the sum
+    summed: MeshAxes  # the mesh axes that split the sum
 
 
-def layout(problem: Problem, avals: Sequence[Any]) -> Layout:
+def split_of(problem: Problem, avals: Shaped) -> Split:
     """The split that follows from the operands' explicit shardings. Raises if there is none."""
-    meshes = [aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty]
-    mesh = meshes[0] if meshes else avals[0].sharding.mesh
-    lhs = avals[0].sharding.spec
+    meshes = [aval.sharding.mesh for aval in avals.values()]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    by_label = _mesh_axes(problem, avals)
     if isinstance(problem, Binarize):
-        length = avals[0].shape[problem.axis]
-        _require_whole_words(length, mesh, _names(lhs[problem.axis]), "x's packed axis")
-        return Layout(mesh, (lhs,), lhs)
+        length = avals["lhs"].shape[problem.axis]
+        _require_whole_words(length, mesh, by_label[_DEPTH], "x's packed axis")
+    else:
+        _check_product(problem, avals, mesh, by_label)
 
-    *batch, lhs_depth = (_names(entry) for entry in lhs)
-    *window, rhs_depth, columns = (_names(entry) for entry in avals[1].sharding.spec)
-    summed = lhs_depth or rhs_depth
-    if any(window) or any(batch[len(batch) - len(window) :]):
-        raise _refusal("a convolution cannot be sharded along its spatial axes", avals)
-    used = [name for names in (*batch, summed, columns) for name in names]
-    if len(used) != len(set(used)) or rhs_depth not in ((), summed):
-        raise _refusal("one mesh axis cannot split two axes of a product", avals)
-    if (summed or columns) and isinstance(problem, Conv) and problem.groups > 1:
-        raise _refusal("a grouped convolution can be sharded along the batch only", avals)
-    if summed:
-        if problem.rhs.bits > 1 or (isinstance(problem.lhs, Code) and problem.lhs.bits > 1):
-            raise _refusal("the packed axis of several bit planes cannot be sharded", avals)
-        _require_whole_words(problem.depth, mesh, summed, "the summed axis")
-    if problem.stage is Stage.THRESHOLD:
-        _require_whole_words(avals[1].shape[-1], mesh, columns, "a packed result's last axis")
-    operands = [(*batch, summed), (*window, summed, columns), *[(columns,)] * (len(avals) - 2)]
-    return Layout(mesh, tuple(map(_spec, operands)), _spec((*batch, columns)), summed)
+    def spec(axes: Axes, ndim: int) -> PartitionSpec:
+        return PartitionSpec(*(by_label.get(label) or None for label in labels(axes, ndim)))
+
+    return Split(
+        mesh,
+        {name: spec(axes, avals[name].ndim) for name, axes in problem.operands.items()},
+        spec(problem.result_axes, avals["lhs"].ndim),
+        () if Axis.DEPTH in problem.result_axes else by_label[_DEPTH],
+    )
 
 
 def per_shard(
-    run: Callable[..., jax.Array], problem: Problem, split: Layout, *operands: jax.Array
-) -> jax.Array:
-    """Calls `run(problem, *shards)` on every device of the mesh's explicit axes."""
+    run: Callable[[Problem, Operands], list[jax.Array]],
+    problem: Problem,
+    split: Split,
+    operands: Operands,
+) -> list[jax.Array]:
+    """Calls `run(problem, shards)` on every device of the mesh's explicit axes."""
 
-    def run_shard(*shards: jax.Array) -> jax.Array:
+    def run_shard(shards: Operands) -> list[jax.Array]:
         if not split.summed:
-            return run(problem, *shards)
-        assert isinstance(problem, Product)
-        part = dataclasses.replace(
-            problem,
-            depth=problem.depth // _count(split.mesh, split.summed),
-            stage=Stage.SUMS,
-            dtype=problem.accumulator,
-        )
-        sums = lax.psum(run(part, *shards[:2]), split.summed)
-        return _arithmetic.output_stage(problem, sums, *shards[2:])
+            return run(problem, shards)
+        if not isinstance(problem, Product):
+            return lax.psum(run(problem, shards), split.summed)
+        depth = problem.depth // _count(split.mesh, split.summed)
+        (sums,) = run(dataclasses.replace(problem.without_stage(), depth=depth), shards)
+        return problem.stage.apply(lax.psum(sums, split.summed), shards)
 
     with jax.sharding.use_abstract_mesh(split.mesh):
         return jax.shard_map(
             run_shard,
-            in_specs=split.operands,
+            in_specs=(split.operands,),
             out_specs=split.result,
             axis_names=set(split.mesh.explicit_axes),
             check_vma=False,
-        )(*jax.sharding.reshard(operands, split.operands))
+        )(jax.sharding.reshard(operands, split.operands))
 
 
 def map_items(
-    call: Callable[..., jax.Array], mapped: dict[int, jax.Array], shared: dict[int, jax.Array]
-) -> jax.Array:
-    """One call per item of the `mapped` arguments. Each device loops over its own items."""
+    call: Callable[[Operands], list[jax.Array]], mapped: Operands, shared: Operands
+) -> list[jax.Array]:
+    """One call per item of the `mapped` operands. Each device loops over its own items."""
 
-    def loop(mapped: dict[int, jax.Array], shared: dict[int, jax.Array]) -> jax.Array:
-        return lax.map(lambda item: call(*(x for _, x in sorted((item | shared).items()))), mapped)
+    def loop(mapped: Operands, shared: Operands) -> list[jax.Array]:
+        return lax.map(lambda item: call({**item, **shared}), mapped)
 
-    shardings = [jax.typeof(x).sharding for x in mapped.values()]
-    split = next((sharding for sharding in shardings if sharding.spec[0]), None)
-    if split is None:
+    shardings = {name: jax.typeof(x).sharding for name, x in mapped.items()}
+    first = next((sharding for sharding in shardings.values() if sharding.spec[0]), None)
+    if first is None:
         return loop(mapped, shared)
-    items = PartitionSpec(split.spec[0])
-    specs = {i: PartitionSpec(*items, *s.spec[1:]) for i, s in zip(mapped, shardings, strict=True)}
-    with jax.sharding.use_abstract_mesh(split.mesh):
+    items = PartitionSpec(first.spec[0])
+    specs = {name: PartitionSpec(*items, *own.spec[1:]) for name, own in shardings.items()}
+    with jax.sharding.use_abstract_mesh(first.mesh):
         return jax.shard_map(
             loop,
             in_specs=(items, PartitionSpec()),
             out_specs=items,
-            axis_names=set(_names(split.spec[0])),
+            axis_names=set(_names(first.spec[0])),
         )(jax.sharding.reshard(mapped, specs), shared)
+
+
+def _mesh_axes(problem: Problem, avals: Shaped) -> MeshAxesByLabel:
+    """The weights and the batched operands decide. The small ones are resharded to match."""
+    by_label: MeshAxesByLabel = {}
+    for name, axes in problem.operands.items():
+        if name != "rhs" and not is_batched(axes):
+            continue
+        aval = avals[name]
+        for label, entry in zip(labels(axes, aval.ndim), aval.sharding.spec, strict=True):
+            known, own = by_label.get(label, ()), _names(entry)
+            if known and own and known != own:
+                raise _refusal("the operands split one axis in different ways", avals)
+            by_label[label] = known or own
+    return by_label
+
+
+def _check_product(
+    problem: Problem, avals: Shaped, mesh: AbstractMesh, by_label: MeshAxesByLabel
+) -> None:
+    summed, columns = by_label[_DEPTH], by_label[_COLUMNS]
+    if any(names for (role, _), names in by_label.items() if role in (Axis.SPATIAL, Axis.WINDOW)):
+        raise _refusal("a convolution cannot be sharded along its spatial axes", avals)
+    used = [name for names in by_label.values() for name in names]
+    if len(used) != len(set(used)):
+        raise _refusal("one mesh axis cannot split two axes of a product", avals)
+    if (summed or columns) and isinstance(problem, Conv | FloatConv) and problem.groups > 1:
+        raise _refusal("a grouped convolution can be sharded along the batch only", avals)
+    if not isinstance(problem, Product):
+        return
+    if summed:
+        if problem.rhs.bits > 1 or (isinstance(problem.lhs, Code) and problem.lhs.bits > 1):
+            raise _refusal("the packed axis of several bit planes cannot be sharded", avals)
+        _require_whole_words(problem.depth, mesh, summed, "the summed axis")
+    if any(result.is_packed for result in problem.stage.results):
+        _require_whole_words(avals["rhs"].shape[-1], mesh, columns, "a packed result's last axis")
 
 
 def _names(entry: Any) -> MeshAxes:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-
-
-def _spec(axes: Sequence[MeshAxes]) -> PartitionSpec:
-    return PartitionSpec(*(names or None for names in axes))
 
 
 def _count(mesh: AbstractMesh, names: MeshAxes) -> int:
@@ -129,9 +156,9 @@ def _require_whole_words(length: int, mesh: AbstractMesh, names: MeshAxes, what:
         )
 
 
-def _refusal(reason: str, avals: Sequence[jax.core.ShapedArray]) -> ValueError:
+def _refusal(reason: str, avals: Shaped) -> ValueError:
     return ValueError(
-        f"Got activations sharded as {avals[0].sharding.spec} and weights as "
-        f"{avals[1].sharding.spec}, but {reason}. Use jax.sharding.reshard to split only the "
+        f"Got activations sharded as {avals['lhs'].sharding.spec} and weights as "
+        f"{avals['rhs'].sharding.spec}, but {reason}. Use jax.sharding.reshard to split only the "
         "activations' batch and the weights' output channels."
     )

@@ -8,9 +8,8 @@ from flax import nnx
 
 from bnnjax import layers, quant
 from bnnjax._core import _inputs, _scales
-from bnnjax._core._inputs import ArrayLike
+from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax.layers._nnx import freeze_layer
-from bnnjax.quant._numeric import one_of
 
 __all__ = ["linear"]
 

@@ -17,10 +17,11 @@ from jax import lax
 from bnnjax import ops
 from bnnjax._core import _bits, _inputs
 from bnnjax._core._code import Code
-from bnnjax._core._inputs import ArrayLike
+from bnnjax._core._inputs import ArrayLike, one_of
+from bnnjax._core._stages import Scale
 from bnnjax.arrays import PackedArray, pack_held
-from bnnjax.ops import _products
-from bnnjax.quant._numeric import dtype_among, one_of
+from bnnjax.ops._matmul import staged_matmul
+from bnnjax.quant._numeric import dtype_among
 
 __all__ = ["binarize_pack", "binary_dense", "bitpack", "bitserial_conv2d", "bitserial_dense"]
 
@@ -47,7 +48,7 @@ def binary_dense(data: ArrayLike, weight: ArrayLike) -> jax.Array:
         raise ValueError(f"data must be [M, W] and weight [N, W], got {a.shape} and {b.shape}.")
     size = 32 * a.shape[1]  # both sides have the same bit order, so it does not matter
     rows, columns = PackedArray(a, size, 1, "bipolar", -1), PackedArray(b.T, size, 1, "bipolar", -2)
-    return _products.matmul(rows, columns, _products.Scale())
+    return staged_matmul(rows, columns, Scale.of())
 
 
 def bitpack(

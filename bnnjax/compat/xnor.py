@@ -17,9 +17,10 @@ from bnnjax import ops
 from bnnjax._core import _bits, _inputs, _scales
 from bnnjax._core._code import BINARY
 from bnnjax._core._inputs import ArrayLike
+from bnnjax._core._stages import BoundStage, Scale
 from bnnjax.arrays import PackedArray, pack_held, unpack
-from bnnjax.ops import _products
-from bnnjax.ops._products import Scale
+from bnnjax.ops._conv import staged_conv
+from bnnjax.ops._matmul import staged_matmul
 
 __all__ = ["bin_conv2d", "bin_linear", "encode_rows", "fpbin_conv2d", "fpbin_linear"]
 
@@ -99,16 +100,21 @@ def fpbin_conv2d(
     return jnp.moveaxis(_fixed_point(sums, bias, alpha), -1, -3)
 
 
-def _linear(input: ArrayLike, weight: ArrayLike, stage: Scale | None) -> jax.Array:
+def _linear(input: ArrayLike, weight: ArrayLike, stage: BoundStage | None) -> jax.Array:
     x = _inputs.as_array(input, "input")
     if x.ndim == 0:
         raise ValueError("input must be [..., K], got a scalar.")
     signs = _signs(x)
-    return _products.matmul(signs, _columns(weight, signs.size), stage)
+    return staged_matmul(signs, _columns(weight, signs.size), stage)
 
 
 def _conv(
-    input: ArrayLike, weight: ArrayLike, stage: Scale | None, size: Size, stride: Size, padding: Any
+    input: ArrayLike,
+    weight: ArrayLike,
+    stage: BoundStage | None,
+    size: Size,
+    stride: Size,
+    padding: Any,
 ) -> jax.Array:
     """The result with its channels last."""
     x = _inputs.as_array(input, "input")
@@ -122,7 +128,7 @@ def _conv(
     window, channels = _inputs.per_axis(size, "kernel_size", 2), x.shape[1]
     columns = unpack(_columns(weight, channels * math.prod(window)))
     kernel = columns.reshape(channels, *window, columns.shape[-1]).transpose(1, 2, 0, 3)
-    return _products.conv(
+    return staged_conv(
         _signs(x.transpose(0, 2, 3, 1)),
         pack_held(kernel, BINARY, -2),
         stage,
@@ -146,13 +152,14 @@ def _columns(weight: ArrayLike, size: int) -> PackedArray:
         raise ValueError(
             f"weight must be [O, {count}] for sums of {size} terms, got shape {rows.shape}."
         )
-    used = np.full((1, count), 2**32 - 1, np.uint32)
-    used[:, -1:] >>= -size % 32
-    if _scales.is_visible(rows) and (np.asarray(rows) & ~used).any():
+    if (
+        _scales.is_visible(rows)
+        and (_bits.clear_unused(host := np.asarray(rows), size, 1) != host).any()
+    ):
         raise ValueError(
             f"weight has bits set past the {size} terms of the input: is it too short?"
         )
-    return PackedArray(jnp.asarray(rows & used).T, size, 1, "bipolar", -2)
+    return PackedArray(jnp.asarray(rows).T, size, 1, "bipolar", -2)
 
 
 def _rows(weight: ArrayLike) -> jax.Array | np.ndarray:
@@ -177,9 +184,9 @@ def _per_output(value: Any, name: str, outputs: int, default: float) -> jax.Arra
     return array
 
 
-def _stage(weight: ArrayLike, bias: Any, alpha: Any) -> Scale:
+def _stage(weight: ArrayLike, bias: Any, alpha: Any) -> BoundStage:
     outputs = _rows(weight).shape[0]
-    return Scale(_per_output(alpha, "alpha", outputs, 1), _per_output(bias, "bias", outputs, 0))
+    return Scale.of(_per_output(alpha, "alpha", outputs, 1), _per_output(bias, "bias", outputs, 0))
 
 
 def _fixed_point(sums: jax.Array, bias: Any, alpha: Any) -> jax.Array:

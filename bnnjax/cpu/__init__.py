@@ -6,69 +6,60 @@ into its neighbours.
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._core import _arithmetic, _bits
-from bnnjax._core._code import INT8, Code, Encoding
-from bnnjax._core._problem import Backend, Binarize, Conv, Problem, Product, Stage, Target
-from bnnjax._core._window import Window
+from bnnjax._core import _bits
+from bnnjax._core._code import Code, Encoding
+from bnnjax._core._problem import (
+    Backend,
+    Binarize,
+    Conv,
+    FloatConv,
+    Operands,
+    Problem,
+    Product,
+    Shaped,
+    Target,
+)
+from bnnjax._core._stages import Scale, Stage, Sums, Threshold
 from bnnjax.cpu import _library
 
+_STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold)  # in the order of kernels.h
 
-def _refusal(problem: Problem, target: Target, operands: Sequence[Any]) -> str | None:
+
+def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
     if target.platform != "cpu":
         return "it runs only on a CPU"
-    return _library.load().problem
+    if isinstance(problem, FloatConv):
+        kernel = operands["rhs"]
+        is_depthwise = kernel.shape[-2:] == (1, problem.groups)
+        if kernel.dtype != np.float32 or not (problem.groups == 1 or is_depthwise):
+            return "its float convolution is for float32, without groups or depthwise"
+        if problem.window.crops:
+            return "its float convolution takes no negative padding"
+    return _library.load().failure
 
 
-def _compute(problem: Problem, target: Target, operands: Sequence[jax.Array]) -> jax.Array:
+def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
+    lhs = operands["lhs"]
     if isinstance(problem, Binarize):
-        return _binarize(operands[0], problem.axis)
-    lhs, rhs, *per_channel = operands
+        return _binarize(lhs, problem.axis)
+    if isinstance(problem, FloatConv):
+        (result,) = problem.results(operands)
+        return _call_product(problem, operands, result, depth=operands["rhs"].shape[-2])
+    assert isinstance(problem, Product)
     if problem.lhs_code is None:
         lhs = lhs.astype(jnp.float32)
     if isinstance(problem, Conv) and problem.groups > 1:
-        columns = rhs.shape[-1] // problem.groups
-        if problem.depth == 1:  # depthwise, which has a kernel for one output per channel
-            lhs = _repeat_channels(lhs, problem, columns) if columns > 1 else lhs
-            problem = dataclasses.replace(problem, groups=rhs.shape[-1])
-        else:
-            if isinstance(problem.lhs, Code) and problem.depth % _bits.WORD_BITS:
-                lhs = _start_groups_on_words(lhs, problem.lhs, problem.groups, problem.depth)
-            if problem.stage is Stage.THRESHOLD and columns % _bits.WORD_BITS:
-                # Groups would share words of the result.
-                sums = _product(dataclasses.replace(problem, stage=Stage.SUMS), lhs, rhs)
-                return _arithmetic.output_stage(problem, sums, *per_channel)
-    return _product(problem, lhs, rhs, *per_channel).astype(problem.dtype)
+        return _grouped_conv(problem, {**operands, "lhs": lhs})
+    return _product(problem, {**operands, "lhs": lhs})
 
 
-BACKEND = Backend(_refusal, _compute)
-
-
-def is_loaded() -> bool:
-    return _library.load().problem is None
-
-
-def float_conv(
-    x: jax.Array, kernel: jax.Array, window: Window, groups: int, pad_value: float
-) -> jax.Array:
-    """A float32 convolution, ungrouped or with one channel per group, on the same driver."""
-    problem = Conv(
-        lhs=x.dtype,
-        rhs=INT8,  # stands for float weights, which the C++ tells by their dtype
-        depth=kernel.shape[-2],
-        stage=Stage.SUMS,
-        dtype=x.dtype,
-        window=window,
-        groups=groups,
-        pad_value=pad_value,
-    )
-    return _product(problem, x, kernel)
+BACKEND = Backend(_refusal, _compute, lambda problem: type(problem.stage) in _STAGES)
 
 
 def _binarize(x: jax.Array, axis: int) -> jax.Array:
@@ -79,29 +70,61 @@ def _binarize(x: jax.Array, axis: int) -> jax.Array:
     return jax.ffi.ffi_call("bnnjax_binarize", words)(x.reshape(outer, x.shape[axis], inner))
 
 
-def _product(problem: Product, *operands: jax.Array) -> jax.Array:
-    window: list[int] = []
-    groups, pad_value = 1, 0.0
-    if isinstance(problem, Conv):
-        groups, pad_value, geometry = problem.groups, problem.pad_value, problem.window
-        for axis, edges in enumerate(geometry.padding):
-            window += [geometry.strides[axis], geometry.dilation[axis], *edges]
-    shape, _ = problem.result(*(x.shape for x in operands))
-    dtype = (problem.accumulator, np.float32, np.uint32)[problem.stage]
-    return jax.ffi.ffi_call("bnnjax_product", jax.ShapeDtypeStruct(shape, dtype))(
-        *operands,
-        lhs_code=_numbers(problem.lhs_code or INT8),
-        rhs_code=_numbers(problem.rhs),
-        depth=np.int64(problem.depth),
-        groups=np.int64(groups),
-        window=np.array(window, np.int64),
-        pad_value=np.float64(pad_value),
-        stage=np.int64(problem.stage),
+def _grouped_conv(problem: Conv, operands: dict[str, jax.Array]) -> jax.Array:
+    x, outputs = operands["lhs"], operands["rhs"].shape[-1]
+    columns = outputs // problem.groups
+    if problem.depth == 1:  # the depthwise kernel makes one output of each channel
+        x = _repeat_channels(x, problem, columns) if columns > 1 else x
+        return _product(dataclasses.replace(problem, groups=outputs), operands | {"lhs": x})
+    if isinstance(problem.lhs, Code) and problem.depth % _bits.WORD_BITS:
+        x = _start_groups_on_words(x, problem.lhs, problem.groups, problem.depth)
+    if isinstance(problem.stage, Threshold) and columns % _bits.WORD_BITS:
+        # Two groups would write to one word of the result.
+        sums = _product(problem.without_stage(), operands | {"lhs": x})
+        return problem.stage.apply(sums, operands)[0]
+    return _product(problem, operands | {"lhs": x})
+
+
+def _product(problem: Product, operands: Operands) -> jax.Array:
+    (result,), stage = problem.results(operands), _STAGES.index(type(problem.stage))
+    written = jax.ShapeDtypeStruct(
+        result.shape, (problem.accumulator, np.float32, np.uint32)[stage]
+    )
+    codes = _numbers(problem.lhs_code), _numbers(problem.rhs)
+    return _call_product(problem, operands, written, problem.depth, codes, stage).astype(
+        result.dtype
     )
 
 
-def _numbers(code: Code) -> np.ndarray:
-    return np.array([code.bits, get_args(Encoding).index(code.encoding)], np.int64)
+def _call_product(
+    problem: Product | FloatConv,
+    operands: Operands,
+    result: jax.ShapeDtypeStruct,
+    depth: int,
+    codes: tuple[list[int], list[int]] = ([], []),
+    stage: int = 0,
+) -> jax.Array:
+    """Float operands have no code. Exported programs hold this call, so its meaning is fixed."""
+    window: list[int] = []
+    groups, pad_value = 1, 0.0
+    if isinstance(problem, Conv | FloatConv):
+        groups, pad_value, geometry = problem.groups, problem.pad_value, problem.window
+        for axis, edges in enumerate(geometry.padding):
+            window += [geometry.strides[axis], geometry.dilation[axis], *edges]
+    return jax.ffi.ffi_call("bnnjax_product", result)(
+        *(operands[name] for name in problem.operands),
+        lhs_code=np.array(codes[0], np.int64),
+        rhs_code=np.array(codes[1], np.int64),
+        depth=np.int64(depth),
+        groups=np.int64(groups),
+        window=np.array(window, np.int64),
+        pad_value=np.float64(pad_value),
+        stage=np.int64(stage),
+    )
+
+
+def _numbers(code: Code | None) -> list[int]:
+    return [code.bits, get_args(Encoding).index(code.encoding)] if code else []
 
 
 def _start_groups_on_words(x: jax.Array, code: Code, groups: int, depth: int) -> jax.Array:

@@ -14,20 +14,29 @@ _HANDLERS = ("bnnjax_binarize", "bnnjax_product")
 
 class Status(NamedTuple):
     isa: str | None  # the instruction set in use
-    problem: str | None  # or why there is none
+    failure: str | None  # or why there is none
 
 
 @functools.cache
 def load() -> Status:
     """Loads the library, once. If that fails, warns, once."""
     status = _register()
-    if status.problem:
+    if status.failure:
         warnings.warn(
-            f"bnnjax runs on its slower 'xla' back end on this CPU, because {status.problem}.",
+            f"bnnjax runs on its slower 'xla' back end on this CPU, because {status.failure}.",
             RuntimeWarning,
             stacklevel=2,
         )
     return status
+
+
+def register_native() -> None:
+    """Registers the native kernels with XLA, so that a program exported with them can run.
+
+    Every other use registers them by itself. Raises a `RuntimeError` if they are not built.
+    """
+    if failure := load().failure:
+        raise RuntimeError(f"bnnjax cannot register its native kernels, because {failure}.")
 
 
 def _register() -> Status:

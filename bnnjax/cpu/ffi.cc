@@ -57,6 +57,10 @@ ffi::Error run_checked(ffi::ThreadPool& pool, const ffi::AnyBuffer& out, Describ
     return ffi::Error::InvalidArgument(std::string("bnnjax: ") + error.what());
   } catch (const std::bad_alloc&) {
     return ffi::Error(ffi::ErrorCode::kResourceExhausted, "bnnjax: out of scratch memory");
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("bnnjax: ") + error.what());
+  } catch (...) {
+    return ffi::Error::Internal("bnnjax: a kernel failed with an unknown exception");
   }
 }
 
@@ -92,16 +96,20 @@ void read_geometry(Product& p, Numbers image, Numbers kernel, Numbers window) {
   require(pixels < 0x1p44, "the padded image is too large");
 }
 
+// `vectors` have an entry per column: the zero points, if there are any, and then the stage's two.
 ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
-                   ffi::RemainingArgs per_channel, ffi::Result<ffi::AnyBuffer> out,
+                   ffi::RemainingArgs vectors, ffi::Result<ffi::AnyBuffer> out,
                    Numbers lhs_code, Numbers rhs_code, int64_t depth, int64_t groups,
                    Numbers window, double pad_value, int64_t stage) {
   return run_checked(pool, *out, [&] {
     Product p = {};
     const Numbers image = lhs.dimensions(), kernel = rhs.dimensions();
     read_geometry(p, image, kernel, window);
-    p.lhs = read_code(lhs_code);
-    p.rhs = read_code(rhs_code);
+    const ffi::DataType type = lhs.element_type();
+    const bool is_float = type == ffi::F32;
+    p.has_float_weights = is_float && rhs.element_type() == ffi::F32;
+    if (!is_float) p.lhs = read_code(lhs_code);
+    if (!p.has_float_weights) p.rhs = read_code(rhs_code);
     const int64_t channels_out = kernel.back();
     require(1 <= depth && depth < int64_t{1} << 40 && 1 <= groups && groups < 1 << 23 &&
                 channels_out % groups == 0,
@@ -109,15 +117,12 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
     p.depth = depth;
     p.groups = groups;
     p.columns = channels_out / groups;
-    require(0 <= stage && stage <= 2 && per_channel.size() == (stage ? 2 : 0),
+    const bool has_zero_points = is_float && !p.has_float_weights && vectors.size() % 2;
+    require(0 <= stage && stage <= 2 && vectors.size() - has_zero_points == (stage ? 2 : 0),
             "the stage must be 0 with no more operands, or 1 or 2 with two");
     p.stage = Stage(stage);
 
-    const ffi::DataType type = lhs.element_type();
-    p.storage = type == ffi::U32   ? Storage::kPacked
-                : type == ffi::F32 ? Storage::kFloats
-                                   : Storage::kBytes;
-    const bool is_float = p.storage == Storage::kFloats;
+    p.storage = type == ffi::U32 ? Storage::kPacked : is_float ? Storage::kFloats : Storage::kBytes;
     if (p.storage == Storage::kBytes) {
       require(
           p.lhs.bits == 8 && !p.lhs.is_bipolar() && type == (p.lhs.is_signed() ? ffi::S8 : ffi::U8),
@@ -125,7 +130,6 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
     }
     require(is_float || std::abs(pad_value) <= 255, "pad_value is out of range");
     p.pad_value = pad_value;
-    p.has_float_weights = is_float && p.rhs.bits == 8 && rhs.element_type() == ffi::F32;
 
     std::vector<int64_t> shape(image.begin(), image.end());
     const int64_t words = p.is_depthwise() ? ceil_div(groups, kWordBits) : groups * p.words();
@@ -141,13 +145,19 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
     shape.assign(kernel.begin(), kernel.end());
     shape[shape.size() - 2] = p.has_float_weights ? depth : p.rhs.bits * p.words();
     require_buffer("the weights", rhs, p.has_float_weights ? ffi::F32 : ffi::U32, shape);
-    for (size_t i = 0; i < per_channel.size(); ++i) {
-      const auto vector = per_channel.get<ffi::AnyBuffer>(i);
-      require(vector.has_value(), "the stage's operands must be arrays");
-      const ffi::DataType threshold_type = i == 0 ? sums : ffi::S32;
-      require_buffer("a stage's operand", *vector, scales ? ffi::F32 : threshold_type,
-                     {channels_out});
-      (i ? p.second : p.first) = static_cast<const uint32_t*>(vector->untyped_data());
+    size_t taken = 0;
+    const auto next_vector = [&](const char* name, ffi::DataType element) {
+      const auto vector = vectors.get<ffi::AnyBuffer>(taken++);
+      require(vector.has_value(), "the operands must be arrays");
+      require_buffer(name, *vector, element, {channels_out});
+      return static_cast<const uint32_t*>(vector->untyped_data());
+    };
+    if (has_zero_points) {
+      p.zero_points = reinterpret_cast<const int32_t*>(next_vector("the zero points", ffi::S32));
+    }
+    if (p.stage != Stage::kSums) {
+      p.first = next_vector("a stage's operand", scales ? ffi::F32 : sums);
+      p.second = next_vector("a stage's operand", scales ? ffi::F32 : ffi::S32);
     }
     p.activations = static_cast<const std::byte*>(lhs.untyped_data());
     p.weights = static_cast<const uint32_t*>(rhs.untyped_data());

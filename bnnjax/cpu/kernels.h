@@ -11,9 +11,11 @@ namespace bnnjax {
 
 constexpr int kWordBits = 32;
 constexpr int kStripColumns = 64;  // every tile's width divides this
+// Rounding errors add up along a float32 sum, so a register sums at most this many steps.
+constexpr int kFloatRunSteps = 64;
 
-// Weights in the stored layout. A weight is `step * u + lowest` for the unsigned code u that the
-// planes spell once the top one is xored with `flip`.
+// Weights in the stored layout. A weight is `step * u + lowest[column]` for the unsigned code u
+// that the planes spell once the top one is xored with `flip`.
 struct Weights {
   const uint32_t* words;
   int64_t word_stride, plane_stride;
@@ -21,7 +23,8 @@ struct Weights {
   int64_t columns;  // a whole number of tiles
   int planes;
   uint32_t flip;
-  float step, lowest;
+  float step;
+  const float* lowest;  // for float activations: of each column, less its zero point
 };
 
 // A run of pixels, and where their staged form goes. Strides are in bytes.
@@ -38,7 +41,7 @@ struct Pixels {
   int planes;  // 0 for plain bytes
   int64_t plane_stride;
   uint8_t plane_bytes[8], byte_bias;
-  // Staging as tables: the weights' values, as in Weights.
+  // Staging as tables: a weight is `step * u + lowest`.
   float step, lowest;
 };
 
@@ -59,6 +62,7 @@ struct Panel {
   const int64_t* step_offsets;  // bytes from a row's start to each step's activations
   int64_t steps;
   int64_t columns;
+  int64_t first_step, end_step;  // the steps to multiply; for integers, always all of them
 };
 
 // One way to multiply. A word of weights is consumed in `steps_per_word` steps, each of which
@@ -76,9 +80,10 @@ struct Method {
   void (*stream)(const Block&, const Weights&);
 };
 
-enum class Arithmetic { kXor, kAnd, kBytes, kFloats };
+// kFloats looks up tables of partial sums where that is faster. kFloatProducts never does.
+enum class Arithmetic { kXor, kAnd, kBytes, kFloats, kFloatProducts };
 enum class Form { kStream, kNarrowPanel, kWidePanel };  // panels of half a strip, or a whole one
-enum class Stage { kSums, kScale, kThreshold };         // as in _problem.py
+enum class Stage { kSums, kScale, kThreshold };         // as in _stages.py
 
 // Turns a block of sums into results. Integer sums first gain `terms[edges[r]][c] + row_terms[r]`.
 struct Finish {

@@ -10,10 +10,12 @@ import numpy as np
 
 from bnnjax import ops
 from bnnjax._core._code import BINARY, Code
+from bnnjax._core._stages import Scale, Threshold
 from bnnjax._dispatch import _backends
 from bnnjax.arrays import pack
 from bnnjax.cpu import _library
-from bnnjax.ops import _products
+from bnnjax.ops._conv import staged_conv
+from bnnjax.ops._matmul import staged_matmul
 
 _TERNARY, _INT4 = Code(2, "signed"), Code(4, "signed")
 _UINT2, _WIDEST = Code(2, "unsigned"), Code(8, "bipolar")
@@ -115,10 +117,10 @@ def _comparison(case: Case) -> Callable[[Any], bool]:
     is_conv = len(positions) > 1
     a_values, a = _random(rng, (*positions, depth), case.lhs, -1)
     b_values, b = _random(rng, (*[3, 3] * is_conv, depth, columns), case.rhs, -2)
-    product: Any = _products.matmul
+    product: Any = staged_matmul
     expect: Any = np.matmul
     if is_conv:
-        product = functools.partial(_products.conv, strides=case.stride, pad_value=case.pad_value)
+        product = functools.partial(staged_conv, strides=case.stride, pad_value=case.pad_value)
         expect = functools.partial(_numpy_conv, stride=case.stride, pad_value=case.pad_value)
     sums, slack = expect(a_values, b_values), 0
     if "float" in str(case.lhs):
@@ -129,11 +131,11 @@ def _comparison(case: Case) -> Callable[[Any], bool]:
     expected = sums
     if case.stage == "bits":
         threshold, flip = sums.reshape(-1, columns)[0], rng.random(columns) < 0.5
-        stage = _products.Threshold(threshold.astype(np.int32), flip)
+        stage = Threshold.of(threshold.astype(np.int32), flip)
         expected = (sums >= threshold) != flip
     elif case.stage == "floats":  # with halves and whole numbers, so that nothing is rounded
         scale, bias = rng.choice([-0.5, 1], columns), rng.integers(-9, 9, columns)
-        stage = _products.Scale(scale.astype(np.float32), bias.astype(np.float32))
+        stage = Scale.of(scale.astype(np.float32), bias.astype(np.float32))
         expected = sums * scale + bias
 
     def agrees(implementation: Any) -> bool:

@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.table import Table
 
 from bnnjax._core import _inputs
-from bnnjax._dispatch import _backends
+from bnnjax._core._problem import Product
+from bnnjax._dispatch import _backends, _internals, _primitives
 from bnnjax.deploy._freeze import LinenPair, abstract_frozen, is_linen_pair
 from bnnjax.deploy._weights import WEIGHTS, named_weights
 from bnnjax.layers._functional import FLOAT_SCOPE
@@ -76,13 +77,14 @@ def summary(model: nnx.Module | nn.Module | LinenPair, x: Any, *args: Any, **kwa
 def _as_function(model: Any) -> tuple[Callable[..., Any], Any, list[str]]:
     """`apply(state, ...)`; the frozen state, with its weights first; and the layer of each."""
     if is_linen_pair(model):
-        module, variables = model[0], abstract_frozen(model[1])
+        module, variables = model[0], jax.eval_shape(lambda v: v, abstract_frozen(model[1]))
         names = (_LINEN_WRAPPING.sub("", name) for name in named_weights(variables))
         return module.apply, variables, [_layer_of(name, module) for name in names]
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an NNX or linen module, got {type(model).__name__}.")
     frozen = abstract_frozen(model)
     graph, *states = nnx.split(frozen, WEIGHTS, ...)
+    states = jax.eval_shape(lambda states: states, states)
 
     def apply(states: Any, *args: Any, **kwargs: Any) -> Any:
         return nnx.merge(graph, *states, copy=True)(*args, **kwargs)
@@ -104,7 +106,7 @@ def _products(jaxpr: Any, inputs: Sequence[Owners], scope: str, repeats: int) ->
         ]
         weights = frozenset().union(*(owners for owners in operands if owners))
         known.update(dict.fromkeys(equation.outvars, None if None in operands else weights))
-        inner_scope = f"{scope}/{equation.source_info.name_stack}"
+        inner_scope = f"{scope}/{_internals.scope_of(equation)}"
         if terms := _terms(equation):
             layer = ", ".join(sorted(operands[1] or operands[0] or ())) or _NO_LAYER
             yield _describe(equation, layer, terms * repeats, inner_scope)
@@ -134,23 +136,19 @@ def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
     operands = [atom.aval for atom in equation.invars]
     _, has_reason, reason = scope.rpartition(FLOAT_SCOPE)
     reason = reason.partition("/")[0] if has_reason else ""
-    if (problem := equation.params.get("problem")) is None:
+    if not isinstance(problem := equation.params.get("problem"), Product):
         count = terms * equation.outvars[0].aval.size
         note = f"not packed: {reason or 'not a bnnjax layer'}"
         return _Product(layer, str(operands[0].dtype), str(operands[1].dtype), count, "float", note)
 
-    count = terms * math.prod(problem.positions(operands[0].shape)) * operands[1].shape[-1]
-    item = operands[0].shape[-problem.item_rank :]
-    rows = math.prod(operands[0].shape[: -problem.item_rank])
-    operands[0] = jax.ShapeDtypeStruct((rows, *item), operands[0].dtype)
+    shapes = _primitives.with_one_batch_axis(problem, problem.named(operands))
+    count = terms * math.prod(problem.sums_shape(shapes))
     target, implementation = _backends.local_target(), equation.params["implementation"]
-    backend = _backends.choose(implementation, problem, target, operands)
+    backend = _backends.choose(implementation, problem, target, shapes)
     notes = [f"float activations: {reason}"] if reason else []
     if implementation is None and backend == "xla":
         for name in _backends.PREFERRED.get(target.platform, ())[:1]:
-            notes.append(
-                f"not {name}: {_backends.BACKENDS[name].refusal(problem, target, operands)}"
-            )
+            notes.append(f"not {name}: {_backends.BACKENDS[name].refusal(problem, target, shapes)}")
     return _Product(layer, str(problem.lhs), str(problem.rhs), count, backend, "; ".join(notes))
 
 

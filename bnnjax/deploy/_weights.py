@@ -8,7 +8,7 @@ from flax import nnx
 
 from bnnjax.deploy._freeze import Variables
 from bnnjax.layers import _nnx
-from bnnjax.layers._kernel import FrozenKernel
+from bnnjax.layers._frozen import FrozenKernel
 
 WEIGHTS = nnx.Not((nnx.RngState, nnx.Intermediate))
 

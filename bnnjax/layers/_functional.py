@@ -1,5 +1,6 @@
 """Quantized dense and convolution layers as functions, for the NNX and linen shells."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -11,13 +12,20 @@ from jax import lax
 
 from bnnjax._core import _inputs
 from bnnjax._core._code import code_of
+from bnnjax._core._problem import FloatConv
+from bnnjax._core._stages import BoundStage, Scale
 from bnnjax._core._window import Padding, Window
-from bnnjax._dispatch import _backends
+from bnnjax._dispatch import _backends, _primitives
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _float_conv, _floats, _kernel
-from bnnjax.layers._floats import Sliding
-from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel
-from bnnjax.ops import _products
+from bnnjax.layers import _quantizers
+from bnnjax.layers._frozen import FrozenKernel
+from bnnjax.layers._quantizers import AnyQuantizer
+from bnnjax.ops._binarize import warn_if_unsigned
+from bnnjax.ops._conv import one_pad_value, staged_conv
+from bnnjax.ops._derivative import FloatDot, FloatProduct, add_bias, float_product, with_derivative
+from bnnjax.ops._matmul import staged_matmul
+from bnnjax.ops._operands import Activations, Weights
+from bnnjax.ops._quantized import scales_factor_out
 
 # A product that is not fully packed runs under a named scope: this, then the reason. `summary`
 # reads it, and so can anyone with a profiler.
@@ -30,6 +38,7 @@ class Layer(Protocol):
     input_quantizer: AnyQuantizer
     kernel_quantizer: AnyQuantizer
     dtype: Dtype | None
+    precision: Any
     implementation: Implementation | None
 
 
@@ -43,13 +52,8 @@ class ConvLayer(Layer, Protocol):
 
 def check(layer: Layer) -> None:
     _backends.check_name(layer.implementation)
-    for name in ("input_quantizer", "kernel_quantizer"):
-        quantizer = getattr(layer, name)
-        if isinstance(quantizer, type) or not (quantizer is None or callable(quantizer)):
-            raise TypeError(
-                f"{name} must be a quantizer such as quant.SteSign(), with the parentheses, a "
-                f"function, or None for float, got {quantizer!r}."
-            )
+    for name in _quantizers.NAMES:
+        _quantizers.check(name, getattr(layer, name))
 
 
 def kernel_shape(window: Any, in_features: Any, out_features: Any, groups: Any) -> tuple[int, ...]:
@@ -85,11 +89,16 @@ def as_input(x: _inputs.ArrayLike, item_rank: int) -> jax.Array:
 
 
 def dense(
-    layer: Layer, inputs: _inputs.ArrayLike, kernel: jax.Array | FrozenKernel, bias: Any
+    layer: Layer,
+    inputs: _inputs.ArrayLike,
+    kernel: jax.Array | FrozenKernel,
+    bias: Any,
+    out_sharding: Any = None,
 ) -> jax.Array:
     x = as_input(inputs, 1)
     _check_shapes(x, kernel, rank=2, groups=1)
-    return _apply(layer, None, x, kernel, bias)
+    y = _apply(layer, FloatDot(layer.precision, out_sharding), x, kernel, bias)
+    return _resharded(y, out_sharding)
 
 
 def conv(
@@ -98,6 +107,7 @@ def conv(
     inputs: _inputs.ArrayLike,
     kernel: jax.Array | FrozenKernel,
     bias: Any,
+    out_sharding: Any = None,
 ) -> jax.Array:
     """`rank` counts the spatial axes. As in Flax, there may be any number of batch axes."""
     x = as_input(inputs, rank + 1)
@@ -109,16 +119,10 @@ def conv(
     )
     if mode := _copying_mode(layer.padding):
         x = jnp.pad(x, [(0, 0), *window.padding, (0, 0)], mode)
-        window = Window(window.shape, window.strides, window.dilation, ((0, 0),) * rank)
-    sliding = Sliding(window, layer.feature_group_count, as_pad_value(layer.pad_value))
-    y = _apply(layer, sliding, x, kernel, bias)
-    return y.reshape(*batch, *y.shape[1:])
-
-
-def as_pad_value(value: Any) -> float:
-    if _inputs.is_traced(value) or _inputs.as_array(value, "pad_value").ndim:
-        raise TypeError(f"pad_value must be one Python number, got {value!r}.")
-    return float(value)
+        window = window.without_padding()
+    groups, pad_value = layer.feature_group_count, one_pad_value(layer.pad_value)
+    y = _apply(layer, FloatConv(window, groups, pad_value, layer.precision), x, kernel, bias)
+    return _resharded(y, out_sharding).reshape(*batch, *y.shape[1:])
 
 
 @jax.custom_jvp
@@ -136,93 +140,115 @@ def _refuse(primals: Any, tangents: Any) -> Any:
 
 
 def _apply(
-    layer: Layer, sliding: Sliding | None, x: jax.Array, kernel: jax.Array | FrozenKernel, bias: Any
+    layer: Layer, product: FloatProduct, x: jax.Array, kernel: jax.Array | FrozenKernel, bias: Any
 ) -> jax.Array:
     dtype = _result_dtype(layer, x, kernel, bias)
     bias = None if bias is None else jnp.asarray(bias, dtype)
+    if _quantizers.name_of(layer.input_quantizer) == "sign":
+        warn_if_unsigned(x, "inputs")
     if isinstance(kernel, FrozenKernel):
-        x, (kernel, bias) = without_derivative(x), without_derivative((kernel, bias))
-        if isinstance(layer.input_quantizer, nnx.Module):
-            without_derivative(nnx.state(layer.input_quantizer, nnx.Param))
-        implementation, encoded = kernel.implementation or layer.implementation, kernel.encoded
-    else:
-        kernel, implementation = jnp.asarray(kernel), layer.implementation
-        encoded = _kernel.encode_kernel(layer.kernel_quantizer, kernel, implementation)
+        return _apply_frozen(layer, product, x, kernel, bias, dtype)
 
-    def in_float() -> tuple[jax.Array, jax.Array]:
-        frozen = isinstance(kernel, FrozenKernel)
-        weights = kernel.data if frozen else _kernel.quantized(layer.kernel_quantizer, kernel)  # type: ignore[union-attr, arg-type]
-        return _float_input(layer, x, dtype), weights.astype(dtype)
+    # Each quantizer is called once, as the formula says. Its codes stand in for its values unless
+    # that call changed its state, because the codes would then be those of the next call.
+    kernel, implementation = jnp.asarray(kernel), layer.implementation
+    real_x, x_is_steady = _quantizers.call(layer.input_quantizer, _real(x))
+    real_kernel, kernel_is_steady = _quantizers.call(layer.kernel_quantizer, kernel)
+    real_x, real_kernel = real_x.astype(dtype), real_kernel.astype(dtype)
+    quantizer = layer.kernel_quantizer
+    codes = (
+        _quantizers.encode_kernel(quantizer, kernel, implementation) if kernel_is_steady else None
+    )
+    if codes is None:
+        with jax.named_scope(_why_float("kernel_quantizer", quantizer, kernel_is_steady)):
+            return add_bias(_in_float(product, real_x, real_kernel, implementation), bias)
+    stage = Scale.of(bias=0.0 if bias is None else lax.stop_gradient(bias), dtype=dtype)
+    y = _packed(layer, product, x, lambda: real_x, codes, stage, implementation, x_is_steady)
+    return with_derivative(product, y, real_x, real_kernel, bias)
 
-    if encoded is None:
+
+def _apply_frozen(
+    layer: Layer, product: FloatProduct, x: jax.Array, kernel: FrozenKernel, bias: Any, dtype: Any
+) -> jax.Array:
+    x, (kernel, bias) = without_derivative(x), without_derivative((kernel, bias))
+    if isinstance(layer.input_quantizer, nnx.Module):
+        without_derivative(nnx.state(layer.input_quantizer, nnx.Param))
+    implementation = kernel.implementation or layer.implementation
+
+    def real_x() -> jax.Array:
+        return _quantizers.values(layer.input_quantizer, _real(x)).astype(dtype)
+
+    if (codes := kernel.encoded) is None:
         with jax.named_scope(_why_float("kernel_quantizer", layer.kernel_quantizer)):
-            operands = in_float()
-            if (
-                sliding
-                and implementation in (None, "native")
-                and _float_conv.suits(sliding, *operands)
-            ):
-                y = _floats.with_derivative(
-                    sliding, _float_conv.conv(sliding, *operands), *operands, None
-                )
-            else:
-                y = _floats.product(sliding, *operands)
-            return _floats.add_bias(y, bias)
-    stage = _products.Scale(1.0, 0.0 if bias is None else lax.stop_gradient(bias), dtype)
-    y = _packed(layer, sliding, x, encoded, stage, implementation)
-    if isinstance(kernel, FrozenKernel):
-        return y
-    return _floats.with_derivative(sliding, y, *in_float(), bias)
+            y = _in_float(product, real_x(), kernel.data.astype(dtype), implementation)
+            return add_bias(y, bias)
+    stage = Scale.of(bias=0.0 if bias is None else bias, dtype=dtype)
+    return _packed(layer, product, x, real_x, codes, stage, implementation)
+
+
+def _in_float(
+    product: FloatProduct, x: jax.Array, kernel: jax.Array, implementation: Implementation | None
+) -> jax.Array:
+    # On a mesh, XLA's own convolution accepts more shardings than ours do.
+    on_mesh = any(not jax.typeof(operand).sharding.mesh.empty for operand in (x, kernel))
+    if isinstance(product, FloatDot) or on_mesh or implementation not in (None, "native"):
+        return float_product(product, x, kernel)
+    (y,) = _primitives.bind(product, None, {"lhs": x, "rhs": kernel})
+    return y
 
 
 def _packed(
     layer: Layer,
-    sliding: Sliding | None,
+    product: FloatProduct,
     x: jax.Array,
-    kernel: _products.Weights,
-    stage: _products.Scale,
+    real_x: Callable[[], jax.Array],
+    kernel: Weights,
+    stage: BoundStage,
     implementation: Implementation | None,
+    x_is_steady: bool = True,
 ) -> jax.Array:
-    def run(activations: _products.Activations) -> jax.Array:
-        if sliding is None:
-            return _products.matmul(activations, kernel, stage, implementation)
-        return _products.conv(
+    """The product with packed weights. `real_x` gives the quantized input, if it has no codes."""
+
+    def run(activations: Activations) -> jax.Array:
+        if isinstance(product, FloatDot):
+            return staged_matmul(activations, kernel, stage, implementation)
+        return staged_conv(
             activations,
             kernel,
             stage,
             implementation,
-            strides=sliding.window.strides,
-            padding=sliding.window.padding,
-            pad_value=sliding.pad_value,
-            dilation=sliding.window.dilation,
-            groups=sliding.groups,
+            strides=product.window.strides,
+            padding=product.window.padding,
+            pad_value=product.pad_value,
+            dilation=product.window.dilation,
+            groups=product.groups,
         )
 
-    if layer.input_quantizer is None:
-        code = code_of(x.dtype)
-        if code and (sliding is None or code.holds(sliding.pad_value)):
-            return run(x)  # bytes, whose sums are exact
-    codes = _kernel.encode(layer.input_quantizer, _real(x), -1, implementation)
-    if codes is not None and _products.scales_factor_out(codes, kernel):
+    quantizer, code = layer.input_quantizer, code_of(x.dtype)
+    if (
+        quantizer is None
+        and code
+        and (isinstance(product, FloatDot) or code.holds(product.pad_value))
+    ):
+        return run(x)  # bytes, whose sums are exact
+    codes = _quantizers.encode(quantizer, _real(x), -1, implementation) if x_is_steady else None
+    if codes is not None and scales_factor_out(codes, kernel):
         return run(codes)
-    with jax.named_scope(_why_float("input_quantizer", layer.input_quantizer)):
-        return run(lax.stop_gradient(_float_input(layer, x, stage.dtype)))
+    with jax.named_scope(_why_float("input_quantizer", quantizer, x_is_steady)):
+        return run(lax.stop_gradient(real_x()))
 
 
 def _real(x: jax.Array) -> jax.Array:
     return x if _inputs.is_float(x) else x.astype(jnp.float32)
 
 
-def _float_input(layer: Layer, x: jax.Array, dtype: Any) -> jax.Array:
-    return _kernel.quantized(layer.input_quantizer, _real(x)).astype(dtype)
+def _resharded(y: jax.Array, out_sharding: Any) -> jax.Array:
+    return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
-def _why_float(name: str, quantizer: AnyQuantizer) -> str:
-    if quantizer is None:
-        return f"{FLOAT_SCOPE}{name} is None"
-    if not _kernel.has_codes(quantizer):
-        return f"{FLOAT_SCOPE}{name} has no encode method"
-    return f"{FLOAT_SCOPE}{name}'s scale varies along the sum"
+def _why_float(name: str, quantizer: AnyQuantizer, is_steady: bool = True) -> str:
+    reason = _quantizers.why_no_codes(name, quantizer) if is_steady else f"{name} changes its state"
+    return FLOAT_SCOPE + reason
 
 
 def _result_dtype(layer: Layer, x: jax.Array, kernel: Any, bias: Any) -> np.dtype:

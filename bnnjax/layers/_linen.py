@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax import struct, traverse_util
-from flax.typing import Dtype, Initializer
+from flax.typing import Dtype, Initializer, PrecisionLike
 
 from bnnjax._core import _inputs
 from bnnjax._core._window import Padding
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.layers import _functional
-from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel, quantizer_name
-from bnnjax.layers._settings import settings_of
+from bnnjax.layers._frozen import FrozenKernel
+from bnnjax.layers._partitioned import PartitionedKernel
+from bnnjax.layers._quantizers import AnyQuantizer, name_of
+from bnnjax.layers._settings import input_codes_of, settings_of
 from bnnjax.quant import SteSign
 
 MARK = "kernel_quantizer"
@@ -31,10 +33,13 @@ class Mark:
     quantizer: AnyQuantizer = struct.field(pytree_node=False)
     shape: tuple[int, ...] = struct.field(pytree_node=False)  # of one layer's kernel
     settings: str = struct.field(pytree_node=False)
+    input_codes: str = struct.field(pytree_node=False, default="")
 
 
 def mark_of(layer: "QuantizedLayer", shape: tuple[int, ...]) -> Mark:
-    return Mark(layer.kernel_quantizer, shape, settings_of(layer, shape))
+    return Mark(
+        layer.kernel_quantizer, shape, settings_of(layer, shape), input_codes_of(layer, shape)
+    )
 
 
 def marks(variables: Mapping[str, Any]) -> dict[tuple[str, ...], Mark]:
@@ -62,6 +67,7 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
     kernel_init: Initializer = nn.initializers.lecun_normal()
     bias_init: Initializer = nn.initializers.zeros
     implementation: Implementation | None = None
+    precision: PrecisionLike = None
 
     @nn.nowrap
     def _weights(self, shape: tuple[int, ...]) -> tuple[Any, jax.Array | None]:
@@ -69,6 +75,7 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
         kernel: Any = self.get_variable("params", "kernel")
         if kernel is None and self.is_initializing() and self.kernel_quantizer is not None:
             self.put_variable("params", MARK, mark_of(self, shape))
+        kernel = kernel.unbox() if isinstance(kernel, PartitionedKernel) else kernel
         if not isinstance(kernel, FrozenKernel):
             kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         elif kernel.shape != shape:
@@ -76,7 +83,7 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
                 f"{self.name or 'This layer'} needs a kernel of shape {shape} for these inputs, "
                 f"but the frozen one has shape {kernel.shape}."
             )
-        elif kernel.format.quantizer != (own := quantizer_name(self.kernel_quantizer)):
+        elif kernel.format.quantizer != (own := name_of(self.kernel_quantizer)):
             raise ValueError(
                 f"{self.name or 'This layer'} has the kernel_quantizer {own!r}, but its variables "
                 f"come from an init with {kernel.format.quantizer!r} and were frozen with that. "

@@ -1,19 +1,24 @@
 """The Flax NNX layers."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from flax.typing import Dtype, Initializer
+import numpy as np
+from flax import nnx, struct
+from flax.typing import Dtype, Initializer, PrecisionLike
 
 from bnnjax._core import _inputs
 from bnnjax._core._window import Padding
+from bnnjax._dispatch import _internals
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _functional
-from bnnjax.layers._kernel import AnyQuantizer, FrozenKernel, KernelFormat, freeze_kernel
-from bnnjax.layers._settings import settings_of
+from bnnjax.layers import _functional, _quantizers
+from bnnjax.layers._frozen import FrozenKernel, KernelFormat, Unreadable, freeze_kernel
+from bnnjax.layers._quantizers import AnyQuantizer
+from bnnjax.layers._settings import input_codes_of, settings_of
+from bnnjax.ops._conv import one_pad_value
 from bnnjax.quant import SteSign
 
 _SIGN = SteSign()
@@ -24,11 +29,53 @@ class FrozenWeight(nnx.Variable):
     """Packed words, or their scale or zero point. Not a `Param`, so optimizers pass it by."""
 
 
+@struct.dataclass
+class _Words(FrozenKernel):
+    """What `layer.kernel[...]` gives once it is packed: a pytree that `jax.device_put` can move."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+
+class _KernelView(Unreadable):
+    """What `layer.kernel` gives once it is packed. The words can be moved, but not read as weights.
+
+    The variable itself stays in the layer, so Flax and `nnx.state` never see this.
+    """
+
+    def __init__(self, variable: nnx.Variable, kernel_format: KernelFormat) -> None:
+        self.variable, self._format = variable, kernel_format
+
+    def get_value(self) -> FrozenKernel:
+        return _Words(self.variable.get_value(), None, None, self._format)
+
+    def set_value(self, value: Any) -> None:
+        self.variable.set_value(value.data if isinstance(value, FrozenKernel) else value)
+
+    value = property(get_value, set_value)
+
+    def __getitem__(self, index: Any) -> FrozenKernel:
+        return self.get_value() if index is ... else self._refuse()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.variable[index] = value.data if isinstance(value, FrozenKernel) else value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        is_about_values = hasattr(jax.Array, name) and name != "sharding"
+        return getattr(self.get_value() if is_about_values else self.variable, name)
+
+
 class QuantizedLayer(nnx.Module):
     """The parameters that `Linear` and `Conv` have in common."""
 
+    input_quantizer: AnyQuantizer
+    kernel_quantizer: AnyQuantizer
     kernel: nnx.Variable
     kernel_format: KernelFormat | None  # None until the layer is frozen
+    precision: PrecisionLike = None
 
     def __init__(
         self,
@@ -42,18 +89,36 @@ class QuantizedLayer(nnx.Module):
         bias_init: Initializer,
         implementation: Implementation | None,
         rngs: nnx.Rngs,
+        precision: PrecisionLike,
+        kernel_metadata: Mapping[str, Any] | None,
+        bias_metadata: Mapping[str, Any] | None,
     ) -> None:
         self.kernel_shape, self.kernel_format = kernel_shape, None
         self.input_quantizer, self.kernel_quantizer = input_quantizer, kernel_quantizer
         self.use_bias, self.dtype, self.param_dtype = use_bias, dtype, param_dtype
-        self.implementation = implementation
+        self.precision, self.implementation = precision, implementation
         _functional.check(self)
-        self.kernel = nnx.Param(kernel_init(rngs.params(), kernel_shape, param_dtype))
-        self.bias: nnx.Param | None = nnx.data(
-            nnx.Param(bias_init(rngs.params(), kernel_shape[-1:], param_dtype))
-            if use_bias
-            else None
-        )
+        kernel = kernel_init(rngs.params(), kernel_shape, param_dtype)
+        self.kernel = nnx.Param(kernel, **(kernel_metadata or {}))
+        self.bias: nnx.Param | None = nnx.data(None)
+        if use_bias:
+            bias = bias_init(rngs.params(), kernel_shape[-1:], param_dtype)
+            self.bias = nnx.Param(bias, **(bias_metadata or {}))
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if name == "kernel" and isinstance(value, FrozenWeight):
+            return _KernelView(value, vars(self)["kernel_format"])
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, _KernelView):
+            value = value.variable
+        elif name in _quantizers.NAMES and (value is None or callable(value)):
+            # Flax fixes whether an attribute holds state when it is first set. A quantizer with
+            # state may take the place of one without, and the other way round.
+            value = nnx.data(value) if nnx.is_data(value) else nnx.static(value)
+        super().__setattr__(name, value)
 
     def _weights(self) -> tuple[jax.Array | FrozenKernel, jax.Array | None]:
         return kernel_of(self), _value(self, "bias")
@@ -67,23 +132,31 @@ def kernel_of(layer: QuantizedLayer) -> jax.Array | FrozenKernel:
 
 
 def _value(layer: QuantizedLayer, name: str) -> Any:
-    variable = getattr(layer, name, None)
+    variable = vars(layer).get(name)
     return None if variable is None else variable.get_value()
 
 
-def freeze_layer(layer: QuantizedLayer) -> None:
-    """Swaps the latent kernel for its quantized form, in place."""
-    if layer.kernel_format is not None:
-        return
-    latent, shape = jnp.asarray(layer.kernel.get_value()), layer.kernel_shape
-    frozen = freeze_kernel(layer.kernel_quantizer, latent, len(shape), settings_of(layer, shape))
-    layer.kernel_format = frozen.format
+def freeze_layer(layer: QuantizedLayer, abstract: bool = False) -> FrozenKernel:
+    """Swaps the latent kernel for its quantized form, or if `abstract` for that form's shapes."""
+    shape = layer.kernel_shape
+    settings = settings_of(layer, shape), input_codes_of(layer, shape)
+    quantizer = layer.kernel_quantizer
+    graph, state = nnx.split(quantizer) if isinstance(quantizer, nnx.Module) else (None, None)
+
+    def freeze(latent: Any, state: Any) -> FrozenKernel:
+        own = quantizer if graph is None else nnx.merge(graph, state)
+        return freeze_kernel(own, jnp.asarray(latent), len(shape), *settings)
+
+    run = functools.partial(jax.eval_shape, freeze) if abstract else freeze
+    frozen = run(layer.kernel.get_value(), state)
     variable = nnx.Param if frozen.format.code is None else FrozenWeight
     # The words have the kernel's rank, so its sharding annotations still apply.
-    layer.kernel = variable(frozen.data, **layer.kernel.get_metadata() | {"eager_sharding": False})
+    metadata = _internals.metadata_for_copy(layer.kernel)
+    layer.kernel_format, layer.kernel = frozen.format, variable(frozen.data, **metadata)
     for name, part in (("kernel_scale", frozen.scale), ("kernel_zero_point", frozen.zero_point)):
         if part is not None:
             setattr(layer, name, FrozenWeight(part))
+    return frozen
 
 
 class Linear(QuantizedLayer):
@@ -100,6 +173,7 @@ class Linear(QuantizedLayer):
         input_quantizer: A `quant.Quantizer`, a function, or None to leave the input as it is.
         kernel_quantizer: The same for the kernel. The product is packed only if this one has codes.
         implementation: The back end, as in `matmul`.
+        precision: For the gradients, and for a product in float. Packed products need none.
     """
 
     def __init__(
@@ -116,6 +190,9 @@ class Linear(QuantizedLayer):
         bias_init: Initializer = nnx.initializers.zeros,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
+        precision: PrecisionLike = None,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
     ) -> None:
         self.in_features = _inputs.as_int(in_features, "in_features", minimum=0)
         self.out_features = _inputs.as_int(out_features, "out_features", minimum=0)
@@ -123,10 +200,11 @@ class Linear(QuantizedLayer):
             (self.in_features, self.out_features),
             *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
             *(kernel_init, bias_init, implementation, rngs),
+            *(precision, kernel_metadata, bias_metadata),
         )
 
-    def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
-        return _functional.dense(self, inputs, *self._weights())
+    def __call__(self, inputs: _inputs.ArrayLike, out_sharding: Any = None) -> jax.Array:
+        return _functional.dense(self, inputs, *self._weights(), out_sharding)
 
 
 class Conv(QuantizedLayer):
@@ -164,6 +242,9 @@ class Conv(QuantizedLayer):
         bias_init: Initializer = nnx.initializers.zeros,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
+        precision: PrecisionLike = None,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
     ) -> None:
         self.in_features = _inputs.as_int(in_features, "in_features", minimum=0)
         self.out_features = _inputs.as_int(out_features, "out_features", minimum=0)
@@ -171,7 +252,7 @@ class Conv(QuantizedLayer):
             kernel_size, self.in_features, self.out_features, feature_group_count
         )
         self.kernel_size, self.feature_group_count = shape[:-2], int(feature_group_count)
-        self.pad_value = _functional.as_pad_value(pad_value)
+        self.pad_value = one_pad_value(pad_value)
         # Tuples of ints, whatever was given, since these attributes must be hashable.
         window = _functional.window_of(shape[:-2], shape[:-2], strides, padding, kernel_dilation)
         self.strides, self.kernel_dilation = window.strides, window.dilation
@@ -180,7 +261,8 @@ class Conv(QuantizedLayer):
             shape,
             *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
             *(kernel_init, bias_init, implementation, rngs),
+            *(precision, kernel_metadata, bias_metadata),
         )
 
-    def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
-        return _functional.conv(self, len(self.kernel_size), inputs, *self._weights())
+    def __call__(self, inputs: _inputs.ArrayLike, out_sharding: Any = None) -> jax.Array:
+        return _functional.conv(self, len(self.kernel_size), inputs, *self._weights(), out_sharding)

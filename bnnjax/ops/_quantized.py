@@ -7,10 +7,12 @@ With `x = sx (a - zx)` and `w = sw (b - zw)`, and all four parameters constant a
 The kernel gives `sum(a b)`, and `sum(a)` as a product with ones. The bracket is formed in int32,
 so nothing cancels in float. A convolution pads the codes with true zeros, so the last sum runs
 over the taps inside the image, and a pad value `p` adds `p sw sum(b - zw)` over those outside.
+
+With float activations the bracket would cancel, so there the kernel itself takes `zw` off `b`.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,10 +23,12 @@ from bnnjax._core import _arithmetic
 from bnnjax._core._code import BINARY, Code, code_of
 from bnnjax._core._problem import Conv, Product
 from bnnjax._core._scales import is_static, is_zero, with_rank
-from bnnjax.arrays import PackedArray, QuantizedArray, kind_of, pack_held
+from bnnjax._core._stages import BoundStage, Scale
+from bnnjax.arrays import QuantizedArray, kind_of, pack_held
+from bnnjax.ops._product import Call
 
 
-class Operands(NamedTuple):
+class Factors(NamedTuple):
     """The operands as given, at least one of them a `QuantizedArray`."""
 
     x: Any
@@ -32,7 +36,12 @@ class Operands(NamedTuple):
     pad_value: float = 0  # the real value of padding that the kernel does not see
 
 
-def varying_part(x: Any, kernel: Any) -> tuple[int, str] | None:
+def scales_factor_out(x: Any, kernel: Any) -> bool:
+    """Whether every scale and zero point is constant along the sums. Reads only shapes."""
+    return _varying_part(x, kernel) is None
+
+
+def _varying_part(x: Any, kernel: Any) -> tuple[int, str] | None:
     """The operand (0 or 1) and the name of a scale or zero point that varies along the sums."""
     *window, depth, _ = kernel.shape
     spatial = range(-len(window) - 1, -1) if math.prod(window) > 1 else ()
@@ -45,7 +54,7 @@ def varying_part(x: Any, kernel: Any) -> tuple[int, str] | None:
 
 
 def check_factors_out(x: Any, kernel: Any, *names: str) -> None:
-    if found := varying_part(x, kernel):
+    if found := _varying_part(x, kernel):
         index, part = found
         operand = (x, kernel)[index]
         allowed = ("per row or image (scale_axes=0)", "per output channel (scale_axes=-1)")[index]
@@ -69,76 +78,69 @@ def split_pad_value(pad_value: float, x: Any) -> tuple[float, float]:
     return 0, pad_value
 
 
-def scale_of_sums(problem: Product, operands: Operands, outputs: int, outer: Any) -> jax.Array:
+def run(call: Call, outer: BoundStage | None, factors: Factors) -> jax.Array:
+    """The product's real values. An `outer` stage must be a `Scale`, and applies on top of them."""
+    problem = call.problem
+    outer = outer or Scale.of(dtype=np.float32 if problem.lhs_code else call.lhs.dtype)
+    if not isinstance(outer.stage, Scale):
+        raise TypeError("A Threshold compares the sums of codes: pass those, not a QuantizedArray.")
+    if 0 in problem.sums_shape({"lhs": call.lhs, "rhs": call.rhs}):
+        return call.run(outer)
+    outer_scale, bias = outer.operands["scale"], outer.operands["bias"]
+    column_scale = call.per_column(_parts(factors.kernel)[0]) * call.per_column(outer_scale)
+    scale = _scale_of_sums(problem, factors.x, column_scale)
+    x_zero, kernel_zero = _parts(factors.x)[1], _parts(factors.kernel)[1]
+    if problem.lhs_code is None:
+        stage = Scale.of(scale, bias, outer.stage.dtype)
+        return call.run(stage, None if is_zero(kernel_zero) else kernel_zero)
+    if scale.ndim == 1 and not factors.pad_value and is_zero(x_zero) and is_zero(kernel_zero):
+        return call.run(Scale.of(scale, bias, outer.stage.dtype))
+
+    sums = _centred_sums(call, factors)
+    bias = with_rank(call.per_column(bias), sums.ndim)
+    if factors.pad_value:
+        outside = _weight_sums(call, factors, inside=False).astype(jnp.float32)
+        bias += with_rank(column_scale * factors.pad_value, sums.ndim) * outside
+    scale = scale[0] if sums.ndim < scale.ndim else with_rank(scale, sums.ndim)
+    return outer.stage.elementwise(sums, scale, bias).astype(outer.stage.dtype)
+
+
+def _scale_of_sums(problem: Product, x: Any, column_scale: jax.Array) -> jax.Array:
     """Every scale multiplied together: [O], or of the result's rank if it varies by row."""
-    x, kernel, _ = operands
-    scale = _per_channel(_parts(kernel)[0], outputs) * _per_channel(outer, outputs)
     x_scale = _parts(x)[0]
     if is_static(x_scale):
-        return scale * x_scale
-    x_scale = _per_output(problem, x_scale, x.shape, outputs).astype(jnp.float32)
-    # The scale of a lone row stays outside the kernel, or vmap would make one call per row.
+        return column_scale * x_scale
+    x_scale = _per_output(problem, x_scale, x.shape, len(column_scale)).astype(jnp.float32)
+    # The scale of a single row stays outside the kernel, or vmap would make one call per row.
     if all(length == 1 for length in x_scale.shape[:-1]) and math.prod(x.shape[:-1]) != 1:
-        return scale * x_scale.reshape(-1)
+        return column_scale * x_scale.reshape(-1)
     x_scale = with_rank(x_scale, max(x.ndim, 2))
-    return x_scale * with_rank(scale, x_scale.ndim)
+    return x_scale * with_rank(column_scale, x_scale.ndim)
 
 
-def is_one_stage(operands: Operands, scale: jax.Array) -> bool:
-    """Whether the kernel's own scale and bias per channel do all the work."""
-    x, kernel, pad_value = operands
-    return scale.ndim == 1 and not pad_value and all(is_zero(_parts(y)[1]) for y in (x, kernel))
-
-
-def centred_sums(
-    problem: Product, operands: Operands, codes: PackedArray, run: Callable[..., jax.Array]
-) -> jax.Array:
-    """`sum((a - zx) * (b - zw))`, where `run(weights)` gives the sums of `a` times `weights`."""
-    x, kernel, _ = operands
-    x_zero, kernel_zero = _parts(x)[1], _parts(kernel)[1]
+def _centred_sums(call: Call, factors: Factors) -> jax.Array:
+    """`sum((a - zx) * (b - zw))`, for integer activations."""
+    problem, outputs = call.problem, call.rhs.shape[-1]
+    x_zero, kernel_zero = _parts(factors.x)[1], _parts(factors.kernel)[1]
     _check_fits_int32(problem, x_zero, kernel_zero)
-    sums, outputs = run(codes), codes.shape[-1]
+    sums = call.run()
     if not is_zero(kernel_zero):
         groups = problem.groups if isinstance(problem, Conv) else 1
-        ones = pack_held(jnp.ones((*codes.shape[:-1], groups), jnp.int8), BINARY, -2)
-        totals = jnp.repeat(run(ones), outputs // groups, axis=-1)
-        sums -= totals * with_rank(_per_channel(kernel_zero, outputs, sums.dtype), sums.ndim)
+        ones = pack_held(jnp.ones((*call.rhs.shape[:-1], groups), jnp.int8), BINARY, -2)
+        totals = call._replace(problem=dataclasses.replace(problem, rhs=BINARY), rhs=ones).run()
+        totals = jnp.repeat(totals, outputs // groups, axis=-1)
+        sums -= totals * with_rank(call.per_column(kernel_zero, np.int32), sums.ndim)
     if not is_zero(x_zero):
         if not is_static(x_zero):
-            x_zero = _per_output(problem, x_zero, x.shape, outputs)
-        sums -= x_zero * _weight_sums(problem, operands, codes, inside=True)
+            x_zero = _per_output(problem, x_zero, factors.x.shape, outputs)
+        sums -= x_zero * _weight_sums(call, factors, inside=True)
     return sums
-
-
-def finish(
-    problem: Product,
-    operands: Operands,
-    codes: PackedArray,
-    sums: jax.Array,
-    scale: jax.Array,
-    outer_scale: Any,
-    bias: Any,
-) -> jax.Array:
-    """`sums * scale + bias` in float32, with the padding that the kernel did not see."""
-    outputs = codes.shape[-1]
-    bias = with_rank(_per_channel(bias, outputs), sums.ndim)
-    if operands.pad_value:
-        unit = _per_channel(_parts(operands.kernel)[0], outputs) * operands.pad_value
-        unit = with_rank(unit * _per_channel(outer_scale, outputs), sums.ndim)
-        bias += unit * _weight_sums(problem, operands, codes, inside=False).astype(jnp.float32)
-    return _arithmetic.scaled(
-        sums, scale[0] if sums.ndim < scale.ndim else with_rank(scale, sums.ndim), bias
-    )
 
 
 def _parts(operand: Any) -> tuple[Any, Any]:
     if not isinstance(operand, QuantizedArray):
         return 1.0, 0
     return with_rank(operand.scale, operand.ndim), with_rank(operand.zero_point, operand.ndim)
-
-
-def _per_channel(value: Any, outputs: int, dtype: Any = jnp.float32) -> jax.Array:
-    return jnp.broadcast_to(jnp.asarray(value, dtype).reshape(-1), (outputs,))
 
 
 def _per_output(problem: Product, part: jax.Array, x: tuple[int, ...], outputs: int) -> jax.Array:
@@ -154,14 +156,11 @@ def _per_output(problem: Product, part: jax.Array, x: tuple[int, ...], outputs: 
     return part
 
 
-def _weight_sums(
-    problem: Product, operands: Operands, codes: PackedArray, inside: bool
-) -> jax.Array:
+def _weight_sums(call: Call, factors: Factors, inside: bool) -> jax.Array:
     """`sum(b - zw)` over the taps inside the image, or over those outside; the result's rank."""
-    x, outputs = operands.x, codes.shape[-1]
-    offset = problem.rhs.offset - _per_channel(_parts(operands.kernel)[1], outputs, jnp.int32)
-    taps = _arithmetic.plane_sums(codes.words, problem.rhs, -2).reshape(-1, outputs)
-    taps += problem.depth * offset[None]
+    problem, x = call.problem, factors.x
+    zero_point = call.per_column(_parts(factors.kernel)[1], np.int32)
+    taps = _arithmetic.tap_sums(problem, call.rhs.words) - problem.depth * zero_point[None]
     if not isinstance(problem, Conv):
         return with_rank(taps[0], x.ndim)
     image = jnp.full((1, *x.shape[1:-1], 1), int(inside), jnp.int32)

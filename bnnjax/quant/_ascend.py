@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax._core import _inputs, _scales
-from bnnjax._core._inputs import ArrayLike
+from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax.arrays import integer_array
-from bnnjax.quant._numeric import ROUNDINGS, dtype_among, floats, multiply_once, one_of, saturate
+from bnnjax.quant._numeric import ROUNDINGS, dtype_among, floats, multiply_once, saturate
 from bnnjax.quant._quantize import along
 
 _ROUND_MODES = {"Round": "even", "Floor": "floor", "Ceil": "ceil", "Trunc": "trunc"}
@@ -38,11 +38,7 @@ def ascend_quantize(
     """
     rounding = ROUNDINGS[_ROUND_MODES[one_of(round_mode, "round_mode", _ROUND_MODES)]]
     values = floats(x).astype(jnp.float32)
-    offset = _per_channel(offset, "offset", values, axis)
-    offset = _scales.broadcastable(offset, values.shape, "offset")
-    if _scales.is_visible(offset) and not np.isfinite(offset).all():
-        raise ValueError(f"offset must be finite, got {offset}.")
-    shift = jnp.broadcast_to(jnp.asarray(offset, jnp.float32), values.shape)
+    shift = _per_channel(offset, "offset", values, axis)
     rounded = rounding(_scaled(values, scale, sqrt_mode, axis) + shift)
     return saturate(rounded, -128, 127).astype(jnp.int8)
 
@@ -83,14 +79,22 @@ def ascend_requantize(
 
 
 def _scaled(x: jax.Array, scale: Any, sqrt_mode: bool, axis: int) -> jax.Array:
-    scale = _scales.checked_scale(_per_channel(_from_word(scale), "scale", x, axis), x.shape)
+    scale = _per_channel(_from_word(scale), "scale", x, axis)
     once = multiply_once(x, scale)
     return multiply_once(once, scale) if sqrt_mode else once
 
 
-def _per_channel(value: Any, name: str, x: jax.Array, axis: int) -> Any:
+def _per_channel(value: Any, name: str, x: jax.Array, axis: int) -> jax.Array:
+    """A scale or an offset, of either sign, in float32 and of the rank of `x`."""
     axes = (_inputs.negative_axis(axis, x.ndim) + x.ndim,) if x.ndim else ()
-    return along(value, name, axes, x.shape)
+    array = _scales.broadcastable(along(value, name, axes, x.shape), x.shape, name)
+    if _scales.is_visible(array):
+        magnitude, limits = abs(np.asarray(array).astype(np.float64)), np.finfo(np.float32)
+        # XLA would flush a denormal scale to zero.
+        flushed = (magnitude > 0) & (magnitude < limits.tiny) & (name == "scale")
+        if (flushed | ~(magnitude <= limits.max)).any():
+            raise ValueError(f"{name} must be finite and within float32's range, got {array}.")
+    return _scales.with_rank(jnp.asarray(array, jnp.float32), x.ndim)
 
 
 def _from_word(scale: Any) -> Any:

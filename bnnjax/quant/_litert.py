@@ -10,10 +10,10 @@ import numpy as np
 
 from bnnjax._core import _inputs, _scales
 from bnnjax._core._code import range_of
-from bnnjax._core._inputs import ArrayLike
-from bnnjax.arrays import QuantizedArray, integer_array, kind_of, unchecked_quantized
-from bnnjax.quant._numeric import dtype_among, floats, one_of
-from bnnjax.quant._quantize import PLAIN_DTYPES, centred
+from bnnjax._core._inputs import ArrayLike, one_of
+from bnnjax.arrays import QuantizedArray, centred_codes, integer_array, kind_of, unchecked_quantized
+from bnnjax.quant._numeric import dtype_among, floats
+from bnnjax.quant._quantize import PLAIN_DTYPES, checked_quantized
 
 Operand = QuantizedArray | ArrayLike
 Activation = Literal["NONE", "RELU", "RELU6", "RELU_N1_TO_1"] | None
@@ -90,7 +90,7 @@ def requantize(
     >>> requantize(QuantizedArray(np.int8([-3, 3, 100]), 0.5), scale=1.0).codes.tolist()
     [-1, 2, 50]
     """
-    values = centred(q, "q")
+    values = centred_codes(checked_quantized(q, "q"))
     output = _Output(q.shape, scale, zero_point, activation, _result_dtype(dtype, q))
     return output.of(values, _exact(q.scale, "q.scale"))
 
@@ -128,7 +128,7 @@ def _binary(
                 "arrays: wrap each as QuantizedArray(codes, scale, zero_point)."
             )
         return _plain_binary(op, a, b, activation)
-    x, y = centred(a, "a"), centred(b, "b")
+    x, y = centred_codes(checked_quantized(a, "a")), centred_codes(checked_quantized(b, "b"))
     if scale is None:
         raise TypeError("scale is missing: quantized operands need the scale of the result.")
     shape = _broadcast_shape(x, y)

@@ -34,8 +34,11 @@ def wide(x: jax.Array) -> jax.Array:
 
 
 def divide(x: jax.Array, divisor: Any) -> jax.Array:
-    """A true division: left alone, XLA multiplies by the reciprocal and so moves ties."""
-    return x / lax.optimization_barrier(jnp.broadcast_to(jnp.asarray(divisor, x.dtype), x.shape))
+    """A true division. XLA would multiply by the reciprocal of a broadcast divisor, and move ties.
+
+    The `where` changes no result, but keeps XLA from seeing a broadcast.
+    """
+    return x / jnp.where(jnp.isnan(x), lax.stop_gradient(x), jnp.asarray(divisor, x.dtype))
 
 
 def multiply_once(x: jax.Array, factor: Any) -> jax.Array:
@@ -48,20 +51,12 @@ def saturate(values: jax.Array, lowest: int, highest: int) -> jax.Array:
     return jnp.where(values >= lowest, jnp.minimum(values, highest), lowest)
 
 
-def one_of(value: Any, name: str, options: Any) -> str:
-    """The option that `value` names, in any case."""
-    for option in options:
-        if isinstance(value, str) and value.lower() == option.lower():
-            return option
-    raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
-
-
 def dtype_among(value: Any, name: str, options: tuple[str, ...]) -> np.dtype:
     try:
         given = np.dtype(value).name
     except TypeError:
         given = value
-    dtype = np.dtype(one_of(given, name, options))
+    dtype = np.dtype(_inputs.one_of(given, name, options))
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(
             f"{name} is {dtype}, which needs jax_enable_x64: enable it, or use 32 bits."

@@ -6,19 +6,19 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from bnnjax import ops
 from bnnjax._core import _inputs, _scales
 from bnnjax._core._code import BINARY, Code, Encoding, range_of
-from bnnjax._core._inputs import ArrayLike
-from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized, unpack
+from bnnjax._core._inputs import ArrayLike, one_of
+from bnnjax.arrays import QuantizedArray, Unrounded, pack_held, real_values, unchecked_quantized
 from bnnjax.quant._numeric import (
     ROUNDINGS,
     Rounding,
     divide,
     dtype_among,
     floats,
-    one_of,
     saturate,
 )
 
@@ -41,6 +41,10 @@ def quantize(
 ) -> QuantizedArray:
     """Rounds `x / scale` in float32, adds the zero point and saturates. NaN gets the lowest code.
 
+    Gradients pass straight through to `x`, from `dequantize`, `matmul` or `conv` in the same
+    function.
+
+    >>> from bnnjax import unpack
     >>> q = quantize([-2, -0.25, 0.25, 1.5], bits=2, calibration="absmean")
     >>> unpack(q.codes).tolist(), q.scale.tolist()
     ([-1, 0, 0, 1], [1.0])
@@ -67,7 +71,7 @@ def quantize(
         rounding: To nearest with ties `"away"` from zero or to `"even"`; or `"floor"`, `"ceil"` or
             `"trunc"`.
     """
-    values = floats(x).astype(jnp.float32)
+    values = _real_numbers(x)
     mode = one_of(rounding, "rounding", ROUNDINGS)
     method = calibration and one_of(calibration, "calibration", ("absmax", "minmax", "absmean"))
     zero_point = 0 if zero_point is None else zero_point
@@ -96,13 +100,14 @@ def quantize(
         step = _scales.checked_scale(step, values.shape)
         zero = _scales.checked_zero_point(zero, values.shape, *limits)
 
+    is_differentiable = _inputs.is_traced(values) and _inputs.is_float(values)
+    unrounded = Unrounded(values, scale is not None) if is_differentiable else None
     if kind == BINARY and mode == "away":
-        return unchecked_quantized(ops.binarize(floats(x), axis), step)
-    steps = divide(values, jnp.where(step == 0, 1, step))
-    steps = _nearest_odd(steps, mode, limits[0]) if bipolar else ROUNDINGS[mode](steps)
-    codes = saturate(steps + jnp.asarray(zero, jnp.float32), *limits)
-    stored = pack_held(codes, kind, axis) if isinstance(kind, Code) else codes.astype(kind)
-    return unchecked_quantized(stored, step, zero)
+        signed = lax.stop_gradient(values) if _inputs.is_float(values) else floats(values)
+        return unchecked_quantized(ops.binarize(signed, axis), step, 0, unrounded)
+    codes = _rounded(values, step, zero, kind, mode, limits)
+    stored = pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
+    return unchecked_quantized(stored, step, zero, unrounded)
 
 
 def dequantize(q: QuantizedArray, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
@@ -113,18 +118,16 @@ def dequantize(q: QuantizedArray, dtype: jax.typing.DTypeLike = jnp.float32) -> 
     """
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float dtype, got {dtype!r}.")
-    return (centred(q, "q").astype(jnp.float32) * q.scale).astype(dtype)
+    return real_values(checked_quantized(q, "q")).astype(dtype)
 
 
-def centred(q: QuantizedArray, name: str) -> jax.Array:
-    """`codes - zero_point`, in int32."""
+def checked_quantized(q: QuantizedArray, name: str) -> QuantizedArray:
     if not isinstance(q, QuantizedArray):
         raise TypeError(
             f"{name} must be a QuantizedArray, got {type(q).__name__}: "
             "use QuantizedArray(codes, scale, zero_point) or quantize."
         )
-    codes = unpack(q.codes) if isinstance(q.codes, PackedArray) else jnp.asarray(q.codes)
-    return codes.astype(jnp.int32) - q.zero_point
+    return q
 
 
 def along(value: Any, name: str, axes: tuple[int, ...], shape: tuple[int, ...]) -> Any:
@@ -165,35 +168,62 @@ def _scale_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     return tuple(sorted({_inputs.negative_axis(axis, ndim, "scale_axes") + ndim for axis in given}))
 
 
+def _real_numbers(x: ArrayLike) -> jax.Array:
+    """Narrow dtypes stay as they are: a float32 copy of big weights would dwarf them."""
+    array = _inputs.as_array(x, "x")
+    return jnp.asarray(array) if array.dtype.itemsize <= 4 else floats(array)
+
+
 def _calibrate(
     x: jax.Array, method: str, kept: tuple[int, ...], limits: tuple[int, int], bipolar: bool
 ) -> tuple[jax.Array, Any, tuple[int, int]]:
     """The scale, the zero point, and the codes in use."""
     (lowest, highest), reduced = limits, tuple(sorted(set(range(x.ndim)) - set(kept)))
-    if method == "minmax":
-        low = x.min(reduced, keepdims=True, initial=0)
-        high = x.max(reduced, keepdims=True, initial=0)
-        scale = divide(high / 2 - low / 2, (highest - lowest) / 2)  # halved, so as not to overflow
-    elif highest == 0:
+    if method != "minmax" and highest == 0:
         raise ValueError(
             "1-bit signed codes, -1 and 0, are not symmetric: use 'minmax' or bipolar."
         )
-    elif method == "absmax":
-        scale = divide(abs(x).max(reduced, keepdims=True, initial=0), highest)
-    else:
-        mean = abs(x).mean(reduced, keepdims=True) if x.size else x.sum(reduced, keepdims=True)
-        scale = divide(mean, (1 + highest) / 2)
+    scale, low = _scale_and_minimum(x, method, reduced, limits)
     if _scales.is_visible(scale) and not np.isfinite(scale).all():
         raise ValueError(
             "x holds NaN or values too large for float32, so the calibrated scale is not finite: "
             "clean x, or pass a scale."
         )
-    if not bipolar:  # which has no code for 0, and so needs the scale 0 for data that is all 0
+    # Bipolar codes cannot hold 0, so for them data that is all 0 needs the scale 0.
+    if not bipolar:
         scale = jnp.where(scale < np.finfo(np.float32).tiny, 1, scale)
     if method != "minmax":
         return scale, 0, (max(lowest, -highest), highest)
     zero_point = saturate(lowest + ROUNDINGS["away"](divide(-low, scale)), *limits)
     return scale, zero_point.astype(jnp.int32), limits
+
+
+@jax.jit(static_argnums=(1, 2, 3))  # jitted, so that no step writes an array of the size of x
+def _scale_and_minimum(
+    x: jax.Array, method: str, reduced: tuple[int, ...], limits: tuple[int, int]
+) -> tuple[jax.Array, Any]:
+    (lowest, highest), x = limits, x.astype(jnp.float32)
+    if method == "minmax":
+        low = x.min(reduced, keepdims=True, initial=0)
+        high = x.max(reduced, keepdims=True, initial=0)
+        return divide(high / 2 - low / 2, (highest - lowest) / 2), low  # halves cannot overflow
+    if method == "absmax":
+        return divide(abs(x).max(reduced, keepdims=True, initial=0), highest), None
+    mean = abs(x).mean(reduced, keepdims=True) if x.size else x.sum(reduced, keepdims=True)
+    return divide(mean, (1 + highest) / 2), None
+
+
+@jax.jit(static_argnums=(3, 4, 5))
+def _rounded(
+    x: jax.Array, scale: Any, zero: Any, kind: Code | np.dtype, mode: str, limits: tuple[int, int]
+) -> jax.Array:
+    """The codes, in the narrowest dtype that holds them."""
+    steps = divide(x.astype(jnp.float32), jnp.where(scale == 0, 1, scale))
+    is_bipolar = isinstance(kind, Code) and kind.encoding == "bipolar"
+    steps = _nearest_odd(steps, mode, limits[0]) if is_bipolar else ROUNDINGS[mode](steps)
+    if isinstance(kind, Code):
+        kind = np.dtype("int8" if kind.highest < 128 else "int16" if is_bipolar else "uint8")
+    return saturate(steps + jnp.asarray(zero, jnp.float32), *limits).astype(kind)
 
 
 def _nearest_odd(x: jax.Array, rounding: str, lowest: int) -> jax.Array:

@@ -3,10 +3,13 @@
 //
 // Usage: ragged ISA PROBLEMS
 #include <cmath>
+#include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <random>
+#include <stdexcept>
 #include <string>
 #include <thread>
 #include <vector>
@@ -56,7 +59,6 @@ Product any_product() {
   p.lhs = p.storage == Storage::kPacked ? any_code() : Code{8, Encoding(between(1, 2))};
   p.rhs = any_code();
   p.has_float_weights = p.storage == Storage::kFloats && between(0, 3) == 0;
-  if (p.has_float_weights) p.rhs.bits = 8;
   p.stage = Stage(between(0, 2));
   p.batch = p.groups = 1;
   const int rank = between(0, 3), large = between(0, 11);
@@ -127,14 +129,30 @@ bool check_product(const Kernels& kernels) {
     }
   }
   if (is_float) p.pad_value = int(p.pad_value) % 4;
+  std::vector<int32_t> zero_points(outputs);
+  if (is_float && !p.has_float_weights && between(0, 2) == 0) {
+    for (int32_t& zero : zero_points) zero = value_of(p.rhs, any_bits(p.rhs, 3));
+    p.zero_points = zero_points.data();
+  }
   for (size_t i = 0; i < w.size(); ++i) {
     const int64_t k = i % p.depth, column = i / p.depth % outputs, tap = i / p.depth / outputs;
     const int bits = any_bits(p.rhs, w_mood);
-    w[i] = value_of(p.rhs, bits);
+    w[i] = value_of(p.rhs, bits) - zero_points[column];
     float_weights[(tap * p.depth + k) * outputs + column] = bits_as<uint32_t>(float(w[i]));
     for (int plane = 0; plane < p.rhs.bits; ++plane) {
       weights[((tap * p.rhs.bits + plane) * words + k / 32) * outputs + column] |=
           (bits >> plane & 1u) << k % 32;
+    }
+  }
+
+  if (p.depth % 32 && !p.is_depthwise()) {  // unused bits must not matter
+    const uint32_t unused = UINT32_MAX << p.depth % 32;
+    const bool in_activations = between(0, 3) == 0, in_weights = between(0, 3) == 0;
+    for (size_t i = 0; in_activations && i < packed.size(); ++i) {
+      if (int64_t(i) % words == words - 1) packed[i] |= unused & rng();
+    }
+    for (size_t i = 0; in_weights && i < weights.size(); ++i) {
+      if (int64_t(i) / outputs % words == words - 1) weights[i] |= unused & rng();
     }
   }
 
@@ -203,6 +221,36 @@ bool check_binarize(const Kernels& kernels) {
   return out == expected;
 }
 
+// An exception from the pool or from a task must reach the caller, after the last use of the work.
+bool check_failure(bool in_pool) {
+  std::vector<std::thread> pool;
+  std::atomic<int> running{0};
+  const Threads threads = {3, [&](std::function<void()> task) {
+                             if (in_pool && !pool.empty()) {
+                               while (running == 0) std::this_thread::yield();
+                               throw std::runtime_error("no more threads");
+                             }
+                             pool.emplace_back(task);
+                           }};
+  bool passed = false;
+  try {
+    share(threads, 3, 30, [&](const NextTask& next) {
+      ++running;
+      int64_t task;
+      do {
+        std::this_thread::sleep_for(std::chrono::milliseconds(2));
+        task = next();
+      } while (task >= 0 && (in_pool || task != 15));
+      --running;
+      if (task >= 0) throw std::runtime_error("a task failed");
+    });
+  } catch (const std::runtime_error&) {
+    passed = running == 0;
+  }
+  for (std::thread& thread : pool) thread.join();
+  return passed;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -214,6 +262,7 @@ int main(int argc, char** argv) {
   if (!kernels || std::string(argv[1]) != kernels->name) {
     return std::printf("%s does not run here\n", argv[1]), 2;
   }
+  if (!check_failure(true) || !check_failure(false)) return std::puts("an exception is lost"), 1;
   int failed = 0;
   const int problems = std::atoi(argv[2]);
   for (int seed = 0; seed < problems; ++seed) {

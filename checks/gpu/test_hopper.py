@@ -11,7 +11,9 @@ from offline import H100, Kernel, compile_for, frozen_network
 
 import bnnjax as bnn
 from bench.gpu import WORKLOADS, Workload
-from bnnjax.ops import _products
+from bnnjax._core._stages import Scale, Threshold
+from bnnjax.ops._conv import staged_conv
+from bnnjax.ops._matmul import staged_matmul
 
 BINARY, TERNARY = (1, "bipolar"), (2, "signed")
 LARGE = (4096, 4096), (4096, 4096)
@@ -79,12 +81,12 @@ def test_other_kinds(implementation: str, shapes: Any, lhs: Any, rhs: Any, stage
     def function(x: Any, weights: bnn.PackedArray, vector: jax.Array) -> jax.Array:
         output: Any = None
         if stage == "threshold":
-            output = _products.Threshold(vector, vector > 0)
+            output = Threshold.of(vector, vector > 0)
         elif stage != "sums":
-            output = _products.Scale(vector, -vector, stage)
+            output = Scale.of(vector, -vector, stage)
         if weights.ndim == 2:
-            return _products.matmul(x, weights, output, implementation)
-        return _products.conv(x, weights, output, implementation, strides=2)
+            return staged_matmul(x, weights, output, implementation)
+        return staged_conv(x, weights, output, implementation, strides=2)
 
     x, weights = operand(shapes[0], lhs, -1), operand(shapes[1], rhs, -2)
     _, (kernel,) = compile_for(H100, function, x, weights, operand(shapes[1][-1:], "float32", -1))

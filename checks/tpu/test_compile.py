@@ -17,15 +17,17 @@ from jax.sharding import PartitionSpec as P
 import bnnjax as bnn
 from bench.tpu import CONVS, MATMULS
 from bench.tpu_compiler import BINARY, TERNARY, TOPOLOGIES, compile_for, devices, kernels, operand
-from bnnjax.ops import _products
+from bnnjax._core._stages import Scale, Threshold
+from bnnjax.ops._conv import staged_conv
+from bnnjax.ops._matmul import staged_matmul
 
 pytestmark = pytest.mark.parametrize("chip", TOPOLOGIES)
 
 STAGES = {
     "sums": None,
-    "scale": _products.Scale(0.5, 1.0),
-    "bfloat16": _products.Scale(0.5, 1.0, jnp.bfloat16),
-    "threshold": _products.Threshold(1, True),
+    "scale": Scale.of(0.5, 1.0),
+    "bfloat16": Scale.of(0.5, 1.0, jnp.bfloat16),
+    "threshold": Threshold.of(1, True),
 }
 POPCOUNT, MATMUL, CONV = "bnn_popcount_matmul", "bnn_matmul", "bnn_conv"
 
@@ -35,12 +37,12 @@ def brief(value):
 
 
 def matmul_kernels(chip, shape, lhs, rhs, stage="sums"):
-    call = functools.partial(_products.matmul, stage=STAGES[stage])
+    call = functools.partial(staged_matmul, stage=STAGES[stage])
     return kernels(compile_for(chip, call, operand(lhs, shape[:2]), operand(rhs, shape[1:], -2)))
 
 
 def conv_kernels(chip, image, kernel, lhs=BINARY, rhs=BINARY, stage="sums", **options):
-    call = functools.partial(_products.conv, stage=STAGES[stage], **options)
+    call = functools.partial(staged_conv, stage=STAGES[stage], **options)
     return kernels(compile_for(chip, call, operand(lhs, image), operand(rhs, kernel, -2)))
 
 

@@ -1,6 +1,7 @@
 // The driver of depthwise convolution. A task is a block of rows by a strip of channels.
 #include <cstring>
 
+#include "carry.h"
 #include "image.h"
 #include "scratch.h"
 
@@ -26,7 +27,7 @@ void decode_weights(const Product& p, int64_t first, int64_t count, uint32_t* ta
       continue;
     }
     for (int64_t c = 0; c < count; ++c) {
-      int32_t value = p.rhs.offset();
+      int32_t value = p.rhs.offset() - (p.zero_points ? p.zero_points[first + c] : 0);
       for (int plane = 0; plane < p.rhs.bits; ++plane) {
         const uint32_t word = p.weights[(tap * p.rhs.bits + plane) * p.groups + first + c];
         value += p.rhs.plane_weight(plane) * int32_t(word & 1);
@@ -47,7 +48,7 @@ void stage(const Product& p, const Kernels& kernels, int64_t source, int64_t pix
   if (p.storage == Storage::kFloats) {
     run.source_stride = 4 * p.groups;
     run.source = p.activations + source * run.source_stride + 4 * first;
-    return kernels.method(Arithmetic::kFloats, 8, Form::kWidePanel).stage(run);
+    return kernels.method(Arithmetic::kFloatProducts, 1, Form::kWidePanel).stage(run);
   }
   const bool packed = p.storage == Storage::kPacked;
   run.planes = packed ? p.lhs.bits : 0;
@@ -58,6 +59,20 @@ void stage(const Product& p, const Kernels& kernels, int64_t source, int64_t pix
   int32_t plane_weights[8];
   for (int plane = 0; plane < p.lhs.bits; ++plane) plane_weights[plane] = p.lhs.plane_weight(plane);
   kernels.widen(run, plane_weights, packed ? p.lhs.offset() : p.lhs.lowest());
+}
+
+// Many float taps are summed a run at a time.
+void sum_taps(const Kernels& kernels, Depthwise d) {
+  if (!d.is_float || d.tap_count <= kFloatRunSteps) return kernels.depthwise(d);
+  double totals[kChunkRows * kStripColumns] = {};
+  for (int64_t left = d.tap_count; left > 0; left -= kFloatRunSteps) {
+    d.tap_count = std::min<int64_t>(left, kFloatRunSteps);
+    kernels.depthwise(d);
+    carry(d.sums, totals, d.rows * kStripColumns);
+    d.taps += d.tap_count * kStripColumns;
+    d.tap_offsets += d.tap_count;
+  }
+  add_totals(d.sums, totals, d.rows * kStripColumns);
 }
 
 }  // namespace
@@ -104,7 +119,7 @@ void run_depthwise(const Product& p, const Kernels& kernels, const Threads& thre
       const int64_t out_stride = ceil_div(p.groups, per_word);
       for (int64_t row = 0; row < row_count; row += kChunkRows) {
         const int64_t chunk = std::min(kChunkRows, row_count - row);
-        kernels.depthwise({staged, taps, origins + row, image.tap_offsets().data(), chunk, p.taps(),
+        sum_taps(kernels, {staged, taps, origins + row, image.tap_offsets().data(), chunk, p.taps(),
                            count, width, is_float, sums});
         kernels.finish({sums, kStripColumns, chunk, count, is_float ? nullptr : no_terms, 0, edges,
                         no_terms, p.stage, operands[0], operands[1],

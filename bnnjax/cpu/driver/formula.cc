@@ -13,7 +13,9 @@ Formula::Formula(const Product& p, const Kernels& kernels) : padded_with(p.pad_v
   staging.step = p.rhs.step();
   staging.lowest = p.rhs.lowest();
   if (p.storage == Storage::kFloats) {
-    arithmetic = Arithmetic::kFloats;
+    // A row's tables serve every column, so all columns must draw on the same few weights.
+    const bool shares_values = !p.has_float_weights && !p.zero_points;
+    arithmetic = shares_values ? Arithmetic::kFloats : Arithmetic::kFloatProducts;
     lhs = {{0, 0, 1}};
     rhs = {{0, p.rhs.bits, 1}};
     return;

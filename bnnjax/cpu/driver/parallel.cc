@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <exception>
 #include <memory>
-#include <new>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -27,7 +27,13 @@ struct Job {
   std::vector<Range> ranges;
   const std::function<void(const NextTask&)>* work;  // valid while some task is unfinished
   std::atomic<int64_t> unfinished;
-  std::atomic<bool> out_of_memory{false};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;  // the first one
+
+  // Call this while handling an exception. Tasks that have not begun are then dropped.
+  void fail() {
+    if (!failed.exchange(true)) failure = std::current_exception();
+  }
 
   void join(size_t worker) {
     size_t emptied = 0;
@@ -43,11 +49,11 @@ struct Job {
     int64_t first = claim();
     if (first < 0) return;
     try {
-      (*work)([&] { return first >= 0 ? std::exchange(first, -1) : claim(); });
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;
-      while (claim() >= 0) continue;
+      if (!failed) (*work)([&] { return first >= 0 ? std::exchange(first, -1) : claim(); });
+    } catch (...) {
+      fail();
     }
+    while (claim() >= 0) continue;
     unfinished.fetch_sub(claimed, std::memory_order_release);
   }
 };
@@ -70,11 +76,15 @@ void share(const Threads& threads, int workers, int64_t tasks,
   }
   job->work = &work;
   job->unfinished = tasks;
-  for (int i = 1; i < workers; ++i) threads.schedule([job, i] { job->join(i); });
+  try {
+    for (int i = 1; i < workers; ++i) threads.schedule([job, i] { job->join(i); });
+  } catch (...) {
+    job->fail();  // workers that have begun still use `work`, so wait for them before throwing
+  }
   job->join(0);
   // Sleeping would cost more than the last task takes.
   while (job->unfinished.load(std::memory_order_acquire) > 0) std::this_thread::yield();
-  if (job->out_of_memory) throw std::bad_alloc();
+  if (job->failure) std::rethrow_exception(job->failure);
 }
 
 }  // namespace bnnjax

@@ -17,7 +17,8 @@ struct Threads {
 // Gives a worker its next task, or -1 once there is none.
 using NextTask = std::function<int64_t()>;
 
-// Calls `work` on up to `workers` threads, and returns once all `tasks` are done.
+// Calls `work` on up to `workers` threads, and returns once all `tasks` are done. If `work` or
+// the pool throws, that is rethrown once no thread runs `work` any more.
 void share(const Threads&, int workers, int64_t tasks,
            const std::function<void(const NextTask&)>& work);
 

@@ -1,10 +1,12 @@
 #include "plan.h"
 
+#include "carry.h"
+
 namespace bnnjax {
 namespace {
 
-constexpr int64_t kFewRows = 6;        // up to here, a panel costs more than it saves
-constexpr int64_t kStreamedWords = 8;  // rows of weights read at once: what prefetchers follow
+constexpr int64_t kFewRows = 6;        // up to here, unpacking to a panel costs more than it saves
+constexpr int64_t kStreamedWords = 8;  // as many rows of weights as a prefetcher can follow
 constexpr int64_t kStreamedColumns = 2048;
 constexpr int64_t kPanelBytes = 40 << 10;    // about an L1 cache
 constexpr int64_t kStagedBytes = 192 << 10;  // with the sums, within an L2 cache
@@ -47,7 +49,12 @@ void Plan::cut_depth() {
   words = even_piece(p.words(), method.stream ? kStreamedWords / formula.rhs.front().planes
                                               : kPanelBytes / panel_bytes_per_word);
   depth_blocks = ceil_div(p.words(), words);
-  pixel_bytes = steps(std::min(p.depth, words * kWordBits)) * method.step_bytes;
+  const int64_t tap_steps = steps(std::min(p.depth, words * kWordBits));
+  pixel_bytes = tap_steps * method.step_bytes;
+  const int64_t runs = method.stream ? p.taps() * ceil_div(tap_steps, kFloatRunSteps)
+                                     : ceil_div(p.taps() * tap_steps, kFloatRunSteps);
+  const bool is_long = p.storage == Storage::kFloats && runs * depth_blocks > kMostFloatRuns;
+  carry_blocks = is_long ? std::max<int64_t>(kMostFloatRuns / runs, 1) : 0;
 }
 
 void Plan::cut_rows_and_columns() {
@@ -65,7 +72,8 @@ void Plan::cut_rows_and_columns() {
     while (most_rows > method.tile_rows && image.most_pixels(most_rows) > most_pixels) {
       most_rows -= ceil_div(most_rows, 8);
     }
-    if (most_rows < kBlockRows / 2) most_columns *= 2;  // staging is dear, and sums are few
+    // Few rows fit in cache, so reuse each staged block for more columns.
+    if (most_rows < kBlockRows / 2) most_columns *= 2;
     for (;;) {
       rows = even_piece(p.rows(), most_rows, method.tile_rows);
       columns = even_piece(p.columns, most_columns, strip);
@@ -79,8 +87,8 @@ void Plan::cut_rows_and_columns() {
         break;
       }
     }
-    // Few enough for their stores to drain behind the next rows' arithmetic, and enough to pay for
-    // the calls.
+    // A chunk is short, so that its results are stored while the next one is computed, but long
+    // enough to outweigh the cost of the calls.
     const int64_t panel_steps = p.taps() * pixel_bytes / method.step_bytes;
     chunk = method.tile_rows * std::clamp<int64_t>(160 / panel_steps, 1, 8);
   }

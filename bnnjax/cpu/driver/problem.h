@@ -16,8 +16,8 @@ enum class Encoding { kBipolar, kUnsigned, kSigned };
 
 // value = offset + the sum of plane_weight(i) * bit[i], as in _code.py.
 struct Code {
-  int bits;
-  Encoding encoding;
+  int bits = 1;
+  Encoding encoding = Encoding::kUnsigned;
 
   bool is_bipolar() const { return encoding == Encoding::kBipolar; }
   bool is_signed() const { return encoding == Encoding::kSigned; }
@@ -42,7 +42,7 @@ struct Product {
   Storage storage;  // of the activations
   Code lhs, rhs;    // plain bytes have an 8-bit code
   // For the float layers of a low-bit network: float activations by [*window, depth, columns]
-  // floats. Then `rhs` is an 8-bit code, whose weights become floats in a panel too.
+  // floats. The codes of float operands mean nothing.
   bool has_float_weights;
   Stage stage;
   int64_t batch;
@@ -54,6 +54,7 @@ struct Product {
   // A depthwise convolution reads plain [plane, word], and its threshold takes any channel count.
   const std::byte* activations;
   const uint32_t* weights;         // [*window, plane, word, groups * columns]
+  const int32_t* zero_points;      // null, or with float activations one for each column
   const uint32_t *first, *second;  // the stage's operands
   uint32_t* out;                   // with groups, a threshold needs whole words per group
 
@@ -73,7 +74,8 @@ struct Binarize {
   uint32_t* out;
 };
 
-// None takes an empty problem. They throw std::bad_alloc if scratch memory runs out.
+// None takes an empty problem. They throw std::bad_alloc if scratch memory runs out, and pass on
+// what the pool throws.
 void run(const Product&, const Kernels&, const Threads&);
 void run_depthwise(const Product&, const Kernels&, const Threads&);
 void run(const Binarize&, const Kernels&, const Threads&);

@@ -1,8 +1,10 @@
 // The driver of matmul and convolution: the loops around the micro-kernels.
+#include "carry.h"
 #include "plan.h"
 #include "rows.h"
 #include "scratch.h"
 #include "strip.h"
+#include "unused_bits.h"
 
 namespace bnnjax {
 namespace {
@@ -14,8 +16,14 @@ class Worker {
         rows_(plan, scratch_),
         strip_(plan, scratch_),
         one_pass_(plan.depth_blocks == 1 && plan.formula.rhs.size() == 1),
-        sums_(scratch_.take<uint32_t>(one_pass_ ? plan.chunk * plan.strip
-                                                : plan.rows * plan.columns)) {}
+        sums_count_(one_pass_ ? plan.chunk * plan.strip : plan.rows * plan.columns),
+        sums_(scratch_.take<uint32_t>(sums_count_)),
+        totals_(scratch_.take<double>(plan.carry_blocks ? sums_count_ : 0)) {
+    if (!plan.carry_blocks) return;
+    // Carries cover whole strips. Stale bits past a ragged one's end could be slow denormals.
+    std::fill_n(sums_, sums_count_, 0);
+    std::fill_n(totals_, sums_count_, 0);
+  }
 
   void run(int64_t task) {
     const Product& p = plan_.product;
@@ -55,7 +63,12 @@ class Worker {
       for (size_t part = 0; part < formula.lhs.size(); ++part, block.accumulate = true) {
         block.staged = rows_.staged(part);
         block.multiplier = formula.lhs[part].multiplier * rhs.multiplier;
-        plan_.method.stream ? stream(block, rhs, depth_block) : plan_.method.multiply(block, panel);
+        plan_.method.stream ? stream(block, rhs, depth_block) : multiply(block, panel);
+      }
+      if (plan_.carry_blocks && is_last) {
+        add_totals(block.sums, totals_of(block), block.rows * block.sums_stride);
+      } else if (plan_.carry_blocks && (depth_block + 1) % plan_.carry_blocks == 0) {
+        carry_sums(block);
       }
       if (!is_last) continue;
       finish.sums = block.sums;
@@ -71,9 +84,26 @@ class Worker {
   void stream(Block block, const Part& rhs, int64_t depth_block) {
     const std::byte* const window = block.staged;
     for (int64_t tap = 0; tap < plan_.product.taps(); ++tap, block.accumulate = true) {
+      if (plan_.carry_blocks && tap > 0 && tap % (kMostFloatRuns / 2) == 0) carry_sums(block);
       block.staged = window + rows_.step_offsets[tap * rows_.steps];
       plan_.method.stream(block, strip_.weights(tap, rhs, depth_block));
     }
+  }
+
+  // A large window makes a single panel too long for a float32 sum.
+  void multiply(Block block, Panel panel) {
+    const int64_t most = plan_.carry_blocks ? kMostFloatRuns * kFloatRunSteps : panel.steps;
+    for (; panel.first_step < panel.steps; panel.first_step += most, block.accumulate = true) {
+      if (panel.first_step > 0) carry_sums(block);
+      panel.end_step = std::min(panel.first_step + most, panel.steps);
+      plan_.method.multiply(block, panel);
+    }
+  }
+
+  double* totals_of(const Block& block) const { return totals_ + (block.sums - sums_); }
+
+  void carry_sums(const Block& block) {
+    carry(block.sums, totals_of(block), block.rows * block.sums_stride);
   }
 
   const Plan& plan_;
@@ -81,14 +111,17 @@ class Worker {
   Rows rows_;
   Strip strip_;
   const bool one_pass_;
-  uint32_t* const sums_;  // [strip][row][column], or just one chunk's if one pass is all
+  const int64_t sums_count_;
+  uint32_t* const sums_;  // [strip][row][column]; only one chunk's, if a single pass finishes it
+  double* const totals_;  // laid out like the sums
 };
 
 }  // namespace
 
 void run(const Product& product, const Kernels& kernels, const Threads& threads) {
   if (product.is_depthwise()) return run_depthwise(product, kernels, threads);
-  const Plan plan(product, kernels, threads);
+  const ClearedProduct cleared(product);
+  const Plan plan(cleared.product, kernels, threads);
   share(threads, plan.workers, plan.tasks(), [&](const NextTask& next) {
     Worker worker(plan);
     for (int64_t task; (task = next()) >= 0;) worker.run(task);

@@ -34,7 +34,7 @@ class Scratch {
 
  private:
 #ifdef __SANITIZE_ADDRESS__
-  static constexpr size_t kMostKept = 0;  // a larger buffer from before would hide an overrun
+  static constexpr size_t kMostKept = 0;  // a reused, larger buffer would hide an overrun
 #else
   static constexpr size_t kMostKept = 1 << 20;
 #endif

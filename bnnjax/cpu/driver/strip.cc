@@ -21,7 +21,8 @@ Strip::Strip(const Plan& plan, Scratch& scratch)
       zeros_(scratch.take<uint32_t>(plan.words)),
       tap_counts_(scratch.take<uint32_t>(counts_matter_ * plan.product.taps() * terms_stride_)),
       terms_(scratch.take<uint32_t>((plan.image.edges() + 1) * terms_stride_)),
-      operands_(scratch.take<uint32_t>(2 * terms_stride_)) {
+      operands_(scratch.take<uint32_t>(2 * terms_stride_)),
+      lowest_(scratch.take<float>(terms_stride_)) {
   std::fill_n(zeros_, plan.words, 0);
 }
 
@@ -31,6 +32,10 @@ void Strip::select(int64_t first, int64_t count) {
   count_ = count;
   panel_part_ = nullptr;
   has_terms_ = false;
+  const Product& p = plan_.product;
+  if (p.storage != Storage::kFloats) return;
+  std::fill_n(lowest_, terms_stride_, p.rhs.lowest());
+  for (int64_t c = 0; p.zero_points && c < count; ++c) lowest_[c] -= p.zero_points[first + c];
 }
 
 Weights Strip::stored(int64_t tap, const Part& part, int64_t first_word, int64_t words,
@@ -46,7 +51,7 @@ Weights Strip::stored(int64_t tap, const Part& part, int64_t first_word, int64_t
   w.planes = part.planes;
   w.flip = p.rhs.is_signed() && part.first_plane + part.planes == p.rhs.bits ? UINT32_MAX : 0;
   w.step = p.rhs.step();
-  w.lowest = p.rhs.lowest();
+  w.lowest = lowest_;
 
   // Kernels read whole tiles. Surplus columns do no harm, unless they lie past the last weight.
   const int64_t end = w.words - p.weights + (w.planes - 1) * w.plane_stride +
@@ -72,8 +77,8 @@ Weights Strip::weights(int64_t tap, const Part& part, int64_t depth_block) {
 Panel Strip::panel(const Part& part, int64_t depth_block, int64_t steps_per_tap,
                    const int64_t* step_offsets) {
   const int64_t taps = plan_.product.taps();
-  const Panel panel = {panel_, step_offsets, taps * steps_per_tap,
-                       round_up(count_, plan_.method.tile_columns)};
+  const int64_t steps = taps * steps_per_tap, columns = round_up(count_, plan_.method.tile_columns);
+  const Panel panel = {panel_, step_offsets, steps, columns, 0, steps};
   if (panel_part_ != &part || panel_depth_block_ != depth_block) {
     panel_part_ = &part;
     panel_depth_block_ = depth_block;
@@ -120,7 +125,7 @@ void Strip::count_taps() {
   }
 }
 
-// One row of terms per edge.
+// The formula's terms for each column: one row for each way in which a window can overhang.
 void Strip::make_terms() {
   const Product& p = plan_.product;
   const Formula& formula = plan_.formula;

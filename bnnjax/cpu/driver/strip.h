@@ -28,9 +28,10 @@ class Strip {
 
   const Plan& plan_;
   const bool counts_matter_;
-  const int64_t terms_stride_;  // whole strips, as counting streams
+  const int64_t terms_stride_;  // rounded up, because `count_taps` writes whole strips
   std::byte* const panel_;
   uint32_t *const ragged_, *const zeros_, *const tap_counts_, *const terms_, *const operands_;
+  float* const lowest_;
   int64_t first_ = -1, count_ = 0;
   const Part* panel_part_ = nullptr;
   int64_t panel_depth_block_ = 0;

@@ -19,10 +19,10 @@
 constexpr int kManySums = kRegisters * 3 / 4, kFewSums = kRegisters / 2;
 
 template <int kBits>
-Method float_method(Form form) {
+Method float_method(Form form, bool may_look_up) {
   // With one weight per index, a lookup only saves the conversion, which a panel does just once.
   if constexpr (kBits <= Tables::kIndexBits) {
-    if (kBits < Tables::kIndexBits || form == Form::kStream) {
+    if (may_look_up && (kBits < Tables::kIndexBits || form == Form::kStream)) {
       return method_of<FloatLookups<Tables, kBits>, kFewSums, FloatLookups<Tables, 1>>(form);
     }
   }
@@ -37,12 +37,14 @@ Method method(Arithmetic arithmetic, int planes, Form form) {
       return planes == 1   ? method_of<ByteDots<1>, kManySums>(form)
              : planes == 2 ? method_of<ByteDots<2>, kManySums>(form)
                            : method_of<ByteDots<4>, kManySums>(form);
-    case Arithmetic::kFloats: break;
+    case Arithmetic::kFloats:
+    case Arithmetic::kFloatProducts: break;
   }
-  return planes == 1   ? float_method<1>(form)
-         : planes == 2 ? float_method<2>(form)
-         : planes <= 4 ? float_method<4>(form)
-                       : float_method<8>(form);
+  const bool may_look_up = arithmetic == Arithmetic::kFloats;
+  return planes == 1   ? float_method<1>(form, may_look_up)
+         : planes == 2 ? float_method<2>(form, may_look_up)
+         : planes <= 4 ? float_method<4>(form, may_look_up)
+                       : float_method<8>(form, may_look_up);
 }
 
 constexpr Kernels kernels(const char* name, int most_plane_pairs,

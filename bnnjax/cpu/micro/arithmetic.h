@@ -33,7 +33,7 @@ struct Popcounts {
   static constexpr int64_t kMostSteps = kMostCountSteps;
   using Sum = Words;
 
-  static BNNJAX_INLINE Words weights(Words word, const Weights&) { return word; }
+  static BNNJAX_INLINE Words weights(Words word, const Weights&, int64_t) { return word; }
   static BNNJAX_INLINE Words activations(const std::byte* at) { return splat(load<uint32_t>(at)); }
   static BNNJAX_INLINE Words step(Words sum, Words a, Words w) {
     return sum + count_bits(kXor ? a ^ w : a & w);
@@ -100,7 +100,7 @@ struct ByteDots {
   static constexpr int64_t kMostSteps = kShort ? INT16_MAX / (256 * kHighest) : kUnlimited;
   using Sum = Dots;
 
-  static BNNJAX_INLINE Words weights(Words word, const Weights&) {
+  static BNNJAX_INLINE Words weights(Words word, const Weights&, int64_t) {
     return word & kHighest * 0x01010101;
   }
   static BNNJAX_INLINE Words activations(const std::byte* at) { return splat(load<uint32_t>(at)); }
@@ -116,12 +116,12 @@ struct ByteDots {
 template <int kBits>
 struct FloatProducts {
   static constexpr int kPlanes = kBits, kRounds = kWordBits / kBits, kShift = kBits, kStepBytes = 4;
-  static constexpr int64_t kMostSteps = kUnlimited;
+  static constexpr int64_t kMostSteps = kFloatRunSteps;
   using Sum = Floats;
 
-  static BNNJAX_INLINE Words weights(Words word, const Weights& w) {
+  static BNNJAX_INLINE Words weights(Words word, const Weights& w, int64_t column) {
     const Floats code = __builtin_convertvector(Ints(word & ((1 << kBits) - 1)), Floats);
-    return Words(multiply_add(code, splat(w.step), splat(w.lowest)));
+    return Words(multiply_add(code, splat(w.step), load<Floats>(w.lowest + column)));
   }
   static BNNJAX_INLINE Words activations(const std::byte* at) { return splat(load<uint32_t>(at)); }
   static BNNJAX_INLINE Floats step(Floats sum, Words a, Words w) {
@@ -142,10 +142,10 @@ struct FloatLookups {
   static constexpr int kIndexBits = Tables::kIndexBits, kTerms = kIndexBits / kBits;
   static constexpr int kPlanes = kBits, kRounds = kWordBits / kIndexBits, kShift = kIndexBits;
   static constexpr int kEntries = 1 << kIndexBits, kStepBytes = 4 * kEntries;
-  static constexpr int64_t kMostSteps = kUnlimited;
+  static constexpr int64_t kMostSteps = kFloatRunSteps;
   using Sum = Floats;
 
-  static BNNJAX_INLINE Words weights(Words word, const Weights&) { return word; }
+  static BNNJAX_INLINE Words weights(Words word, const Weights&, int64_t) { return word; }
   static BNNJAX_INLINE Words activations(const std::byte* at) { return Tables::load_table(at); }
   static BNNJAX_INLINE Floats step(Floats sum, Words table, Words index) {
     return sum + Tables::look_up(Floats(table), index);

@@ -12,8 +12,8 @@ int steps_for(int elements) {
 
 template <class Way>
 BNNJAX_INLINE void load_codes(const Weights& w, const uint32_t* at, Words (&codes)[Way::kPlanes]) {
-  const int planes =
-      Way::kPlanes <= 2 ? Way::kPlanes : w.planes;  // wider ways serve several widths
+  // A way for four or eight planes also serves the narrower codes down to the next way's.
+  const int planes = Way::kPlanes <= 2 ? Way::kPlanes : w.planes;
   BNNJAX_UNROLL
   for (int i = 0; i < Way::kPlanes; ++i) {
     codes[i] = i < planes ? load<Words>(at + i * w.plane_stride) : Words{};
@@ -62,7 +62,7 @@ void unpack(const Weights& weights, const Panel& panel, int64_t first_step, int6
           if (step++ >= steps) break;
           BNNJAX_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            *out++ = Way::weights(codes[v][j], w);
+            *out++ = Way::weights(codes[v][j], w, column + v * kLanes);
             codes[v][j] >>= Way::kShift;
           }
         }
@@ -77,9 +77,10 @@ BNNJAX_INLINE void panel_tile(const Block& block, const Panel& panel, int64_t ro
   BNNJAX_UNROLL
   for (int r = 0; r < kRows; ++r) rows[r] = block.staged + block.row_offsets[row + r];
   const Words* w = reinterpret_cast<const Words*>(panel.data) + column / kLanes * panel.steps;
-  for (int64_t first = 0; first < panel.steps; first += Way::kMostSteps) {
+  w += panel.first_step * kVectors;
+  for (int64_t first = panel.first_step; first < panel.end_step; first += Way::kMostSteps) {
     const int64_t* offset = panel.step_offsets + first;
-    const int64_t* const end = offset + least(Way::kMostSteps, panel.steps - first);
+    const int64_t* const end = offset + least(Way::kMostSteps, panel.end_step - first);
     typename Way::Sum sums[kRows][kVectors] = {};
     do {
       Words weights[kVectors];
@@ -142,7 +143,7 @@ BNNJAX_INLINE void stream_tile(const Block& block, const Weights& w, int64_t row
           for (int r = 0; r < kRows; ++r) a[r] = Way::activations(rows[r] + at);
           BNNJAX_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            const Words weights = Way::weights(codes[v][j], w);
+            const Words weights = Way::weights(codes[v][j], w, column + v * kLanes);
             BNNJAX_UNROLL
             for (int r = 0; r < kRows; ++r) {
               sums[r][v] = in_register(Way::step(sums[r][v], a[r], weights));

@@ -18,7 +18,7 @@ from bnnjax.deploy._weights import WEIGHTS, frozen_kernels, named_weights
 from bnnjax.deploy.files import _container
 from bnnjax.deploy.files._container import Tensor, describe, plain
 from bnnjax.layers import _linen, _nnx
-from bnnjax.layers._kernel import FrozenKernel
+from bnnjax.layers._frozen import FrozenKernel
 
 Saved = TypeVar("Saved", bound=nnx.Module | Variables | LinenPair)
 

@@ -13,8 +13,8 @@ from flax import nnx
 from jax import lax
 
 from bnnjax._core import _bits, _inputs
-from bnnjax._core._problem import Stage
 from bnnjax._core._scales import with_rank
+from bnnjax._core._stages import Threshold
 from bnnjax._dispatch import _primitives
 from bnnjax.deploy._freeze import LinenPair, Variables, freeze, is_linen_pair
 from bnnjax.deploy.fuse._chains import Chain, find_chain
@@ -128,13 +128,11 @@ def _fuse_chains(graph: Graph) -> None:
         chain = find_chain(graph, node, users) if node.name == "bnn_binarize" else None
         if chain and (found := outside_tracing(functools.partial(find_thresholds, chain))):
             node.rewritten = functools.partial(_packed_signs, chain, node.inputs[0], found)
-            node.inputs = chain.product.inputs[:2]
+            node.inputs = list(chain.factors.values())
     graph.prune()
 
 
-def _packed_signs(
-    chain: Chain, real: Value, found: Thresholds, lhs: jax.Array, rhs: jax.Array
-) -> jax.Array:
+def _packed_signs(chain: Chain, real: Value, found: Thresholds, *factors: jax.Array) -> jax.Array:
     """The words that `chain.binarize` would make of `real`.
 
     A max-pool is an OR of the signs, or an AND in the channels that fall after it. Those channels
@@ -142,9 +140,10 @@ def _packed_signs(
     """
     upright = np.zeros_like(found.flip)
     inverted, *later = (*found.falling, upright)
-    problem = dataclasses.replace(chain.problem, stage=Stage.THRESHOLD, dtype=np.dtype(np.uint32))
-    stage: Any = found.threshold, (found.flip ^ inverted).astype(np.int32)
-    words = _primitives.bind(problem, chain.product.params["implementation"], lhs, rhs, *stage)
+    problem = dataclasses.replace(chain.problem, stage=Threshold())
+    operands: Any = dict(zip(chain.factors, factors, strict=True))
+    operands |= {"threshold": found.threshold, "flip": (found.flip ^ inverted).astype(np.int32)}
+    (words,) = _primitives.bind(problem, chain.product.params["implementation"], operands)
     width = words.shape[-1]
 
     for pool, wanted in zip(chain.pools, later, strict=True):

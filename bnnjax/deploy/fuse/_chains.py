@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bnnjax._core import _arithmetic
-from bnnjax._core._problem import Product, Stage
+from bnnjax._core._problem import Product
+from bnnjax._core._stages import Scale, Sums
 from bnnjax.deploy.fuse._constants import PLACEMENTS, on_host
 from bnnjax.deploy.fuse._graph import Graph, Node, Value, needed
 
@@ -41,6 +41,12 @@ class Chain:
     @property
     def problem(self) -> Product:
         return self.product.params["problem"]
+
+    @property
+    def factors(self) -> dict[str, Value]:
+        """The operands that the sums come from."""
+        operands = self.problem.named(self.product.inputs)
+        return {name: operands[name] for name in self.problem.without_stage().operands}
 
     @property
     def channels(self) -> int:
@@ -73,9 +79,9 @@ class Chain:
                 ]
 
         run([step for step in self.steps if not self._varies(step)])
-        vectors = [read(value)[0] for value in self.product.inputs[2:]]
+        vectors = {name: read(value)[0] for name, value in _stage_operands(self.product).items()}
         # The barrier stands for the kernel's edge, where its result is rounded and written.
-        result = lax.optimization_barrier(_arithmetic.output_stage(self.problem, sums, *vectors))
+        result = lax.optimization_barrier(self.problem.stage.apply(sums, vectors)[0])
         known[self.product.outputs[0]] = result
         run([step for step in self.steps if self._varies(step)])
         return {value: known[value] for value in self.varying}
@@ -109,7 +115,9 @@ def find_chain(graph: Graph, binarize: Node, users: dict[Value, set[Node | None]
         members.add(node)
         if node.name in ("bnn_matmul", "bnn_conv"):
             products.add(node)
-            pending += node.inputs[2:]  # its scale and bias must be constants per channel too
+            pending += _stage_operands(
+                node
+            ).values()  # its scale and bias must be constants per channel too
         elif _is_step(node):
             pending += node.inputs
         else:
@@ -117,7 +125,10 @@ def find_chain(graph: Graph, binarize: Node, users: dict[Value, set[Node | None]
     if len(products) != 1:
         return None
     (product,) = products
-    if product.params["problem"].stage is Stage.THRESHOLD or 0 in product.outputs[0].shape:
+    if (
+        not isinstance(product.params["problem"].stage, Sums | Scale)
+        or 0 in product.outputs[0].shape
+    ):
         return None
 
     steps = [n for n in needed(graph.nodes, binarize.inputs) if n in members and n is not product]
@@ -125,6 +136,11 @@ def find_chain(graph: Graph, binarize: Node, users: dict[Value, set[Node | None]
     if varying is None or any(not users[value] <= {*steps, binarize} for value in varying):
         return None
     return Chain(product, steps, varying, binarize)
+
+
+def _stage_operands(product: Node) -> dict[str, Value]:
+    problem = product.params["problem"]
+    return {name: problem.named(product.inputs)[name] for name in problem.stage.vectors}
 
 
 def _is_step(node: Node) -> bool:
@@ -149,7 +165,7 @@ def _varying_values(product: Node, steps: list[Node]) -> set[Value] | None:
     per_channel: set[Value] = set()  # the constants that are not one number throughout
 
     for node in (*steps, product):
-        operands = product.inputs[2:] if node is product else node.inputs
+        operands = list(_stage_operands(product).values()) if node is product else node.inputs
         for value in operands:
             if value.constant is not None and math.prod(value.shape) != 1:
                 if value.shape[-1] != channels or math.prod(value.shape) != channels:

@@ -10,14 +10,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import NamedSharding, Sharding
 
-# The calls that only group operations, with the parameter that holds their body.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+from bnnjax._dispatch import _internals
 
 
 @dataclass(eq=False)
@@ -57,7 +50,7 @@ class Node:
         if self.rewritten:
             return [self.rewritten(*operands)]
         primitive = self.equation.primitive
-        results = primitive.bind(*operands, **primitive.get_bind_params(self.params | changes))
+        results = primitive.bind(*operands, **_internals.bind_params(self.equation, changes))
         return results if primitive.multiple_results else [results]
 
     def run_unsharded(self, *operands: Any) -> list[Any]:
@@ -72,7 +65,7 @@ class Graph:
         self.nodes: list[Node] = []
         self._signs: dict[Any, list[Value]] = {}
         self.inputs = [Value(aval) for aval in jaxpr.in_avals]
-        self.outputs = self._inline(jaxpr, self.inputs)
+        self.outputs = self._inline(jaxpr.jaxpr, jaxpr.consts, self.inputs)
         self.prune()
 
     def prune(self) -> None:
@@ -100,12 +93,13 @@ class Graph:
             return value.constant
 
         for node in self.nodes:
-            with node.equation.ctx.manager:
+            with _internals.settings_of(node.equation):
                 known.update(zip(node.outputs, node.run(*map(read, node.inputs)), strict=True))
         return [read(value) for value in self.outputs]
 
-    def _inline(self, body: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr, constants = getattr(body, "jaxpr", body), getattr(body, "consts", ())
+    def _inline(
+        self, jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Value]
+    ) -> list[Value]:
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, constant in zip(jaxpr.constvars, constants, strict=True):
             values[variable] = Value(variable.aval, constant=constant)
@@ -122,9 +116,8 @@ class Graph:
 
     def _add(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
         name, params = equation.primitive.name, equation.params
-        shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
-        if name in _CALLS and not any(isinstance(s, Sharding) for s in shardings):
-            return self._inline(params[_CALLS[name]], inputs)
+        if body := _internals.body_of(equation):
+            return self._inline(*body, inputs)
         if name == "stop_gradient":
             return inputs
         node = Node(equation, inputs, [])

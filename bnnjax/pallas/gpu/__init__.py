@@ -1,6 +1,6 @@
 """The `"pallas_gpu"` and `"pallas_gpu_b1"` back ends: Mosaic GPU kernels for Hopper.
 
-_product   lays out the operands, and computes the sums that correct a kernel's dot products
+_call      lays out the operands, and computes the sums that correct a kernel's dot products
 _tiles     the choice of tiles
 _kernel    the pipeline that matmul and convolution share
 _unpacked  its inner step on the int8 and 16-bit tensor cores
@@ -11,21 +11,19 @@ _stages    its output stages
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 
-from bnnjax._core._bits import pack_signs
-from bnnjax._core._problem import Backend, Binarize, Conv, Problem, Target
+from bnnjax._core._problem import Operands, Problem, Product, Shaped, Target
+from bnnjax.pallas import _shared
 
 _OLDEST_JAX = (0, 11, 2)
 _HOPPER = re.compile(r"\bG?H\d{2,3}")  # H100, H200, H800, H20, GH200
-# What a call that is lowered for "cuda" with no GPU at hand sees. Mosaic then assumes Hopper.
+# The device kinds of a call that is lowered for "cuda" with no GPU. Mosaic then assumes Hopper.
 _NO_DEVICE = ("", "cpu")
 
 
-def _refusal(problem: Problem, target: Target, operands: Sequence[Any]) -> str | None:
+def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
     if jax.__version_info__ < _OLDEST_JAX:
         return f"it needs jax {'.'.join(map(str, _OLDEST_JAX))} or later, not {jax.__version__}"
     if target.platform not in ("cuda", "cpu"):
@@ -33,24 +31,16 @@ def _refusal(problem: Problem, target: Target, operands: Sequence[Any]) -> str |
     kind = target.device_kind
     if target.platform == "cuda" and kind not in _NO_DEVICE and not _HOPPER.search(kind):
         return f"it needs a Hopper GPU such as an H100 or H200, not {kind!r}"
-    if any(jax.export.is_symbolic_dim(length) for x in operands for length in x.shape):
-        return "it chooses its tiles by shape, so the batch cannot be symbolic"
-    if isinstance(problem, Conv) and problem.groups > 1:
-        return "it has no grouped convolution"
     return None
 
 
-def _compute(
-    problem: Problem, target: Target, operands: Sequence[jax.Array], *, one_bit: bool
-) -> jax.Array:
-    if isinstance(problem, Binarize):
-        return pack_signs(operands[0], problem.axis)  # XLA fuses this into whatever produces x
+def _product(problem: Product, target: Target, operands: Operands, *, one_bit: bool) -> jax.Array:
     from bnnjax.pallas.gpu import _call  # imports Pallas, which is slow
 
     return _call.compute(problem, operands, one_bit, interpret=target.platform == "cpu")
 
 
-BACKEND = Backend(_refusal, functools.partial(_compute, one_bit=False))
-B1_BACKEND = Backend(_refusal, functools.partial(_compute, one_bit=True))
+BACKEND = _shared.backend(_refusal, functools.partial(_product, one_bit=False))
+B1_BACKEND = _shared.backend(_refusal, functools.partial(_product, one_bit=True))
 
 __all__ = ["B1_BACKEND", "BACKEND"]

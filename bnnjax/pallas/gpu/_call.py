@@ -4,7 +4,6 @@ Every call becomes a convolution. The stored weights go to the kernel as they ar
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import fields, replace
 
 import jax
@@ -15,23 +14,21 @@ from jax import lax
 from bnnjax._core import _arithmetic
 from bnnjax._core._bits import word_count
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Conv, Product, Stage
+from bnnjax._core._problem import Conv, Operands, Product
 from bnnjax._core._window import Window
+from bnnjax.pallas._shared import ceil_div, round_up
 from bnnjax.pallas.gpu import _kernel, _tiles
 from bnnjax.pallas.gpu._few_rows import FewRows
 from bnnjax.pallas.gpu._one_bit import OneBit
 from bnnjax.pallas.gpu._plan import Method, Plan, Vectors
-from bnnjax.pallas.gpu._tiles import FEW_ROWS, MOST_ROWS, ROW_GROUP, ceil_div, round_up
+from bnnjax.pallas.gpu._tiles import FEW_ROWS, MOST_ROWS, ROW_GROUP
 from bnnjax.pallas.gpu._unpacked import Unpacked
 
 _POINT = Window(shape=(1,), strides=(1,), dilation=(1,), padding=((0, 0),))
 
 
-def compute(
-    problem: Product, operands: Sequence[jax.Array], one_bit: bool, interpret: bool
-) -> jax.Array:
-    x, weights, *per_channel = operands
-    shape, dtype = problem.result(x.shape, weights.shape)
+def compute(problem: Product, operands: Operands, one_bit: bool, interpret: bool) -> jax.Array:
+    x, (result,) = operands["lhs"], problem.results(operands)
     if not isinstance(problem, Conv) or _is_pointwise(problem.window):
         common = {field.name: getattr(problem, field.name) for field in fields(Product)}
         problem = Conv(**common, window=_POINT, groups=1, pad_value=0)
@@ -40,9 +37,9 @@ def compute(
     method = _method(problem, batch, one_bit)
     problem, u = method.encode(problem, x)
     problem, u = _cut_into_strips(problem, method, u)
-    y = _convolve(problem, method, u, weights, per_channel, interpret).astype(dtype)
-    joined = y.reshape(batch, -1, math.prod(shape) // (batch * height))
-    return joined[:, :height].reshape(shape)
+    y = _convolve(problem, method, u, operands, interpret).astype(result.dtype)
+    joined = y.reshape(batch, -1, result.size // (batch * height))
+    return joined[:, :height].reshape(result.shape)
 
 
 def _method(problem: Conv, rows: int, one_bit: bool) -> Method:
@@ -62,10 +59,11 @@ def _cut_into_strips(problem: Conv, method: Method, u: jax.Array) -> tuple[Conv,
     window, (batch, length) = problem.window, u.shape[:2]
     height = window.output_shape(u.shape[1:-2])[0]
     strip_height = ceil_div(height, max(1, MOST_ROWS // batch))
-    # A correction for padding holds for all the rows of a tile, but only outer strips have any.
+    # One correction for padding serves all the rows of a tile, but only the outer strips are
+    # padded. So an image that needs one stays whole.
     if strip_height == height or (_pads_wrongly(problem, method) and any(window.padding[0])):
         return problem, u
-    stride, span = window.strides[0], (window.shape[0] - 1) * window.dilation[0] + 1
+    stride, span = window.strides[0], window.spans[0]
     starts = np.arange(0, height, strip_height) * stride
     lines = starts[:, None] + np.arange((strip_height - 1) * stride + span)
     before = window.padding[0][0]
@@ -76,7 +74,7 @@ def _cut_into_strips(problem: Conv, method: Method, u: jax.Array) -> tuple[Conv,
 
 
 def _pads_wrongly(problem: Conv, method: Method) -> bool:
-    """The kernel pads with u = 0, which stands for the activations' shift."""
+    """Whether the kernel's padding, u = 0, stands for another value than the one asked for."""
     _, shift = method.lhs_affine
     return problem.window.is_padded and problem.pad_value != shift
 
@@ -85,11 +83,11 @@ def _convolve(
     problem: Conv,
     method: Method,
     u: jax.Array,
-    weights: jax.Array,
-    per_channel: Sequence[jax.Array],
+    operands: Operands,
     interpret: bool,
 ) -> jax.Array:
     """The result as [rows, positions, N], or with words for N."""
+    weights = operands["rhs"]
     rows, image, columns = u.shape[0], u.shape[1:-2], weights.shape[-1]
     taps, words = problem.window.taps, word_count(problem.depth)
     positions = math.prod(problem.window.output_shape(image))
@@ -101,17 +99,17 @@ def _convolve(
     activations = _stack_planes(plan, u)
 
     if tiles.splits > 1:
-        partial = replace(problem, stage=Stage.SUMS, dtype=problem.accumulator)
-        parts = _kernel.launch(replace(plan, problem=partial), activations, weights, Vectors())
+        partial = replace(plan, problem=problem.without_stage())
+        parts = _kernel.launch(partial, activations, weights, Vectors())
         sums = parts.sum(1, problem.accumulator, keepdims=True)
         sums += 0 if row_terms is None else row_terms.T[..., None]
         sums += 0 if column_terms is None else column_terms
-        return _arithmetic.output_stage(problem, sums, *per_channel)
+        return problem.stage.apply(sums, operands)[0]
 
     vectors = Vectors(
         None if row_terms is None else _pad(row_terms, -1, tiles.rows),
         None if column_terms is None else _pad(column_terms, -1, tiles.columns),
-        tuple(_pad(vector, -1, tiles.columns) for vector in per_channel),
+        tuple(_pad(operands[name], -1, tiles.columns) for name in problem.stage.vectors),
     )
     return _kernel.launch(plan, activations, weights, vectors)
 
@@ -127,10 +125,9 @@ def _corrections(
         first, *rest = window.views(row_terms[..., None])
         row_terms = multiplier * sum(rest, first).reshape(plan.rows, -1).T
     if shift:
-        zero, forms = jnp.int32(0), (plan.method.lhs_affine, (1, problem.rhs.offset))
-        tap_sums = _arithmetic.plane_sums(weights, problem.rhs, -2).reshape(window.taps, -1)
-        column_sums = tap_sums.sum(0, jnp.int32, keepdims=True)
-        column_terms = _arithmetic.expand_product(zero, zero, column_sums, problem.terms, *forms)
+        column_terms = shift * _arithmetic.tap_sums(problem, weights).sum(
+            0, jnp.int32, keepdims=True
+        )
     if _pads_wrongly(problem, plan.method):
         border = _arithmetic.padding_correction(problem, plan.image, weights, shift)
         border = border.reshape(plan.positions, -1)

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from bnnjax._dispatch import _internals
+from bnnjax.pallas._shared import interpreter_settings
 from bnnjax.pallas.gpu._plan import Plan
 
 _lock = threading.Lock()  # the interpreter keeps its memory in globals
@@ -15,24 +17,11 @@ _lock = threading.Lock()  # the interpreter keeps its memory in globals
 
 def run(launch: Callable[..., jax.Array], plan: Plan, *operands: Any) -> jax.Array:
     """The interpreter has ordered effects, which a lowering rule cannot add: hence a callback."""
-    # jax 0.11 only prints a race, and has no public way to ask whether it found one.
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-
     traced = _jitted(launch).trace(plan, *operands)
 
     def on_host(*operands: Any) -> np.ndarray:
-        # The callback runs later, under whatever settings the caller then has.
-        with (
-            _lock,
-            jax.enable_x64(False),
-            jax.numpy_dtype_promotion("standard"),
-            jax.numpy_rank_promotion("allow"),
-        ):
-            gpu_callbacks.reset_gpu_interpret_mode_state()
-            result = np.asarray(_jitted(launch)(plan, *operands))
-            if gpu_callbacks.get_races().races_found:
-                raise RuntimeError(f"RACE DETECTED in the kernel for {plan}.")
-        return result
+        with _lock, interpreter_settings(), _internals.raising_on_gpu_race(plan):
+            return np.asarray(_jitted(launch)(plan, *operands))
 
     result = jax.ShapeDtypeStruct(traced.out_info.shape, traced.out_info.dtype)
     return jax.pure_callback(on_host, result, *operands)

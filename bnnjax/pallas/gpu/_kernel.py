@@ -23,10 +23,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from bnnjax.pallas._shared import ceil_div
 from bnnjax.pallas.gpu import _interpreter, _stages
 from bnnjax.pallas.gpu._fragments import swizzled
 from bnnjax.pallas.gpu._plan import Block, Plan, Ref, Vectors
-from bnnjax.pallas.gpu._tiles import ceil_div
 
 
 def launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors) -> jax.Array:

@@ -27,10 +27,13 @@ class Method(Protocol):
         """`(m, s)`."""
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
-        """`u` as [batch, *image, planes, depth], and the problem left if that took in padding."""
+        """The problem, without padding if the input was padded here, and `u`.
+
+        `u` is [batch, *image, planes, depth].
+        """
 
     def row_terms(self, u: jax.Array) -> jax.Array | None:
-        """[batch, *image]: what is lost where the tensor cores see the weights less a constant."""
+        """[batch, *image]: each row's correction, if the tensor cores see shifted weights."""
 
     def dots(self, plan: "Plan", pipeline: Pipeline) -> jax.Array:
         """In the kernel: a block's sums, [columns, rows]."""
@@ -70,7 +73,7 @@ class Plan:
     @property
     def stored_dtype(self) -> np.dtype:
         """Float results that the kernel has no conversion for are left in float32."""
-        dtype = np.dtype(self.problem.dtype)
+        dtype = np.dtype(self.problem.stage.dtype)
         known = dtype.name in ("int32", "uint32", "bfloat16", "float16")
         return dtype if known else np.dtype(np.float32)
 
@@ -89,9 +92,9 @@ class Vectors(NamedTuple):
 
     row_terms: Any = None  # [positions, rows], added to the sums
     column_terms: Any = None  # [positions or 1, columns], likewise
-    per_channel: tuple[Any, ...] = ()  # the stage's own, [columns] each
+    of_stage: tuple[Any, ...] = ()  # the stage's own operands, [columns] each
 
 
 def without_padding(problem: Conv) -> Conv:
-    """The problem that is left once the image has been padded."""
-    return replace(problem, window=replace(problem.window, padding=((0, 0),) * problem.window.rank))
+    """The problem for an image that has been padded already."""
+    return replace(problem, window=problem.window.without_padding())

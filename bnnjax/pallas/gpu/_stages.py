@@ -1,7 +1,7 @@
 """The end of the kernel: corrections, the output stage and the store.
 
-A block's sums are [columns, rows], and the result is row-major. They turn in shared memory, which
-the pipeline has left by then.
+A block's sums are [columns, rows], and the result is row-major. They are transposed through shared
+memory, which the pipeline no longer uses by then.
 """
 
 from typing import Any
@@ -13,12 +13,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from bnnjax._core._arithmetic import scaled, thresholded
 from bnnjax._core._bits import WORD_BITS, word_count
-from bnnjax._core._problem import Stage
+from bnnjax._core._stages import Threshold
+from bnnjax.pallas._shared import ceil_div, round_up
 from bnnjax.pallas.gpu._fragments import indices, spread, swizzled
 from bnnjax.pallas.gpu._plan import Block, Plan, Ref, Vectors
-from bnnjax.pallas.gpu._tiles import ROW_GROUP, ceil_div, round_up
+from bnnjax.pallas.gpu._tiles import ROW_GROUP
 
 _SWIZZLE = 128
 _TILE_WORDS = 4  # the least that the copy engine stores in a row; one slab fills only two
@@ -29,7 +29,7 @@ _WARPS = 4
 def result_type(plan: Plan) -> jax.ShapeDtypeStruct:
     """The result, padded to the units that the copy engine can store."""
     tiles, dtype = plan.tiles, plan.stored_dtype
-    if plan.problem.stage is Stage.THRESHOLD:
+    if isinstance(plan.problem.stage, Threshold):
         rows, width = plan.rows, ceil_div(plan.columns, tiles.columns) * _TILE_WORDS
     else:
         rows = round_up(plan.rows, ROW_GROUP)
@@ -39,7 +39,7 @@ def result_type(plan: Plan) -> jax.ShapeDtypeStruct:
 
 def trim(plan: Plan, result: jax.Array) -> jax.Array:
     """Removes the padding of `result_type`."""
-    if plan.problem.stage is not Stage.THRESHOLD:
+    if not isinstance(plan.problem.stage, Threshold):
         return result[: plan.rows, :, : plan.columns]
     by_tile = result.reshape(*result.shape[:2], -1, _TILE_WORDS)
     words = by_tile[..., : plan.tiles.columns // WORD_BITS].reshape(*result.shape[:2], -1)
@@ -61,15 +61,15 @@ def store(plan: Plan, block: Block, dots: jax.Array, vectors: Vectors, result: R
     if vectors.column_terms is not None:
         position = block.position if vectors.column_terms.shape[0] > 1 else 0
         sums += along(0, vectors.column_terms.at[position, columns])
-    per_channel = [along(0, vector.at[columns]) for vector in vectors.per_channel]
+    of_stage = [along(0, vector.at[columns]) for vector in vectors.of_stage]
+    values = plan.problem.stage.elementwise(sums, *of_stage)
 
     position = block.position * tiles.splits + block.split
-    if plan.problem.stage is Stage.THRESHOLD:
+    if isinstance(plan.problem.stage, Threshold):
         target = result.at[rows, position, pl.ds(block.column_tile * _TILE_WORDS, _TILE_WORDS)]
         real_columns = plan.columns - block.column_tile * tiles.columns
-        _store_bits(thresholded(sums, *per_channel), real_columns, target)
+        _store_bits(values, real_columns, target)
     else:
-        values = scaled(sums, *per_channel) if per_channel else sums
         _store_values(values.astype(result.dtype), result.at[rows, position, columns])
 
 

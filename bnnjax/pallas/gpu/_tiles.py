@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
+from bnnjax.pallas._shared import ceil_div
+
 MULTIPROCESSORS = 132  # of an H100 SXM or an H200
 SLAB = 64  # the output channels in one wgmma
-ROW_GROUP = 8  # activation rows come in these, to wgmma and to its swizzled copies
+ROW_GROUP = 8  # wgmma and its swizzled copies take activation rows in multiples of this
 
 FEW_ROWS = 16  # up to here, reading the weights takes longer than multiplying them
-MOST_ROWS = 128  # by two slabs, 128 registers of sums: two blocks fit on a multiprocessor
-_PIPELINE_BYTES = 108 * 1024  # and so do two pipelines
+# These two leave room for a second block on a multiprocessor.
+MOST_ROWS = 128  # with two slabs, their sums take 128 registers a thread
+_PIPELINE_BYTES = 108 * 1024  # of shared memory
 _MOST_SLOTS = 9
 
 
@@ -32,14 +35,6 @@ class Tiles:
     steps: int  # per tap and block
     splits: int  # blocks that share one sum
     slots: int  # steps held in shared memory
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
 
 
 def choose(

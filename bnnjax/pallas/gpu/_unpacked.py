@@ -23,6 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from bnnjax._core._bits import WORD_BITS, unpack_values
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Conv
+from bnnjax.pallas._shared import bfloat16_parts
 from bnnjax.pallas.gpu._fragments import indices, merge_planes, multiply, spread, zero_sums
 from bnnjax.pallas.gpu._plan import Pipeline, Plan, Ref, without_padding
 from bnnjax.pallas.gpu._tiles import Footprint
@@ -73,7 +74,7 @@ class Unpacked:
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
         problem, x = dense_activations(problem, x, WORD_BITS)
-        u = jnp.stack(_bfloat16_terms(x) if self.is_split else [x], -2).astype(self.dtype)
+        u = jnp.stack(bfloat16_parts(x, 3) if self.is_split else [x], -2).astype(self.dtype)
         per_register = 4 // self.dtype.itemsize
         fields = u.reshape(*u.shape[:-1], -1, per_register, WORD_BITS // per_register)
         return problem, fields.swapaxes(-1, -2).reshape(u.shape)
@@ -164,15 +165,3 @@ def dense_activations(problem: Conv, x: jax.Array, multiple: int) -> tuple[Conv,
     if problem.lhs_code:
         x = (x - shift) // multiplier
     return problem, jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -problem.depth % multiple)])
-
-
-def _bfloat16_terms(x: jax.Array) -> list[jax.Array]:
-    """Cut by masking: rounding could overflow, and XLA may skip a round trip through bfloat16."""
-
-    def leading(x: jax.Array) -> jax.Array:
-        bits = lax.bitcast_convert_type(x, jnp.uint32) & np.uint32(0xFFFF0000)
-        return lax.bitcast_convert_type(bits, jnp.float32)
-
-    finite = jnp.isfinite(x)
-    rest = jnp.where(finite, x - leading(x), 0)
-    return [jnp.where(finite, leading(x), x), leading(rest), rest - leading(rest)]

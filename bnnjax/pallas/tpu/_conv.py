@@ -21,14 +21,15 @@ from jax.experimental.pallas import tpu as pltpu
 
 from bnnjax._core._bits import WORD_BITS
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Conv, Target
+from bnnjax._core._problem import Conv, Operands, Target
+from bnnjax.pallas._shared import round_up
 from bnnjax.pallas.tpu import _step, _tiles, _unpack
 from bnnjax.pallas.tpu._launch import launch
-from bnnjax.pallas.tpu._tiles import LANES, ConvTile, Span, round_up
+from bnnjax.pallas.tpu._tiles import LANES, ConvTile, Span
 
 
-def conv(problem: Conv, target: Target, operands: Sequence[jax.Array]) -> jax.Array:
-    x, kernel, *per_channel = operands
+def conv(problem: Conv, target: Target, operands: Operands) -> jax.Array:
+    x, kernel = operands["lhs"], operands["rhs"]
     problem, shape = _tiles.as_2d(problem, x.shape)
     x, chip, columns = x.reshape(shape), _tiles.chip_of(target), kernel.shape[-1]
     tile = _tiles.conv_tile(problem, chip, shape, columns)
@@ -45,9 +46,9 @@ def conv(problem: Conv, target: Target, operands: Sequence[jax.Array]) -> jax.Ar
         problem,
         target,
         [(x, _image_spec(problem, tile, shape[-1])), (kernel, kernel_spec)],
-        per_channel,
+        operands,
         name="bnn_conv",
-        shape=(*problem.positions(shape), columns),
+        shape=problem.sums_shape({"lhs": x, "rhs": kernel}),
         tile=(*(span.outputs for span in tile.spans), tile.columns),
         steps=len(kernel),
         scratch=[pltpu.VMEM((*(span.patch for span in tile.spans), LANES), wide)],
@@ -126,11 +127,11 @@ def _conv_step(
 
     a, b = jnp.concatenate([view(first_tap + i) for i in range(tile.taps)], 1), kernel_ref[...]
 
-    def operands(start: int, stop: int) -> tuple[jax.Array, jax.Array]:
+    def slices(start: int, stop: int) -> tuple[jax.Array, jax.Array]:
         weights = _unpack.weights_in_order(b[:, start // WORD_BITS : stop // WORD_BITS], rhs)
         return a[:, start:stop], _unpack.for_unit(weights, rhs, unit)
 
-    return _step.multiply(problem, unit, a.shape[1], operands, _unpack.headroom(rhs))
+    return _step.multiply(problem, unit, a.shape[1], slices, _unpack.headroom(rhs))
 
 
 def _fill_patch(

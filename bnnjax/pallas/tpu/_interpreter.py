@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
+from bnnjax.pallas._shared import interpreter_settings
+
 _TURN = threading.Lock()
 
 
@@ -35,7 +37,7 @@ def interpret(
 
 def _with_overhang(x: jax.Array, spec: pl.BlockSpec) -> jax.Array:
     """The interpreter ignores an `Element`'s padding. Fill it with what would spoil a sum."""
-    edges = [getattr(axis, "padding", (0, 0)) for axis in spec.block_shape or ()]
+    edges = [a.padding if isinstance(a, pl.Element) else (0, 0) for a in spec.block_shape or ()]
     junk = np.nan if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).max
     return jnp.pad(x, edges, constant_values=x.dtype.type(junk))
 
@@ -43,10 +45,5 @@ def _with_overhang(x: jax.Array, spec: pl.BlockSpec) -> jax.Array:
 def _compile(
     call: Callable[..., jax.Array], shapes: Sequence[jax.ShapeDtypeStruct]
 ) -> jax.stages.Compiled:
-    with (
-        jax.default_device("cpu"),
-        jax.enable_x64(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
+    with jax.default_device("cpu"), interpreter_settings():
         return jax.jit(call).lower(*shapes).compile()

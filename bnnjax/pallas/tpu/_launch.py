@@ -10,11 +10,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from bnnjax._core import _arithmetic
-from bnnjax._core._bits import WORD_BITS, word_count
-from bnnjax._core._problem import Product, Shape, Stage, Target
+from bnnjax._core._bits import WORD_BITS, Shape, word_count
+from bnnjax._core._problem import Operands, Product, Target
+from bnnjax._core._stages import Threshold
+from bnnjax.pallas._shared import ceil_div
 from bnnjax.pallas.tpu._interpreter import interpret
-from bnnjax.pallas.tpu._tiles import LANES, chip_of, count
+from bnnjax.pallas.tpu._tiles import LANES, chip_of
 
 
 def launch(
@@ -22,7 +23,7 @@ def launch(
     problem: Product,
     target: Target,
     inputs: Sequence[tuple[jax.Array, pl.BlockSpec]],
-    per_channel: Sequence[jax.Array],
+    operands: Operands,
     *,
     name: str,
     shape: Shape,
@@ -34,20 +35,21 @@ def launch(
 
     The grid is (*tile indices, k). `step(k, *input refs, *scratch refs)` returns the k-th of
     `steps` parts of a tile's sums, as [rows, columns]. Tiles may hang over any edge: what they read
-    there is arbitrary, and what they write is dropped.
+    there is arbitrary, and what they write is dropped. The output stage reads `operands`.
     """
+    stage = problem.stage
     *positions, columns = shape
     *rows, width = tile
-    grid = (*map(count, shape, tile), steps)
+    grid = (*map(ceil_div, shape, tile), steps)
 
     def kernel(*refs: Any) -> None:
         blocks, refs = refs[: len(inputs)], refs[len(inputs) :]
-        vectors, (out, *own) = refs[: len(per_channel)], refs[len(per_channel) :]
+        vectors, (out, *own) = refs[: len(stage.vectors)], refs[len(stage.vectors) :]
         k, columns_left = pl.program_id(len(tile)), columns - pl.program_id(len(rows)) * width
 
         def finish(sums: jax.Array) -> None:
-            result = _stage(problem, sums, [vector[...] for vector in vectors])
-            if problem.stage is Stage.THRESHOLD:
+            result = stage.elementwise(sums, *(vector[...] for vector in vectors))
+            if isinstance(stage, Threshold):
                 result = _pack_lanes(result, columns_left, out.shape[-1])
             out[...] = result.reshape(out.shape).astype(out.dtype)
 
@@ -59,18 +61,18 @@ def launch(
             total[...] = part + jnp.where(k == 0, 0, total[...])
             pl.when(k == steps - 1)(lambda: finish(total[...]))
 
-    if problem.stage is Stage.THRESHOLD:
+    if isinstance(stage, Threshold):
         # A tile's words are too few to be a block of lanes, so each column of tiles has a slab.
         words = word_count(min(width, columns))
         out_shape = jax.ShapeDtypeStruct((grid[-2], *positions, words), jnp.uint32)
         out_spec = pl.BlockSpec((None, *rows, words), lambda *i: (i[-2], *i[:-2], 0))
     else:
-        storable = problem.dtype in (jnp.int32, jnp.bfloat16)
-        out_shape = jax.ShapeDtypeStruct(shape, problem.dtype if storable else jnp.float32)
+        storable = stage.dtype in (jnp.int32, jnp.bfloat16)
+        out_shape = jax.ShapeDtypeStruct(shape, stage.dtype if storable else jnp.float32)
         out_spec = pl.BlockSpec(tile, lambda *i: i[:-1])
     vector_spec = pl.BlockSpec((1, width), lambda *i: (0, i[-2]))
-    operands = [*inputs, *((vector[None], vector_spec) for vector in per_channel)]
-    arrays, specs = zip(*operands, strict=True)
+    blocked = [*inputs, *((operands[name][None], vector_spec) for name in stage.vectors)]
+    arrays, specs = zip(*blocked, strict=True)
 
     running_sum = pltpu.VMEM((math.prod(rows), width), problem.accumulator)
     interpreted = target.platform == "cpu"
@@ -89,20 +91,10 @@ def launch(
         name=name,
     )
     with jax.enable_x64(False):  # a TPU has no 64-bit lanes
-        result = interpret(call, out_shape, operands) if interpreted else call(*arrays)
-    if problem.stage is Stage.THRESHOLD:
+        result = interpret(call, out_shape, blocked) if interpreted else call(*arrays)
+    if isinstance(stage, Threshold):
         return jnp.moveaxis(result, 0, -2).reshape(*positions, -1)[..., : word_count(columns)]
-    return result.astype(problem.dtype)
-
-
-def _stage(problem: Product, sums: jax.Array, vectors: Sequence[jax.Array]) -> jax.Array:
-    match problem.stage:
-        case Stage.SUMS:
-            return sums
-        case Stage.SCALE:
-            return _arithmetic.scaled(sums, *vectors)
-        case Stage.THRESHOLD:
-            return _arithmetic.thresholded(sums, *vectors)
+    return result.astype(stage.dtype)
 
 
 def _pack_lanes(bits: jax.Array, used: jax.Array, words: int) -> jax.Array:

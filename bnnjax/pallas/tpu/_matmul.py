@@ -4,7 +4,7 @@ Both kernels read the weights as [bits, W, N]: words down the sublanes, columns 
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from bnnjax._core import _arithmetic
 from bnnjax._core._bits import WORD_BITS
 from bnnjax._core._code import BINARY, Code
-from bnnjax._core._problem import Product, Target
+from bnnjax._core._problem import Operands, Product, Target
+from bnnjax.pallas._shared import ceil_div
 from bnnjax.pallas.tpu import _step, _tiles, _unpack
 from bnnjax.pallas.tpu._launch import launch
 
@@ -23,11 +24,11 @@ from bnnjax.pallas.tpu._launch import launch
 _STRIP = 2 * _tiles.LANES
 
 
-def matmul(problem: Product, target: Target, operands: Sequence[jax.Array]) -> jax.Array:
-    a, b, *per_channel = operands
+def matmul(problem: Product, target: Target, operands: Operands) -> jax.Array:
+    a, b = operands["lhs"], operands["rhs"]
     rows, columns, chip = a.shape[0], b.shape[1], _tiles.chip_of(target)
     tile = _tiles.matmul_tile(problem, chip, rows, columns)
-    words, steps = tile.depth // WORD_BITS, _tiles.count(problem.depth, tile.depth)
+    words, steps = tile.depth // WORD_BITS, ceil_div(problem.depth, tile.depth)
     b = b.reshape(problem.rhs.bits, -1, columns)
     b_spec = pl.BlockSpec((len(b), words, tile.columns), lambda i, j, k: (0, k, j))
 
@@ -51,7 +52,7 @@ def matmul(problem: Product, target: Target, operands: Sequence[jax.Array]) -> j
         problem,
         target,
         [(a, a_spec), (b, b_spec)],
-        per_channel,
+        operands,
         name=name,
         shape=(rows, columns),
         tile=(tile.rows, tile.columns),
@@ -68,7 +69,7 @@ def _unpacking_step(
     depth = WORD_BITS * b.shape[1]
     ragged = problem.depth % depth
 
-    def operands(start: int, stop: int) -> tuple[jax.Array, jax.Array]:
+    def slices(start: int, stop: int) -> tuple[jax.Array, jax.Array]:
         if isinstance(lhs, Code):
             rows = _unpack.for_unit(_unpack.packed_interleaved(a, lhs, start, stop), lhs, unit)
         else:
@@ -79,7 +80,7 @@ def _unpacking_step(
         return rows, _unpack.for_unit(columns, rhs, unit)
 
     headroom = _unpack.headroom(rhs) + (_unpack.headroom(lhs) if isinstance(lhs, Code) else 0)
-    return _step.multiply(problem, unit, depth, operands, headroom)
+    return _step.multiply(problem, unit, depth, slices, headroom)
 
 
 def _popcount_step(problem: Product, rows: int, k: jax.Array, a_ref: Any, b_ref: Any) -> jax.Array:
@@ -91,7 +92,10 @@ def _popcount_step(problem: Product, rows: int, k: jax.Array, a_ref: Any, b_ref:
     depth = WORD_BITS * words
     terms = jnp.minimum(problem.depth - k * depth, depth)
     if problem.depth % depth:
-        b = jnp.where(WORD_BITS * lax.broadcasted_iota(jnp.int32, b.shape, 1) < terms, b, 0)
+        # Clears the words past the end of K, and the unused bits of the last one.
+        used = terms - WORD_BITS * lax.broadcasted_iota(jnp.int32, b.shape, 1)
+        last_word = (1 << problem.depth % WORD_BITS) - 1
+        b &= jnp.where(used >= WORD_BITS, -1, jnp.where(used > 0, last_word, 0))
     a = _unpack.signed(a_ref[0]).T[:words]
     strip = min(columns, _STRIP)
     spread_rows = [jnp.broadcast_to(a[:, m : m + 1], (words, strip)) for m in range(rows)]

@@ -9,20 +9,21 @@ import numpy as np
 from jax import lax
 
 from bnnjax._core._problem import Product
+from bnnjax.pallas._shared import bfloat16_parts
 from bnnjax.pallas.tpu._tiles import GROUP, bfloat16_terms
 
 # float32 holds every integer up to here.
 _EXACT_FLOAT = 2**24
 _SLICE = 2 * GROUP
 
-# From `start` and `stop` along K: activations, and weights in the matrix unit's dtype.
-Operands = Callable[[int, int], tuple[jax.Array, jax.Array]]
+# Maps a range along K to its activations, and weights in the matrix unit's dtype.
+Slices = Callable[[int, int], tuple[jax.Array, jax.Array]]
 
 
 def multiply(
-    problem: Product, unit: np.dtype, depth: int, operands: Operands, headroom: int
+    problem: Product, unit: np.dtype, depth: int, slices: Slices, headroom: int
 ) -> jax.Array:
-    """`a @ b / 2 ** headroom` in the accumulator's dtype, where `operands` makes slices of a and b.
+    """`a @ b / 2 ** headroom` in the accumulator's dtype, where `slices` makes parts of a and b.
 
     They are asked for slice by slice, so that the matrix unit works while the next is unpacked.
     """
@@ -33,9 +34,9 @@ def multiply(
         run = most - most % GROUP
 
     def dot(start: int, stop: int) -> jax.Array:
-        a, b = operands(start, stop)
+        a, b = slices(start, stop)
         # The terms of a float go in as more rows, so that the weights are loaded once.
-        a = a.astype(unit) if terms == 1 else jnp.concatenate(_split(a, terms))
+        a = a.astype(unit) if terms == 1 else jnp.concatenate(bfloat16_parts(a, terms))
         wide = jnp.int32 if unit == jnp.int8 else jnp.float32
         return jnp.dot(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=wide)
 
@@ -54,12 +55,3 @@ def add(arrays: Iterable[jax.Array]) -> jax.Array:
 
 def _pieces(start: int, stop: int, length: int) -> list[tuple[int, int]]:
     return [(i, min(i + length, stop)) for i in range(start, stop, length)]
-
-
-def _split(x: jax.Array, terms: int) -> list[jax.Array]:
-    """bfloat16 arrays that add up to x exactly, each with the next 8 of its significant bits."""
-    if terms == 1:
-        return [x.astype(jnp.bfloat16)]
-    top = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -(2**16), jnp.float32)
-    rest = jnp.where(top == x, 0, x - top)  # an infinity leaves no rest
-    return [top.astype(jnp.bfloat16), *_split(rest, terms - 1)]

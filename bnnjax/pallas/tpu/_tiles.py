@@ -7,10 +7,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._core._bits import WORD_BITS, word_count
+from bnnjax._core._bits import WORD_BITS, Shape, word_count
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Conv, Product, Shape, Target
+from bnnjax._core._problem import Conv, Product, Target
 from bnnjax._core._window import Window
+from bnnjax.pallas._shared import ceil_div, round_up
 
 # A vector register is [8, 128] words.
 SUBLANES, LANES = 8, 128
@@ -38,7 +39,7 @@ _FEW_ROWS = 8
 class Chip(NamedTuple):
     int8_unit: bool  # whether the matrix unit multiplies int8; all multiply bfloat16
     vmem: int  # the bytes that a kernel may use
-    step_work: int  # the int8 multiply-adds in one step, which is unrolled: a second of compiling
+    step_work: int  # int8 multiply-adds per step; a step is unrolled, and this compiles in a second
 
 
 _V4 = Chip(False, 15 * _MIB, 2**30)
@@ -144,13 +145,13 @@ def as_2d(problem: Conv, x: Shape) -> tuple[Conv, Shape]:
 
 def conv_tile(problem: Conv, chip: Chip, x: Shape, columns: int) -> ConvTile | None:
     """For a 2-D convolution. None if even the patch under a register of outputs overflows VMEM."""
-    images, height, width = problem.positions(x)
+    images, (height, width) = x[0], problem.window.output_shape(x[1:3])
     taps = max(n for n in range(1, _STEP_TAPS + 1) if problem.window.taps % n == 0)
     channels = min(WORD_BITS * word_count(problem.depth), LANES)
     columns = _even_split(columns, 2 * LANES, LANES)
     packed = isinstance(problem.lhs, Code)
     pixel_bytes = _itemsize(problem) * (round_up(x[-1], LANES) if packed else LANES)
-    register = SUBLANES * 4 // _itemsize(problem)  # the pixels in one, and in a unit of memory
+    register = SUBLANES * 4 // _itemsize(problem)  # pixels in a register, and in a tile of VMEM
     for pixels in 1024, 512, 256, 128, 64, 32, 16, 8:
         across = _even_split(width, pixels, SUBLANES if width <= pixels else register)
         down = _even_split(height, max(pixels // across, 1), 1)
@@ -169,8 +170,7 @@ def conv_tile(problem: Conv, chip: Chip, x: Shape, columns: int) -> ConvTile | N
 
 
 def _along(window: Window, axis: int) -> tuple[int, int, int]:
-    reach = (window.shape[axis] - 1) * window.dilation[axis] + 1
-    return window.strides[axis], reach, window.padding[axis][0]
+    return window.strides[axis], window.spans[axis], window.padding[axis][0]
 
 
 def _span(
@@ -185,24 +185,15 @@ def _span(
     hop, margin = outputs * stride, round_up(before, alignment)
     seen = margin - before + (outputs - 1) * stride + reach
     block = round_up(min(seen, length), alignment)
-    last_start = max((count(all_outputs, outputs) - 1) * hop - margin, 0)
+    last_start = max((ceil_div(all_outputs, outputs) - 1) * hop - margin, 0)
     last_start = min(last_start, (length - 1) // alignment * alignment)
     patch = round_up(max(seen, margin + block), alignment)
     return Span(outputs, hop, before, margin, alignment, length, last_start, block, patch)
 
 
-def round_up(length: int, multiple: int) -> int:
-    return length + -length % multiple
-
-
-def count(length: int, tile: int) -> int:
-    """The tiles that cover `length`."""
-    return round_up(length, tile) // tile
-
-
 def _even_split(length: int, most: int, multiple: int) -> int:
     """The smallest tile that covers `length` in as few steps as one of `most` does."""
-    return round_up(count(length, count(length, most)), multiple)
+    return round_up(ceil_div(length, ceil_div(length, most)), multiple)
 
 
 def _itemsize(problem: Product) -> int:
@@ -210,7 +201,8 @@ def _itemsize(problem: Product) -> int:
 
 
 def _is_short(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> bool:
-    # Loading the weights takes as long as multiplying 128 rows by them, and unpacking 64 a plane.
+    """Whether a step is short enough to unroll."""
+    # Loading the weights takes as long as multiplying 128 rows by them. Unpacking a plane takes 64.
     rows = max(rows * bfloat16_terms(problem), 128, 64 * problem.rhs.bits)
     return unit_dtype(problem, chip).itemsize * rows * depth * columns <= chip.step_work
 

@@ -1,0 +1,33 @@
+"""The roles that an operand's axes play in a call. Batching and sharding follow from them."""
+
+import enum
+
+
+class Axis(enum.Enum):
+    BATCH = enum.auto()  # stands for any number of leading axes, none included
+    SPATIAL = enum.auto()  # of an image
+    WINDOW = enum.auto()  # of a convolution's kernel
+    DEPTH = enum.auto()  # the axis that is summed or packed
+    COLUMNS = enum.auto()  # the output channels
+    INNER = enum.auto()  # follows a packed axis, and passes through unchanged
+
+
+Axes = tuple[Axis, ...]
+
+
+def is_batched(axes: Axes) -> bool:
+    return axes[:1] == (Axis.BATCH,)
+
+
+def batch_rank(axes: Axes, ndim: int) -> int:
+    """How many batch axes an array with `ndim` dimensions has."""
+    return ndim - len(axes) + 1 if is_batched(axes) else 0
+
+
+def labels(axes: Axes, ndim: int) -> list[tuple[Axis, int]]:
+    """Each dimension's role, and its place among those with that role.
+
+    Dimensions of different arrays correspond if their labels are equal.
+    """
+    roles = (Axis.BATCH,) * batch_rank(axes, ndim) + axes[is_batched(axes) :]
+    return [(role, roles[:index].count(role)) for index, role in enumerate(roles)]

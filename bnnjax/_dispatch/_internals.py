@@ -1,0 +1,162 @@
+"""Every use of something that JAX or Flax does not promise to keep.
+
+Nothing here has a default. A name that has gone raises, because a guess would be wrong without a
+word: a missing mesh would be read as one device.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import flax
+import jax
+from flax import nnx
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.interpreters import mlir
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The calls that only group operations, with the parameter that holds their body.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def _internal(function: Callable[P, T]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except (AttributeError, ImportError, KeyError) as error:
+            raise RuntimeError(
+                f"bnnjax relies on an internal that jax {jax.__version__} with flax "
+                f"{flax.__version__} does not have: {error!r} in {function.__name__}. "
+                "Upgrade bnnjax, or install an older jax and flax."
+            ) from error
+
+    return call
+
+
+# Lowering.
+
+
+@_internal
+def devices_sharing(ctx: mlir.LoweringRuleContext) -> int:
+    """The devices that one call is spread over: 1 inside a `shard_map` of the whole mesh."""
+    from jax._src.sharding_impls import SPMDAxisContext
+
+    axes: Any = ctx.module_context.axis_context
+    if isinstance(axes, SPMDAxisContext):
+        return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return int(axes.num_devices)
+
+
+@_internal
+def is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+@_internal
+def device_kind(ctx: mlir.LoweringRuleContext) -> str:
+    """The kind of device that a call is lowered for; empty if there is none at hand."""
+    if device := jax.sharding.get_abstract_mesh().abstract_device:
+        return str(device.device_kind)
+    if not (client := ctx.module_context.backend):
+        return ""
+    # Lowering is not told which of the client's devices it is for.
+    kind, *others = {str(device.device_kind) for device in client.devices()}
+    return "a mix of devices" if others else kind
+
+
+@_internal
+def is_cuda(device: Any) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+# Tracing.
+
+
+@_internal
+def varying_mesh_axes(aval: jax.core.ShapedArray) -> frozenset[str]:
+    """The axes of a `shard_map` along which a value differs."""
+    return aval.manual_axis_type.varying
+
+
+@_internal
+def mapped_axis(array: Any) -> tuple[tuple[int, ...], int] | None:
+    """For an item inside `vmap`: the shape of all the items, and the axis that they lie along."""
+    from jax._src.interpreters.batching import BatchTracer
+
+    if isinstance(array, BatchTracer) and array.batch_dim is not None:
+        return array.val.shape, array.batch_dim
+    return None
+
+
+@_internal
+def body_of(equation: JaxprEqn) -> tuple[Any, Sequence[Any]] | None:
+    """The jaxpr and constants of a call that only groups operations; None for anything else."""
+    name, params = equation.primitive.name, equation.params
+    if name not in _CALLS:
+        return None
+    shardings = (*params["in_shardings"], *params["out_shardings"]) if name == "jit" else ()
+    if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
+        return None
+    body = params[_CALLS[name]]
+    return (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
+
+
+@_internal
+def bind_params(equation: JaxprEqn, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords with which the equation's primitive can be bound again."""
+    return equation.primitive.get_bind_params(equation.params | dict(changes))
+
+
+@_internal
+def settings_of(equation: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+    """Restores the mesh and the other settings under which an equation was traced."""
+    return equation.ctx.manager
+
+
+@_internal
+def scope_of(equation: JaxprEqn) -> str:
+    """The `jax.named_scope`s around an equation, joined by slashes."""
+    return str(equation.source_info.name_stack)
+
+
+# Pallas.
+
+
+@_internal
+def _gpu_interpreter() -> tuple[Callable[[], None], Callable[[], bool]]:
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    get_races = gpu_callbacks.get_races
+    return gpu_callbacks.reset_gpu_interpret_mode_state, _internal(lambda: get_races().races_found)
+
+
+@contextlib.contextmanager
+def raising_on_gpu_race(kernel: object) -> Iterator[None]:
+    """jax 0.11's GPU interpreter only prints a race, and has no public way to ask for one."""
+    reset, found_race = _gpu_interpreter()
+    reset()
+    yield
+    if found_race():
+        raise RuntimeError(f"RACE DETECTED in the kernel for {kernel}.")
+
+
+# Flax.
+
+
+@_internal
+def metadata_for_copy(variable: nnx.Variable) -> dict[str, Any]:
+    """A variable's metadata, for a new variable whose value must stay on the devices it is on."""
+    metadata = variable.get_metadata()
+    del metadata["eager_sharding"]
+    return metadata | {"eager_sharding": False}

@@ -1,0 +1,26 @@
+// Keeps the error of a float sum from growing with its length.
+//
+// A register sums a run of kFloatRunSteps steps, and the runs are added up in float32. After about
+// kMostFloatRuns of those, the float32 sum is carried into a float64 total and starts again at 0.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+namespace bnnjax {
+
+constexpr int64_t kMostFloatRuns = 16;
+
+// `sums` holds the bits of floats.
+inline void carry(uint32_t* __restrict sums, double* __restrict totals, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) totals[i] += reinterpret_cast<float*>(sums)[i];
+  std::memset(sums, 0, 4 * count);
+}
+
+// Ends the sums: adds their totals back, and leaves those at 0 for the next ones.
+inline void add_totals(uint32_t* __restrict sums, double* __restrict totals, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) reinterpret_cast<float*>(sums)[i] += totals[i];
+  std::memset(totals, 0, 8 * count);
+}
+
+}  // namespace bnnjax

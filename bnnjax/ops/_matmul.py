@@ -1,0 +1,60 @@
+"""`matmul`: activations by packed weights."""
+
+import jax
+
+from bnnjax._core._problem import Matmul
+from bnnjax._core._stages import BoundStage
+from bnnjax._dispatch._backends import Implementation
+from bnnjax.arrays import QuantizedArray, is_straight_through
+from bnnjax.ops import _derivative, _operands, _product, _quantized
+from bnnjax.ops._operands import Activations, Weights
+
+
+def matmul(a: Activations, b: Weights, implementation: Implementation | None = None) -> jax.Array:
+    """The matrix product `a @ b` with packed weights.
+
+    >>> from bnnjax import pack
+    >>> matmul(pack([3, 2, 1, 0], 2, "unsigned"), pack([[1], [-1], [1], [-1]], axis=-2))
+    Array([2], dtype=int32)
+
+    Args:
+        a: Activations [..., K]: packed on axis -1, or a plain int8, uint8 or float array.
+        b: Weights [K, N], packed on axis -2.
+        implementation: `"xla"`, `"native"`, `"pallas_gpu"`, `"pallas_gpu_b1"` or `"pallas_tpu"`.
+            A named back end runs the call or raises `NotImplementedError` with the reason. `None`
+            picks the best one that covers it.
+
+    Returns:
+        [..., N]. Integer activations give int32, exactly; a sum that could overflow is refused.
+        Float activations give their own dtype, accumulated in float32.
+
+        Either operand may be a `QuantizedArray` of up to 8 bits whose scale and zero point are
+        constant along K. The result is then real: float32, or the dtype of float activations.
+    """
+    y = staged_matmul(a, b, None, implementation)
+    if not (is_straight_through(a) or is_straight_through(b)):
+        return y
+    return _derivative.with_real_derivative(_derivative.FloatDot(), y, a, b)
+
+
+def staged_matmul(
+    a: Activations, b: Weights, stage: BoundStage | None = None, implementation: str | None = None
+) -> jax.Array:
+    """`matmul` with an output stage, for layers."""
+    lhs = _operands.activations(a, "a")
+    if isinstance(b, Weights) and b.ndim != 2:
+        raise ValueError(
+            f"b must be a matrix [K, N], got shape {b.shape}. Make a vector [K, 1], and use "
+            "jax.vmap for a stack of matrices."
+        )
+    rhs, code = _operands.weights(b, "b")
+    if lhs.shape[-1] != rhs.size:
+        raise ValueError(
+            f"a [..., K] and b [K, N] must agree on K, got shapes {lhs.shape} and {b.shape}."
+        )
+    problem = Matmul(lhs=lhs.kind, rhs=code, depth=rhs.size, stage=lhs.default_stage)
+    call = _product.Call(problem, implementation, lhs.data, rhs)
+    if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
+        _quantized.check_factors_out(a, b, "a", "b")
+        return _quantized.run(call, stage, _quantized.Factors(a, b))
+    return call.run(stage)
