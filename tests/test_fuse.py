@@ -1,5 +1,11 @@
 """`fuse` must equal `jit(frozen)`, and must really keep the activations packed."""
 
+import functools
+import os
+import subprocess
+import sys
+import types
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -13,6 +19,7 @@ from flax import nnx
 import bnnjax as bnn
 from bnnjax import quant
 from bnnjax._core._stages import Scale, Threshold
+from bnnjax.deploy.fuse import _constants, _thresholds
 from bnnjax.layers import Conv, Linear, linen
 
 X = np.random.default_rng(0).normal(size=(4, 6, 6, 5)).astype(np.float32)
@@ -281,3 +288,110 @@ def test_a_linen_model_fuses():
     expected = jax.jit(Model().apply, static_argnums=2)(variables, X, False)
     np.testing.assert_array_equal(fused(X, train=False), expected)
     assert kernel_inputs_are_packed(lambda x: fused(x, train=False), X)
+
+
+@pytest.mark.skipif("optimization_level=3" in os.environ["XLA_FLAGS"], reason="already optimized")
+def test_equality_with_xlas_optimizer_on():
+    """The suite turns the optimizer off, but it changes how floats round, and users have it on."""
+    chosen = "bfloat16 or input or tanh or sides or scaled or int8 or residual or deep"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
+    environment = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=3"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+def deep_model():
+    """Its chains have one formula or another, with other widths and other numbers."""
+    options, layers = {"kernel_init": normal, "bias_init": normal, "rngs": nnx.Rngs(0)}, []
+    widths = (5, 40, 33, 70, 64, 20, 3)
+    for i in range(6):
+        # These turn negative values up or keep them down, so one chain's sign changes twice.
+        leaky = functools.partial(nnx.leaky_relu, negative_slope=(0.3, 0.1, -1)[i // 2])
+        layers += [Linear(widths[i], widths[i + 1], **options), *[leaky] * (i % 2 == 0)]
+        layers.append(batch_norm(widths[i + 1]))
+    return bnn.freeze(nnx.Sequential(*layers))
+
+
+def test_a_deep_model_finds_its_thresholds_once(monkeypatch):
+    frozen, work = deep_model(), []
+    for owner, name in ((_thresholds, "_Trial"), (_constants, "_computed")):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, f=original: work.append(f.__name__) or f(*a))
+    fused = bnn.fuse(frozen)
+    for x in (X, X[:1]):
+        np.testing.assert_array_equal(fused(x), jax.jit(frozen)(x))
+    stages = [type(problem.stage) for problem in programs.products(fused, X)]
+    assert stages == [Threshold] * 4 + [Scale] * 2
+    assert work == ["_computed", "_Trial", "_Trial"]
+
+
+def test_weights_are_arguments_of_the_program():
+    fused = bnn.fuse(bnn.freeze(Net(normed)))
+    *_, call = jax.make_jaxpr(fused)(X).eqns
+    arguments = [(str(atom.aval.dtype), atom.aval.shape) for atom in call.invars]
+    assert {("uint32", (3, 3, 1, 40)), ("uint32", (2, 7)), ("int32", (40,))} <= set(arguments)
+    assert all(constant.size == 1 for constant in call.params["jaxpr"].consts)
+
+
+class Server:
+    def __init__(self, model):
+        self.models = {"only": model}
+
+    def predict(self, x):
+        return self.models["only"](x)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: lambda x: model(x),
+        lambda model: lambda x, model=model: model(x),
+        lambda model: eval("lambda x: model(x)", {"model": model}),
+        lambda model: functools.partial(
+            lambda held, x: held.model(x), types.SimpleNamespace(model=model)
+        ),
+        lambda model: Server(model).predict,
+        jax.vmap,
+    ],
+    ids=["closure", "default", "global", "partial", "method", "vmap"],
+)
+def test_a_function_is_a_snapshot_too(wrap):
+    frozen = bnn.freeze(Linear(5, 3, rngs=nnx.Rngs(0)))
+    fused, expected = bnn.fuse(wrap(frozen)), frozen(X)
+    np.testing.assert_array_equal(fused(X), expected)
+    nnx.update(frozen, {"bias": jnp.ones(3), "kernel": jnp.zeros((1, 3), np.uint32)})
+    for x in (X[:1], X):
+        np.testing.assert_array_equal(fused(x), expected[: len(x)])
+
+
+def test_linen_variables_in_a_closure_are_a_snapshot_too():
+    layer = linen.Dense(3)
+    _, variables = bnn.freeze(layer, layer.init(jax.random.key(0), X))
+    fused, expected = bnn.fuse(lambda x: layer.apply(variables, x)), layer.apply(variables, X)
+    variables["params"]["bias"] = jnp.ones(3)
+    np.testing.assert_array_equal(fused(X), expected)
+
+
+def call(layer, x):
+    return layer(x)
+
+
+class Transformed(nnx.Module):
+    def __init__(self):
+        keys = jax.random.split(jax.random.key(0))
+        self.stack = nnx.vmap(lambda key: Linear(5, 5, rngs=nnx.Rngs(key)))(keys)
+        self.layer = Linear(5, 5, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        x = nnx.scan(call, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(self.stack, x)
+        x = nnx.vmap(call, in_axes=(0, None))(self.stack, x).sum(0)
+        self.sow(nnx.Intermediate, "seen", x)
+        x = nnx.jit(call)(self.layer, nnx.remat(call)(self.layer, x))
+        return nnx.cond(x.sum() > 0, call, lambda layer, x: -layer(x), self.layer, x)
+
+
+def test_nnx_transforms_inside_a_model():
+    frozen = bnn.freeze(Transformed())
+    expected = nnx.clone(frozen)(X)
+    for fused in (bnn.fuse(frozen), jax.jit(bnn.fuse(lambda x: frozen(x)))):
+        np.testing.assert_array_equal(fused(X), expected)

@@ -4,18 +4,20 @@ Along a chain, each element depends only on one sum and on that sum's channel, a
 that pick one sum of several. So the whole chain can be tried on sums [R, channels] of our choice.
 """
 
+import functools
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from bnnjax._core._problem import Product
 from bnnjax._core._stages import Scale, Sums
-from bnnjax.deploy.fuse._constants import PLACEMENTS, on_host
-from bnnjax.deploy.fuse._graph import Graph, Node, Value, needed
+from bnnjax.deploy.fuse._constants import PLACEMENTS
+from bnnjax.deploy.fuse._graph import Graph, Node, Value
 
 _POOLS = ("reduce_window_max", "reduce_max")
 
@@ -36,6 +38,7 @@ class Chain:
     product: Node
     steps: list[Node]  # in order; those that only spread a constant are among them
     varying: set[Value]  # the values that depend on the sums
+    signed: Value  # the value whose signs are taken
     binarize: Node
 
     @property
@@ -43,10 +46,10 @@ class Chain:
         return self.product.params["problem"]
 
     @property
-    def factors(self) -> dict[str, Value]:
+    def factors(self) -> list[Value]:
         """The operands that the sums come from."""
         operands = self.problem.named(self.product.inputs)
-        return {name: operands[name] for name in self.problem.without_stage().operands}
+        return [operands[name] for name in self.problem.without_stage().operands]
 
     @property
     def channels(self) -> int:
@@ -61,25 +64,51 @@ class Chain:
         """Whether the form of the steps shows that no channel's sign can change twice."""
         return all(self._is_monotone(step) for step in self.steps if self._varies(step))
 
-    def evaluate(self, sums: jax.Array) -> dict[Value, jax.Array]:
-        """Every varying value, [R, channels] like `sums`. Pools and reshapes pass theirs on."""
-        known: dict[Value, Any] = {}
+    @functools.cached_property
+    def constants(self) -> list[Value]:
+        """Each is one number, or has one for each channel."""
+        read = [*_stage_operands(self.product).values()]
+        read += [value for step in self.steps for value in step.inputs]
+        return [value for value in dict.fromkeys(read) if value.constant is not None]
 
-        def read(value: Value) -> jax.Array:
-            if value.constant is None:
-                return known[value]
-            return jnp.broadcast_to(on_host(value).reshape(1, -1), sums.shape)
+    @functools.cached_property
+    def formula(self) -> Hashable:
+        """Equal for chains that differ only in their shapes and their constants."""
+        results = (node.outputs[0] for node in (self.product, *self.steps))
+        place = {value: i for i, value in enumerate((*self.constants, *results))}
+
+        def term(step: Node) -> Hashable:
+            operands = tuple(place[value] for value in step.inputs)
+            if step.name not in _ELEMENTWISE:
+                return step.name in _POOLS, operands
+            return step.name, operands, *sorted(step.params.items())
+
+        return (
+            self.problem.stage,
+            self.problem.accumulator,
+            tuple(value.aval.dtype for value in self.constants),
+            tuple(place[value] for value in _stage_operands(self.product).values()),
+            tuple(map(term, self.steps)),
+        )
+
+    def evaluate(self, sums: jax.Array, constants: Sequence[np.ndarray]) -> dict[Value, jax.Array]:
+        """Every varying value, [R, C] like `sums`, with `constants` in place of the chain's own.
+
+        Pools and reshapes pass their operand on unchanged.
+        """
+        known = {
+            value: jnp.broadcast_to(constant.reshape(1, -1), sums.shape)
+            for value, constant in zip(self.constants, constants, strict=True)
+        }
 
         def run(steps: list[Node]) -> None:
             for step in steps:
-                operands = [read(value) for value in step.inputs]
-                computes = step.name in _ELEMENTWISE
-                known[step.outputs[0]] = (step.run_unsharded(*operands) if computes else operands)[
-                    0
-                ]
+                operands = [known[value] for value in step.inputs]
+                results = step.run_unsharded(*operands) if step.name in _ELEMENTWISE else operands
+                known[step.outputs[0]] = results[0]
 
         run([step for step in self.steps if not self._varies(step)])
-        vectors = {name: read(value)[0] for name, value in _stage_operands(self.product).items()}
+        vectors = {name: known[value][0] for name, value in _stage_operands(self.product).items()}
         # The barrier stands for the kernel's edge, where its result is rounded and written.
         result = lax.optimization_barrier(self.problem.stage.apply(sums, vectors)[0])
         known[self.product.outputs[0]] = result
@@ -103,7 +132,13 @@ class Chain:
         return step.name in _MONOTONE
 
 
-def find_chain(graph: Graph, binarize: Node, users: dict[Value, set[Node | None]]) -> Chain | None:
+def find_chains(graph: Graph) -> list[Chain]:
+    users = graph.users()
+    ends = (node for node in graph.nodes if node.name == "bnn_binarize")
+    return [chain for end in ends if (chain := _chain_to(graph, end, users))]
+
+
+def _chain_to(graph: Graph, binarize: Node, users: dict[Value, set[Node | None]]) -> Chain | None:
     """The chain that ends in `binarize`, if there is one and nothing else reads its values."""
     members, products, pending = set(), set(), list(binarize.inputs)
     while pending:
@@ -131,11 +166,11 @@ def find_chain(graph: Graph, binarize: Node, users: dict[Value, set[Node | None]
     ):
         return None
 
-    steps = [n for n in needed(graph.nodes, binarize.inputs) if n in members and n is not product]
+    steps = [n for n in graph.nodes if n in members and n is not product]
     varying = _varying_values(product, steps)
     if varying is None or any(not users[value] <= {*steps, binarize} for value in varying):
         return None
-    return Chain(product, steps, varying, binarize)
+    return Chain(product, steps, varying, binarize.inputs[0], binarize)
 
 
 def _stage_operands(product: Node) -> dict[str, Value]:

@@ -1,7 +1,8 @@
 """Computes, while tracing, everything that depends only on a model's weights."""
 
+import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -33,13 +34,58 @@ def on_host(value: Value) -> np.ndarray:
     return np.asarray(value.constant, value.aval.dtype)
 
 
-def fold_constants(graph: Graph) -> None:
-    """Replaces each value that is computed from constants alone with its result."""
+def is_vector(value: Value) -> bool:
+    """Whether at most one axis is longer than 1."""
+    return sum(length != 1 for length in value.shape) <= 1
+
+
+class Folder:
+    """Replaces each value that is computed from constants alone with its result.
+
+    It remembers the results by how they were computed, so a later trace computes only new ones.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}  # one for each way to compute a value
+        self._results: dict[int, jax.Array] = {}
+        self._sources: dict[int, Any] = {}  # keeps arrays alive that are known by their id
+
+    def fold(self, graph: Graph) -> None:
+        values = _foldable(graph)
+        numbers: dict[Value, int] = {}
+        for node in needed(graph.nodes, values):
+            operands = (
+                numbers[v] if v.constant is None else self._identity(v) for v in node.inputs
+            )
+            recipe = node.equation.primitive, *sorted(node.params.items()), *operands
+            for place, value in enumerate(node.outputs):
+                numbers[value] = self._numbers.setdefault((place, recipe), len(self._numbers))
+        new = {numbers[value]: value for value in values if numbers[value] not in self._results}
+        if new:
+            arrays = outside_tracing(lambda: _computed(graph, list(new.values())))
+            self._results.update(zip(new, arrays, strict=True))
+        for value in values:
+            value.node, value.constant = None, self._results[numbers[value]]
+        graph.prune()
+
+    def _identity(self, value: Value) -> Hashable:
+        if is_vector(value) or not isinstance(value.constant, jax.Array):
+            return value.aval.dtype, value.shape, digest(on_host(value))
+        self._sources[id(value.constant)] = value.constant
+        return "array", id(value.constant)
+
+
+def digest(array: np.ndarray) -> bytes:
+    return hashlib.sha256(array.tobytes()).digest()
+
+
+def _foldable(graph: Graph) -> list[Value]:
+    """The values that are computed from constants alone, and read by something that is not."""
     fixed: set[Value] = set()  # computed from constants alone
     repeated: set[Value] = set()  # of those, the broadcasts: cheaper to redo than to read
 
     def is_fixed(value: Value) -> bool:
-        return value in fixed or (value.constant is not None and _is_plain(value))
+        return value in fixed or (value.constant is not None and is_plain(value))
 
     for node in graph.nodes:
         if _can_run_ahead(node) and all(map(is_fixed, node.inputs)):
@@ -50,37 +96,40 @@ def fold_constants(graph: Graph) -> None:
                 repeated.update(v for v in node.outputs if math.prod(v.shape) > largest)
 
     kept = fixed - repeated
-    results = [
+    return [
         value
         for value, users in graph.users().items()
         if value in kept
         and any(user is None or not kept.issuperset(user.outputs) for user in users)
     ]
 
-    def compute() -> list[Any]:
-        known: dict[Value, Any] = {}
-        for node in needed(graph.nodes, results):
-            operands = [known[v] if v.constant is None else on_host(v) for v in node.inputs]
-            known.update(zip(node.outputs, node.run_unsharded(*operands), strict=True))
-        return [known[value] for value in results]
 
-    if results:
-        # Under jit, so that it rounds as the jitted model does.
-        arrays = outside_tracing(lambda: jax.device_get(jax.jit(compute)()))
-        for value, array in zip(results, arrays, strict=True):
-            value.node, value.constant = None, array
-        graph.prune()
+def _computed(graph: Graph, values: list[Value]) -> list[jax.Array]:
+    """Under jit, and with vectors as constants, so that it rounds as the jitted model does."""
+    nodes = needed(graph.nodes, values)
+    constants = {v: on_host(v) for node in nodes for v in node.inputs if v.constant is not None}
+    large = [value for value in constants if not is_vector(value)]
+
+    @jax.jit
+    def compute(arguments: list[jax.Array]) -> list[jax.Array]:
+        known: dict[Value, Any] = constants | dict(zip(large, arguments, strict=True))
+        for node in nodes:
+            results = node.run_unsharded(*(known[value] for value in node.inputs))
+            known.update(zip(node.outputs, results, strict=True))
+        return [known[value] for value in values]
+
+    return compute([constants[value] for value in large])
 
 
 def _can_run_ahead(node: Node) -> bool:
-    if node.equation.effects or node.name in PLACEMENTS or not all(map(_is_plain, node.outputs)):
+    if node.equation.effects or node.name in PLACEMENTS or not all(map(is_plain, node.outputs)):
         return False
     # The body of a loop or the like may name the mesh, which is gone when it runs ahead.
     on_mesh = any(not value.aval.sharding.mesh.empty for value in node.outputs)
     return not (on_mesh and any(True for _ in jaxprs_in_params(node.params)))
 
 
-def _is_plain(value: Value) -> bool:
+def is_plain(value: Value) -> bool:
     """Whether NumPy can hold the value: not a key or a reference, and of a known shape."""
     return (
         isinstance(value.aval, jax.core.ShapedArray)

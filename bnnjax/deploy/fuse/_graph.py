@@ -21,6 +21,10 @@ class Value:
     node: "Node | None" = None
     constant: Any = None
 
+    @classmethod
+    def of(cls, constant: np.ndarray) -> "Value":
+        return cls(jax.core.ShapedArray(constant.shape, constant.dtype), constant=constant)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.aval.shape
@@ -86,11 +90,12 @@ class Graph:
         known = dict(zip(self.inputs, arguments, strict=True))
 
         def read(value: Value) -> Any:
-            if value.constant is None:
-                return known[value]
-            if isinstance(value.constant, np.ndarray) and value.sharding:
-                return jax.sharding.reshard(value.constant, value.sharding)
-            return value.constant
+            array = known[value] if value.constant is None else value.constant
+            # A folded constant was computed off the mesh.
+            is_given = value.node is None and isinstance(value.aval, jax.core.ShapedArray)
+            if is_given and value.sharding and jax.typeof(array).sharding.mesh.empty:
+                return jax.sharding.reshard(array, value.sharding)
+            return array
 
         for node in self.nodes:
             with _internals.settings_of(node.equation):
