@@ -1,20 +1,26 @@
 """`save` and `load`: round trips, the documented format, and files that must be refused."""
 
+import contextlib
+import importlib
 import json
 import os
 import re
+import stat
+import tempfile
 import zlib
+from pathlib import Path
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 import safetensors
 import safetensors.numpy
 from flax import linen as nn
 from flax import nnx
-from released.models import Net, X, waves
+from released.models import Affine, Net, X, waves
 
 import bnnjax as bnn
 from bnnjax import quant
@@ -61,7 +67,7 @@ def test_the_format_is_as_documented(path):
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata()
     tensors = safetensors.numpy.load_file(path)
-    assert (metadata["format"], metadata["version"]) == ("bnnjax", "1")
+    assert (metadata["format"], metadata["version"]) == ("bnnjax", "2")
     assert metadata["conv.kernel"] == "1-bit bipolar 3x3x3x33, strides 2x2"
     assert metadata["dense.kernel"] == "2-bit signed 33x5"
     assert tensors["conv.kernel"].shape == (1, 112)  # 891 bits, with no padding per tap
@@ -178,7 +184,7 @@ def test_a_length_within_the_same_word_count_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("key", "change", "message"),
     [
-        ("__metadata__", {"version": "2"}, "version '2'.*newer bnnjax"),
+        ("__metadata__", {"version": "3"}, "version '3'.*newer bnnjax"),
         ("__metadata__", {"format": "pt"}, "not one that bnnjax.save wrote"),
         ("__metadata__", {"dense.kernel": f"2-bit signed {2**60}x5"}, "damaged"),
         ("conv.kernel", {"shape": [1, 2**50]}, "damaged"),
@@ -233,3 +239,147 @@ def test_bad_input_is_named(frozen, path):
         bnn.save(frozen, path.parent)
     with pytest.raises(FileNotFoundError, match="no file"):
         bnn.load(path.parent, like=frozen)
+
+
+def test_large_kernels_are_stored_as_their_words(tmp_path):
+    layer = bnn.freeze(Linear(1000, 300, use_bias=False, kernel_init=waves, rngs=nnx.Rngs(0)))
+    bnn.save(layer, tmp_path / "layer")
+    stored = safetensors.numpy.load_file(tmp_path / "layer")["kernel"]
+    signs = np.where(waves(None, (1000, 300)) >= 0, 1, -1)
+    np.testing.assert_array_equal(stored, reference.words(signs, axis=-2), strict=True)
+    chex.assert_trees_all_equal(bnn.load(tmp_path / "layer", layer), layer)
+
+
+W = waves(None, (40, 6))
+
+
+def test_any_tree_round_trips(frozen, tmp_path):
+    def tree(w, model, scale):
+        return {
+            "rows": [bnn.binarize(w), bnn.binarize(w[None], 0)],
+            "static": quant.quantize(w, 4, axis=-2, scale=scale, zero_point=int(4 * scale)),
+            "columns": (quant.quantize(w, dtype="uint8", scale_axes=-1), None),
+            "plain": [w.astype(kind) for kind in (jnp.float8_e4m3fn, jnp.int4, complex, bool)],
+            "model": model,
+        }
+
+    saved = tree(W, frozen, 0.25)
+    bnn.save(saved, tmp_path / "tree")
+    loaded = bnn.load(tmp_path / "tree", tree(0 * W, Net(), 1.0))
+    assert (loaded["static"].scale, loaded["static"].zero_point) == (0.25, 1)
+    loaded["model"], saved["model"] = weights(loaded["model"]), weights(frozen)
+    chex.assert_trees_all_equal(loaded, saved, strict=True)
+    bnn.save(saved["static"], tmp_path / "one")
+    abstract = jax.eval_shape(lambda: saved["static"])
+    assert bnn.load(tmp_path / "one", abstract) == saved["static"]
+
+
+class Holder(nnx.Module):
+    def __init__(self, value, wrap=nnx.data):
+        self.held = wrap(value)
+
+
+@pytest.mark.parametrize("wrap", [nnx.Variable, nnx.data, lambda value: nnx.data([value])])
+@pytest.mark.parametrize("abstract", [False, True])
+def test_own_arrays_in_a_module_are_restored_or_refused(wrap, abstract, tmp_path):
+    def like(**options):
+        def make():
+            return Holder(quant.quantize(0 * W, 4, axis=-2, scale=1.0, **options), wrap)
+
+        return nnx.eval_shape(make) if abstract else make()
+
+    q = quant.quantize(W, 4, axis=-2, scale=0.25)
+    bnn.save(Holder(q, wrap), tmp_path / "own")
+    held = bnn.load(tmp_path / "own", like()).held
+    assert jax.tree.leaves(held, lambda x: isinstance(x, bnn.QuantizedArray)) == [q]
+    with pytest.raises(
+        ValueError, match=r"4-bit signed 40x6, axis -2 in the file and 4-bit bipolar"
+    ):
+        bnn.load(tmp_path / "own", like(encoding="bipolar"))
+
+
+def test_a_bare_array_attribute_loads_into_an_abstract_like(tmp_path):
+    bnn.save(Holder(W, jnp.asarray), tmp_path / "bare")
+    like = nnx.eval_shape(lambda: Holder(jnp.zeros((40, 6)), jnp.asarray))
+    np.testing.assert_array_equal(bnn.load(tmp_path / "bare", like).held, W)
+
+
+@pytest.mark.parametrize("value", [np.array(2**40 + 5), np.array([0.1, 1e300]), 2**40 + 5])
+def test_wide_values_are_kept(value, tmp_path):
+    bnn.save(bnn.freeze(Holder(value, nnx.Variable)), tmp_path / "wide")
+    loaded = bnn.load(tmp_path / "wide", Holder(0 * value, nnx.Variable))
+    np.testing.assert_array_equal(loaded.held.get_value(), value, strict=True)
+
+
+def test_a_custom_input_quantizers_width_is_noticed(tmp_path):
+    def in_nnx(bits):
+        return (Linear(3, 2, input_quantizer=Affine(bits), rngs=nnx.Rngs(0)),)
+
+    def in_linen(bits):
+        layer = linen.Dense(2, input_quantizer=Affine(bits))
+        return layer, jax.jit(layer.init)(jax.random.key(0), X)
+
+    for make in (in_nnx, in_linen):
+        bnn.save(bnn.freeze(*make(4)), tmp_path / "layer")
+        bnn.load(tmp_path / "layer", make(4)[-1])
+        with pytest.raises(
+            ValueError, match=r"codes 4-bit unsigned in the file.*2-bit unsigned in"
+        ):
+            bnn.load(tmp_path / "layer", make(2)[-1])
+
+
+def test_damaged_codes_are_not_saved(tmp_path):
+    layer = linen.Dense(2)
+    for model in (
+        bnn.freeze(Linear(3, 2, rngs=nnx.Rngs(0))),
+        bnn.freeze(layer, layer.init(jax.random.key(0), X))[1],
+        bnn.binarize(W),
+        quant.quantize(W),
+    ):
+        with pytest.raises(TypeError, match="should hold integer codes, but is float32"):
+            bnn.save(jax.tree.map(lambda a: (a + a) / 2, model), tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o444])
+def test_a_replaced_file_keeps_its_mode(frozen, path, mode):
+    (path.parent / "new").touch()
+    assert path.stat().st_mode == (path.parent / "new").stat().st_mode
+    path.chmod(mode)
+    bnn.save(frozen, path)
+    assert stat.S_IMODE(path.stat().st_mode) == mode
+
+
+def test_a_pipe_is_not_replaced(frozen, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="pipe or a device"):
+        bnn.save(frozen, tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
+
+
+@contextlib.contextmanager
+def without_root():
+    """Root may read and write anything."""
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+
+
+def test_a_lack_of_permission_is_named_with_the_users_path():
+    tree = {"w": np.ones(3, np.float32)}
+    with tempfile.TemporaryDirectory() as folder:
+        bnn.save(tree, file := Path(folder, "model"))
+        importlib.import_module("h5py")
+        file.chmod(0)
+        file.parent.chmod(0o555)
+        for call in (
+            lambda: bnn.save(tree, file),
+            lambda: bnn.load(file, tree),
+            lambda: bnn.compat.larq.load(file),
+        ):
+            with pytest.raises(PermissionError) as error, without_root():
+                call()
+            assert error.value.filename == str(file)

@@ -13,6 +13,7 @@ from released.generate import layout, weights
 from released.interface import interface
 
 import bnnjax as bnn
+from bnnjax.layers._quantizers import name_of
 
 VERSION_1 = Path(__file__).parent / "released" / "version1"
 LAYOUTS = json.loads((VERSION_1 / "layouts.json").read_text())
@@ -37,7 +38,7 @@ def test_signatures_only_gain_optional_arguments_at_the_end():
         assert all("=" in parameter for parameter in set(today[name]) - set(released)), name
 
 
-@pytest.mark.parametrize("name", [name for name in models.NNX_MODELS if name != "own_arrays"])
+@pytest.mark.parametrize("name", models.NNX_MODELS)
 def test_nnx_files_load(name):
     like = models.NNX_MODELS[name](models.zeros)
     assert_same_output(bnn.load(VERSION_1 / f"{name}.safetensors", like), name)
@@ -64,3 +65,22 @@ def test_linen_files_and_checkpoints_load():
         pickle.loads((VERSION_1 / "linen.pickle").read_bytes()),
     ):
         assert_same_output(lambda x, variables=variables: module.apply(variables, x), "linen")
+
+
+def test_what_version_1_did_not_record_is_pointed_out():
+    with pytest.warns(UserWarning, match="version 1, which does not record the encoding"):
+        bnn.load(VERSION_1 / "own_arrays.safetensors", models.OwnArrays(models.zeros))
+
+
+def test_float_signs_load_into_a_layer_that_packs_them():
+    like = models.float_signs(models.zeros, bnn.quant.SteSign(None))
+    loaded = bnn.load(VERSION_1 / "float_signs.safetensors", like)
+    assert loaded.layers[0].kernel.dtype == np.uint32
+    assert_same_output(loaded, "float_signs")
+
+
+def test_every_quantizer_has_a_name_of_its_own_in_files():
+    classes = (getattr(bnn.quant, name) for name in bnn.quant.__all__ if name[0].isupper())
+    names = [name_of(kind()) for kind in classes if kind is not bnn.quant.Quantizer]
+    assert len(names) >= 10
+    assert "custom" not in names

@@ -72,11 +72,11 @@ def is_linen_pair(model: Any) -> TypeGuard[LinenPair]:
 def abstract_frozen(tree: Any) -> Any:
     """A copy of any tree, with the shapes that `freeze` would give its latent kernels.
 
-    Nothing is computed, and every other leaf stays as it is.
+    Nothing is computed. Modules are copied, and every other leaf stays as it is.
     """
 
     def is_layer(node: Any) -> bool:
-        return isinstance(node, nnx.Module) or (isinstance(node, Mapping) and _linen.MARK in node)
+        return isinstance(node, nnx.Module) or _linen.is_marked(node)
 
     def frozen(path: Any, node: Any) -> Any:
         if isinstance(node, nnx.Module):
@@ -100,7 +100,8 @@ def _freeze_nnx(
     for path, layer in list(nnx.iter_modules(frozen)):
         if not isinstance(layer, _nnx.QuantizedLayer):
             continue
-        layer.implementation = implementation or layer.implementation
+        if implementation:
+            layer.implementation = implementation
         if layer.kernel_format is None:
             name = ".".join(map(str, path)) or type(layer).__name__
             with _naming(name):

@@ -89,7 +89,7 @@ def _as_function(model: Any) -> tuple[Callable[..., Any], Any, list[str]]:
     def apply(states: Any, *args: Any, **kwargs: Any) -> Any:
         return nnx.merge(graph, *states, copy=True)(*args, **kwargs)
 
-    return apply, states, [_layer_of(name, model) for name in named_weights(frozen)]
+    return apply, states, [_layer_of(name, model) for name in named_weights(nnx.as_pure(states[0]))]
 
 
 def _layer_of(weight: str, model: Any) -> str:

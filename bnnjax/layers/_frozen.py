@@ -82,11 +82,14 @@ class FrozenKernel(Unreadable):
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     @property
-    def encoded(self) -> Weights | None:
+    def codes(self) -> PackedArray | None:
         if (code := self.format.code) is None:
             return None
-        codes = PackedArray(self.data, self.format.size, code.bits, code.encoding, -2)
-        if self.scale is None:
+        return PackedArray(self.data, self.format.size, code.bits, code.encoding, -2)
+
+    @property
+    def encoded(self) -> Weights | None:
+        if (codes := self.codes) is None or self.scale is None:
             return codes
         return unchecked_quantized(
             codes, self.scale, 0 if self.zero_point is None else self.zero_point

@@ -97,8 +97,7 @@ def dense(
 ) -> jax.Array:
     x = as_input(inputs, 1)
     _check_shapes(x, kernel, rank=2, groups=1)
-    y = _apply(layer, FloatDot(layer.precision, out_sharding), x, kernel, bias)
-    return _resharded(y, out_sharding)
+    return _apply(layer, FloatDot(layer.precision, out_sharding), x, kernel, bias)
 
 
 def conv(
@@ -211,7 +210,8 @@ def _packed(
 
     def run(activations: Activations) -> jax.Array:
         if isinstance(product, FloatDot):
-            return staged_matmul(activations, kernel, stage, implementation)
+            y = staged_matmul(activations, kernel, stage, implementation)
+            return _resharded(y, product.out_sharding)
         return staged_conv(
             activations,
             kernel,

@@ -42,6 +42,11 @@ def mark_of(layer: "QuantizedLayer", shape: tuple[int, ...]) -> Mark:
     )
 
 
+def is_marked(node: Any) -> bool:
+    """Whether this is the params of one layer whose quantized kernel is not frozen yet."""
+    return isinstance(node, Mapping) and MARK in node and "kernel" in node
+
+
 def marks(variables: Mapping[str, Any]) -> dict[tuple[str, ...], Mark]:
     """The mark of each layer in `variables`, by the layer's path."""
     entries = traverse_util.flatten_dict(variables, keep_empty_nodes=True)

@@ -1,6 +1,5 @@
 """The Flax NNX layers."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from bnnjax.quant import SteSign
 
 _SIGN = SteSign()
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
+_jitted_freeze_kernel = jax.jit(freeze_kernel, static_argnums=(0, 2, 3, 4))
 
 
 class FrozenWeight(nnx.Variable):
@@ -147,8 +147,13 @@ def freeze_layer(layer: QuantizedLayer, abstract: bool = False) -> FrozenKernel:
         own = quantizer if graph is None else nnx.merge(graph, state)
         return freeze_kernel(own, jnp.asarray(latent), len(shape), *settings)
 
-    run = functools.partial(jax.eval_shape, freeze) if abstract else freeze
-    frozen = run(layer.kernel.get_value(), state)
+    latent = layer.kernel.get_value()
+    if not abstract:
+        frozen = freeze(latent, state)
+    elif _quantizers.name_of(quantizer) == "custom":
+        frozen = jax.eval_shape(freeze, latent, state)
+    else:  # ours can be hashed, so that layers of one shape are traced once
+        frozen = _jitted_freeze_kernel.eval_shape(quantizer, latent, len(shape), *settings)
     variable = nnx.Param if frozen.format.code is None else FrozenWeight
     # The words have the kernel's rank, so its sharding annotations still apply.
     metadata = _internals.metadata_for_copy(layer.kernel)

@@ -1,149 +1,125 @@
-"""Saves and loads frozen models."""
+"""Saves and loads frozen models, and any other tree of arrays."""
 
-import math
 import os
-from collections.abc import Mapping
+import re
+import warnings
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from bnnjax._core import _inputs
-from bnnjax._core._bits import WORD_BITS, with_length
-from bnnjax.deploy._freeze import LinenPair, Variables, abstract_frozen, is_linen_pair
-from bnnjax.deploy._weights import WEIGHTS, frozen_kernels, named_weights
-from bnnjax.deploy.files import _container
-from bnnjax.deploy.files._container import Tensor, describe, plain
+from bnnjax._core._code import BINARY
+from bnnjax.arrays import pack
+from bnnjax.deploy._freeze import abstract_frozen, is_linen_pair
+from bnnjax.deploy._weights import is_module
+from bnnjax.deploy.files import _container, _tensors
+from bnnjax.deploy.files._container import Tensor, plain
+from bnnjax.deploy.files._slots import Slot, Slots
 from bnnjax.layers import _linen, _nnx
-from bnnjax.layers._frozen import FrozenKernel
 
-Saved = TypeVar("Saved", bound=nnx.Module | Variables | LinenPair)
+Saved = TypeVar("Saved")
+
+_NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 
 
-def save(model: nnx.Module | Variables | LinenPair, path: str | os.PathLike[str]) -> None:
-    """Writes a frozen model's weights to one safetensors file, atomically.
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Writes weights to one safetensors file, atomically. A file that is replaced keeps its mode.
 
     Args:
-        model: What `freeze` returned. For linen, the variables alone will do.
+        model: What `freeze` returned; for linen, the variables alone will do. Or any pytree of
+            arrays, `PackedArray`s, `QuantizedArray`s and frozen models.
         path: The file to write or replace.
     """
-    frozen: Any = model[1] if is_linen_pair(model) else model
-    _require_frozen(frozen)
-    kernels, tensors = frozen_kernels(frozen), {}
-    for name, weight in named_weights(frozen).items():
-        if _inputs.is_traced(weight) or isinstance(weight, jax.ShapeDtypeStruct):
-            raise TypeError(f"save needs concrete weights, but {name} is traced or abstract.")
-        array, kernel = np.asarray(jnp.asarray(weight)), kernels.get(name)
-        data = _dense_bits(array, kernel) if kernel and kernel.format.code else array
-        tensors[name] = Tensor(data, _description(array, kernel))
+    tree: Any = model[1] if is_linen_pair(model) else model
+    _require_frozen(tree)
+    slots = Slots(abstract_frozen(tree), _container.VERSION)
+    tensors = {name: _tensors.stored(name, slot) for name, slot in slots.by_name.items()}
     _container.write(Path(path).expanduser(), tensors)
 
 
 def load(path: str | os.PathLike[str], like: Saved) -> Saved:
-    """The frozen model that `save` wrote. The file holds weights only, and no code.
+    """What `save` wrote. The file holds weights only, and no code.
 
     A file that is truncated, damaged, from a newer version or for other weights or layer settings
-    raises a `ValueError` that says which.
+    raises a `ValueError` that says which. 64-bit values that JAX would narrow come back in NumPy.
 
     Args:
         path: The file.
         like: A model of the same architecture, which is left as it is: trainable, frozen, or
-            abstract from `nnx.eval_shape`. For linen, its variables or `(module, variables)`.
+            abstract from `nnx.eval_shape`. For linen, its variables or `(module, variables)`. Or a
+            tree of the same structure, shapes and encodings.
     """
     if is_linen_pair(like):
         return cast(Saved, (like[0], load(path, like[1])))
-    _require_model(like, "like")
-    tensors = _container.read(Path(path).expanduser())
-    frozen = abstract_frozen(like)
-    kernels, weights = frozen_kernels(frozen), named_weights(frozen)
-    wanted = {name: _description(weight, kernels.get(name)) for name, weight in weights.items()}
-    _require_same({name: tensor.description for name, tensor in tensors.items()}, wanted, path)
-    leaves = [
-        jnp.array(_restored(tensors[name], weight, kernels.get(name), path))
-        for name, weight in weights.items()
-    ]
-    if not isinstance(frozen, nnx.Module):
-        return jax.tree.unflatten(jax.tree.structure(frozen), leaves)
-    state = jax.tree.unflatten(jax.tree.structure(nnx.state(frozen, WEIGHTS)), leaves)
-    unsaved = jax.tree.map(_concrete, nnx.state(like, nnx.Not(WEIGHTS)))
-    return nnx.merge(nnx.graphdef(frozen), state, unsaved)
-
-
-def _description(weight: Any, kernel: FrozenKernel | None) -> str:
-    if kernel is None:
-        return plain(weight)
-    return describe(kernel.format.code or weight.dtype, kernel.shape) + kernel.format.settings
-
-
-def _restored(tensor: Tensor, weight: Any, kernel: FrozenKernel | None, path: Any) -> np.ndarray:
-    """The array that `weight` stands for, once the tensor is seen to be what it claims."""
-    stored, expected = plain(tensor.data), plain(weight)
-    if kernel and (code := kernel.format.code):
-        expected = describe("uint8", (code.bits, (math.prod(kernel.shape) + 7) // 8))
-    if stored != expected:
-        raise ValueError(f"{path} is damaged: it stores {tensor.description} as {stored}.")
-    return _words(tensor.data, kernel) if kernel and kernel.format.code else tensor.data
-
-
-def _dense_bits(words: np.ndarray, kernel: FrozenKernel) -> np.ndarray:
-    """uint8 [planes, ceil(elements / 8)]: each plane's bits in C order, with no gaps."""
-    assert kernel.format.code is not None
-    planes = np.stack(np.split(words.astype("<u4"), kernel.format.code.bits, axis=-2))
-    rows = np.ascontiguousarray(planes.swapaxes(-1, -2)).view(np.uint8)
-    bits = np.unpackbits(rows, -1, count=kernel.format.size, bitorder="little").swapaxes(-1, -2)
-    return np.packbits(bits.reshape(len(planes), -1), -1, bitorder="little")
-
-
-def _words(dense: np.ndarray, kernel: FrozenKernel) -> np.ndarray:
-    """The inverse of `_dense_bits`."""
-    planes, count = len(dense), math.prod(kernel.shape)
-    bits = np.unpackbits(dense, -1, count=count, bitorder="little").reshape(planes, *kernel.shape)
-    unused = np.zeros(with_length(bits.shape, -2, -kernel.format.size % WORD_BITS), np.uint8)
-    rows = np.packbits(np.concatenate([bits, unused], -2).swapaxes(-1, -2), -1, bitorder="little")
-    return np.concatenate(np.ascontiguousarray(rows).view("<u4").swapaxes(-1, -2), -2)
-
-
-def _concrete(leaf: Any) -> jax.Array:
-    """What is not saved is `like`'s, or zeros and seed 0 where that is abstract."""
-    if not isinstance(leaf, jax.ShapeDtypeStruct):
-        return leaf.copy()
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        return jax.random.split(jax.random.key(0), leaf.shape)
-    return jnp.zeros(leaf.shape, leaf.dtype)
-
-
-def _require_model(model: Any, name: str) -> None:
-    if not isinstance(model, nnx.Module) and not (isinstance(model, Mapping) and "params" in model):
+    if not isinstance(path, str | os.PathLike):
         raise TypeError(
-            f"{name} must be an NNX module or a linen module's variables, got "
-            f"{type(model).__name__}. The calls are save(model, path) and load(path, like=model)."
+            f"path must be a str or a Path, got {type(path).__name__}. The call is "
+            "load(path, like=model)."
         )
+    file = Path(path).expanduser()
+    version, tensors = _container.read(file)
+    slots = Slots(abstract_frozen(like), version, tensors)
+    if version == 1:
+        tensors = {
+            name: _migrated(tensor, slots.by_name.get(name)) for name, tensor in tensors.items()
+        }
+    _require_same(tensors, slots.by_name, file)
+    if version == 1 and slots.has_own_codes:
+        warnings.warn(
+            f"{file} has format version 1, which does not record the encoding of a PackedArray "
+            "outside a layer, or a scale that is one number. Those are taken from like: check "
+            "them, and save the result again.",
+            stacklevel=2,
+        )
+    return slots.filled(
+        {name: _tensors.restored(tensors[name], slot, file) for name, slot in slots.by_name.items()}
+    )
 
 
-def _require_frozen(model: Any) -> None:
-    _require_model(model, "model")
-    if isinstance(model, nnx.Module):
-        layers = (node for _, node in nnx.iter_modules(model))
-        latent = any(isinstance(n, _nnx.QuantizedLayer) and n.kernel_format is None for n in layers)
-    else:
-        latent = bool(_linen.marks(model))
-    if latent:
+def _require_frozen(tree: Any) -> None:
+    def is_latent(node: Any) -> bool:
+        if is_module(node):
+            layers = (layer for _, layer in nnx.iter_modules(node))
+            return any(isinstance(n, _nnx.QuantizedLayer) and not n.kernel_format for n in layers)
+        return _linen.is_marked(node)
+
+    nodes = jax.tree.leaves(tree, lambda node: is_module(node) or _linen.is_marked(node))
+    if any(map(is_latent, nodes)):
         raise TypeError(
             "model still has latent weights, which this format does not hold. Save freeze(model) "
             "to deploy it, or use Orbax for a checkpoint to train on from."
         )
 
 
-def _require_same(found: dict[str, str], wanted: dict[str, str], path: Any) -> None:
+def _migrated(tensor: Tensor, slot: Slot | None) -> Tensor:
+    """Packs a float kernel of -1 and +1. Larq layers with no quantizer were saved as such."""
+    if slot is None or slot.packed is None or tensor.data.dtype != np.float32:
+        return tensor
+    as_signs = tensor.description.replace("float32", str(BINARY), 1)
+    is_whole = tensor.description.startswith(plain(tensor.data))
+    if as_signs != slot.description or not is_whole or not (abs(tensor.data) == 1).all():
+        return tensor
+    return Tensor(np.asarray(pack(tensor.data, axis=-2).words), as_signs)
+
+
+def _require_same(tensors: dict[str, Tensor], slots: dict[str, Slot], path: Path) -> None:
+    found = {name: tensor.description for name, tensor in tensors.items()}
+    wanted = {name: slot.description for name, slot in slots.items()}
     differences = [
         f"{name} is {found.get(name, 'missing')} in the file "
         f"and {wanted.get(name, 'missing')} in like"
         for name in wanted | found
-        if found.get(name) != wanted.get(name)
+        if _as_jax_sees(found.get(name, "")) != _as_jax_sees(wanted.get(name, ""))
     ]
     if differences:
         more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
         raise ValueError(f"{path} is for another architecture: {'; '.join(differences[:3])}{more}.")
+
+
+def _as_jax_sees(description: str) -> str:
+    """Without jax_enable_x64, an abstract `like` has 32 bits where the model has 64."""
+    if jax.config.read("jax_enable_x64"):
+        return description
+    return re.sub(r"^\w+", lambda dtype: _NARROWED.get(dtype[0], dtype[0]), description)
