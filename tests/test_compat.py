@@ -124,6 +124,22 @@ def test_bitnet_layer_matches_the_formula_and_saves(tmp_path):
     np.testing.assert_allclose(nnx.jit(lambda m, x: m(x))(loaded, x), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(("linear_class", "expected"), [("autobitlinear", 2), ("bitlinear", 1)])
+def test_bitnet_scales_the_bias_as_transformers_does(linear_class, expected):
+    layer = bitnet.linear(np.uint8([[85]]), 2.0, [1.0] * 4, linear_class=linear_class)
+    assert layer([1.0]).tolist() == [expected] * 4
+
+
+def test_bitnet_keeps_the_dtype_and_has_its_norm():
+    ones, x = np.uint8([[0b10101010] * 2]), np.float32([30, 40])
+    options = {"linear_class": "bitlinear", "use_rms_norm": True}
+    layer = bitnet.linear(ones, 1.0, **options)
+    np.testing.assert_allclose(layer(x), 1.98, atol=0.005)
+    assert layer(x.astype(jax.numpy.bfloat16)).dtype == jax.numpy.bfloat16
+    weighted = bitnet.linear(ones, 1.0, rms_norm_weight=[2, -1], rms_norm_eps=1250, **options)
+    np.testing.assert_allclose(weighted(x), (60 - 40) / 50, atol=0.005)
+
+
 CODES, IMAGE = np.ones((2, 32), np.int8), np.ones((1, 32, 3, 3), np.int8)
 BITLINEAR = functools.partial(bitnet.linear, linear_class="bitlinear")
 

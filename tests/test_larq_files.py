@@ -151,6 +151,22 @@ def test_what_cannot_load_is_named(copy, name, change, message):
         larq.load(copy)
 
 
+def test_signs_with_no_quantizer_are_packed(copy, monkeypatch):
+    with h5py.File(copy, "r+") as file:
+        config = json.loads(file.attrs["model_config"])
+        layers_of(config)["quant_conv2d"]["config"]["kernel_quantizer"] = None
+        file.attrs["model_config"] = json.dumps(config)
+        kernel = file["model_weights/quant_conv2d/quant_conv2d/kernel:0"]
+        kernel[...] = np.where(kernel[...] >= 0, 1, -1)
+    monkeypatch.setenv("HOME", str(copy.parent))
+    model, ((x,), expected) = larq.load(f"~/{copy.name}"), recorded(BLOCKS)
+    frozen = bnn.freeze(model)
+    assert frozen.layers["quant_conv2d"].kernel.dtype == np.uint32
+    chex.assert_trees_all_close(run(frozen, x), expected, atol=1e-4, rtol=1e-5)
+    model.layers["quant_conv2d"].kernel_quantizer = None  # as for a checkpoint from version 0.1
+    assert bnn.freeze(model).layers["quant_conv2d"].kernel.dtype == np.float32
+
+
 @pytest.mark.parametrize("fault", ["external link", "external file", "absurd", "no architecture"])
 def test_hostile_weights_are_refused(copy, tmp_path, fault):
     other, name = shutil.copy(BLOCKS, tmp_path / "other.h5"), "model_weights/conv2d/conv2d/kernel:0"

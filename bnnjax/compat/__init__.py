@@ -1,4 +1,4 @@
-"""Other tools' operators and files, as thin adapters over ours."""
+"""Other tools' operators and files, on our ops and layers."""
 
 from bnnjax.compat import bitnet, larq, tvm, xnor
 

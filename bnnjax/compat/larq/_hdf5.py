@@ -31,7 +31,8 @@ class KerasFile(NamedTuple):
 def read(path: Path) -> KerasFile:
     if importlib.util.find_spec("h5py") is None:
         raise ImportError("Reading Keras files needs h5py: pip install h5py.")
-    seconds = _cpu_seconds(path.stat().st_size)
+    with path.open("rb") as file:  # HDF5 would report a file that may not be read as damaged
+        seconds = _cpu_seconds(os.fstat(file.fileno()).st_size)
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),
         "HDF5_PLUGIN_PRELOAD": "::",  # a file can name a filter, which is a library to load
@@ -44,7 +45,9 @@ def read(path: Path) -> KerasFile:
         raise ValueError("the HDF5 library did not finish reading it") from None
     if child.returncode:
         lines = child.stderr.decode(errors="replace").splitlines() if child.returncode == 1 else []
-        raise ValueError(lines[-1] if lines else "it is damaged, and the HDF5 library gave out")
+        raise ValueError(
+            lines[-1] if lines else "it is damaged, and the HDF5 library crashed on it"
+        )
     stream = io.BytesIO(child.stdout)
     config, names = json.loads(stream.readline())
     layers = {layer: {name: np.load(stream) for name in own} for layer, own in names.items()}

@@ -50,10 +50,10 @@ class Layer(NamedTuple):
         return sizes
 
     def quantizer(self, key: str, kernel: np.ndarray | None = None) -> Any:
-        spec = self.config.get(key)
-        quantizer = functions.quantizer(spec)
-        # Bop trains binary weights behind a NoOp. This packs them, and keeps the slope of 1.
-        if spec and quantizer is None and kernel is not None and (abs(kernel) == 1).all():
+        quantizer = functions.quantizer(self.config.get(key))
+        # Bop trains binary weights with a NoOp or no quantizer. This packs them, with a slope of 1.
+        is_larq_kernel = key in self.config and kernel is not None
+        if is_larq_kernel and quantizer is None and (abs(kernel) == 1).all():  # type: ignore[arg-type]
             return quant.SteSign(clip_value=None)
         return quantizer
 
