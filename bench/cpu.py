@@ -5,11 +5,9 @@ NumKong is timed if it is installed, and Larq Compute Engine if `--lce` is given
 
 import argparse
 import importlib.util
-import multiprocessing
 import os
 import statistics
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,8 +64,7 @@ def capped_to_avx2() -> Result:
     """The cap is read when the library loads, so this takes a new process."""
     environment = dict(os.environ)
     os.environ["BNNJAX_MAX_ISA"] = "avx2"
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        result = pool.submit(matmul, CUBE, "1-bit", "1-bit", "4x").result()
+    result = harness.in_new_process(matmul, CUBE, "1-bit", "1-bit", "4x")
     os.environ.clear()
     os.environ.update(environment)
     return result._replace(work=f"{result.work}, capped to AVX2")

@@ -1,9 +1,14 @@
-"""Interleaved timing and tables, for every benchmark."""
+"""Interleaved timing, memory and tables, for every benchmark."""
 
+import ctypes
+import multiprocessing
 import platform
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -31,6 +36,24 @@ def race(contenders: Mapping[str, Callable[[], object]], seconds: float = 1.5) -
                 times.append(time.perf_counter() - start)
             turns[name].append(float(np.median(times)))
     return {name: min(medians) for name, medians in turns.items()}
+
+
+def peak_growth(call: Callable[[], object]) -> int:
+    """The most bytes that a call adds to the process while it runs. Needs Linux."""
+
+    def resident(field: str) -> int:
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    ctypes.CDLL(None).malloc_trim(0)  # or freed pages would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = resident("VmRSS")
+    jax.block_until_ready(call())
+    return resident("VmHWM") - before
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -1,15 +1,9 @@
 """Time and memory at ten times the rows, or ten times the batch."""
 
-import ctypes
 import functools
-import multiprocessing
-import re
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import jax
-import numpy as np
 
 import bnnjax as bnn
 from bench import harness, workloads
@@ -29,19 +23,12 @@ def _call(name: str, times: int) -> functools.partial:
     return functools.partial(compiled, *jax.block_until_ready((x, w)))
 
 
-def _kibibytes(field: str) -> int:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def _memory(name: str) -> float:
     """The inputs and all that a first call adds to the process, over the inputs and outputs."""
     call = _call(name, 10)
     inputs = sum(operand.nbytes for operand in call.args)
-    ctypes.CDLL(None).malloc_trim(0)  # or freed pages would be reused unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _kibibytes("VmRSS")
-    output = np.asarray(call())
-    return (inputs + 1024 * (_kibibytes("VmHWM") - before)) / (inputs + output.nbytes)
+    growth = harness.peak_growth(call)
+    return (inputs + growth) / (inputs + call().nbytes)
 
 
 def report() -> None:
@@ -50,8 +37,7 @@ def report() -> None:
         times = harness.race({"one": _call(name, 1), "ten": _call(name, 10)}, seconds=3)
         memory = "needs Linux"
         if sys.platform == "linux":
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                memory = f"{fresh.submit(_memory, name).result():.2f}x"
+            memory = f"{harness.in_new_process(_memory, name):.2f}x"
         rows.append([name, f"{times['ten'] / times['one']:.1f}x", memory])
     header = ["1-bit work", "Time (at most 11x)", "Memory over inputs and outputs (at most 2x)"]
     harness.print_table("Ten times the work", header, rows)

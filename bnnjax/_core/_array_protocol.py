@@ -11,7 +11,7 @@ from bnnjax._core import _indexing, _inputs
 from bnnjax._core._bits import Shape
 
 
-class ArrayProtocol(_inputs.Coded, abc.ABC):
+class ArrayProtocol(_inputs.Coded):
     __array_priority__ = 100  # so that `ndarray @ self` comes to us, and is not unpacked by NumPy
 
     @property
@@ -81,9 +81,9 @@ class ArrayProtocol(_inputs.Coded, abc.ABC):
             )
         if not isinstance(other, type(self)):
             return NotImplemented
-        (own, structure), (theirs, their_structure) = map(jax.tree.flatten, (self, other))
-        if self is other or structure != their_structure:
+        if self is other or len({jax.tree.structure(self), jax.tree.structure(other)}) > 1:
             return self is other
+        own, theirs = jax.tree.leaves(self), jax.tree.leaves(other)
         if any(map(_inputs.is_traced, own + theirs)):
             raise TypeError(
                 f"Traced {type(self).__name__}s cannot be compared with ==: compare the values "

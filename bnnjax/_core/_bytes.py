@@ -22,8 +22,8 @@ def as_bytes(data: Any) -> jax.Array:
         if not (is_listed and holds_integers and ((array >= 0) & (array <= 255)).all()):
             raise TypeError(
                 "data must be uint8, as np.packbits gives it, int8 with 128 taken off each byte, "
-                f"or a list of ints from 0 to 255, got {array.dtype}. For unpacked values, use pack "
-                "or binarize."
+                f"or a list of ints from 0 to 255, got {array.dtype}. For unpacked values, use "
+                "pack or binarize."
             )
         array = array.astype(np.uint8)
     if array.ndim == 0:

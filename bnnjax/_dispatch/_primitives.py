@@ -6,7 +6,7 @@ back end is chosen at lowering, when the device is known.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -39,7 +39,9 @@ _PRIMITIVES: dict[type[Problem], Primitive] = {
 _ANY_DEVICE = Target("", "")
 
 
-def bind(problem: Problem, implementation: str | None, operands: Operands) -> list[jax.Array]:
+def bind(
+    problem: Problem, implementation: str | None, operands: Mapping[str, Any]
+) -> list[jax.Array]:
     """The problem's results."""
     _backends.check_name(implementation)
     in_order = (operands[name] for name in problem.operands)

@@ -41,7 +41,7 @@ def binarize(
         array = np.where(array >= 0, np.float32(1), np.float32(-1))  # narrowing could lose a sign
     elif not _inputs.is_float(array) or array.dtype.itemsize < 2:
         array = array.astype(np.float32)
-    (words,) = _primitives.bind(Binarize(axis), implementation, {"lhs": jnp.asarray(array)})
+    (words,) = _primitives.bind(Binarize(axis), implementation, {"lhs": array})
     return PackedArray(words, array.shape[axis], 1, "bipolar", axis)
 
 

@@ -1,5 +1,6 @@
 """From real numbers to a `QuantizedArray`, and back."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -24,6 +25,9 @@ from bnnjax.quant._numeric import (
 
 Calibration = Literal["absmax", "minmax", "absmean"]
 PLAIN_DTYPES = ("int8", "uint8", "int16")
+
+# XLA's CPU reductions write out what they reduce, so big weights are calibrated in slabs this big.
+_SLAB_ELEMENTS = 2**22
 
 
 def quantize(
@@ -103,7 +107,8 @@ def quantize(
     is_differentiable = _inputs.is_traced(values) and _inputs.is_float(values)
     unrounded = Unrounded(values, scale is not None) if is_differentiable else None
     if kind == BINARY and mode == "away":
-        signed = lax.stop_gradient(values) if _inputs.is_float(values) else floats(values)
+        signed = lax.stop_gradient(values) if is_differentiable else values
+        signed = signed if _inputs.is_float(signed) else floats(signed)
         return unchecked_quantized(ops.binarize(signed, axis), step, 0, unrounded)
     codes = _rounded(values, step, zero, kind, mode, limits)
     stored = pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
@@ -168,10 +173,10 @@ def _scale_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     return tuple(sorted({_inputs.negative_axis(axis, ndim, "scale_axes") + ndim for axis in given}))
 
 
-def _real_numbers(x: ArrayLike) -> jax.Array:
-    """Narrow dtypes stay as they are: a float32 copy of big weights would dwarf them."""
+def _real_numbers(x: ArrayLike) -> Any:
+    """`x` in its own dtype and memory, since big weights must not be copied more than needed."""
     array = _inputs.as_array(x, "x")
-    return jnp.asarray(array) if array.dtype.itemsize <= 4 else floats(array)
+    return floats(array) if isinstance(array, np.ndarray) and array.dtype.itemsize > 4 else array
 
 
 def _calibrate(
@@ -183,7 +188,15 @@ def _calibrate(
         raise ValueError(
             "1-bit signed codes, -1 and 0, are not symmetric: use 'minmax' or bipolar."
         )
-    scale, low = _scale_and_minimum(x, method, reduced, limits)
+    if method == "minmax":
+        low, high = _reduce("min", x, reduced), _reduce("max", x, reduced)
+        scale = divide(high / 2 - low / 2, (highest - lowest) / 2)  # halved, so as not to overflow
+    elif method == "absmax":
+        scale = divide(_reduce("max", x, reduced, magnitudes=True), highest)
+    else:
+        count = jax.core.max_dim(math.prod(x.shape[axis] for axis in reduced), 1)
+        mean = divide(_reduce("sum", x, reduced, magnitudes=True), count)
+        scale = divide(mean, (1 + highest) / 2)
     if _scales.is_visible(scale) and not np.isfinite(scale).all():
         raise ValueError(
             "x holds NaN or values too large for float32, so the calibrated scale is not finite: "
@@ -198,19 +211,25 @@ def _calibrate(
     return scale, zero_point.astype(jnp.int32), limits
 
 
-@jax.jit(static_argnums=(1, 2, 3))  # jitted, so that no step writes an array of the size of x
-def _scale_and_minimum(
-    x: jax.Array, method: str, reduced: tuple[int, ...], limits: tuple[int, int]
-) -> tuple[jax.Array, Any]:
-    (lowest, highest), x = limits, x.astype(jnp.float32)
-    if method == "minmax":
-        low = x.min(reduced, keepdims=True, initial=0)
-        high = x.max(reduced, keepdims=True, initial=0)
-        return divide(high / 2 - low / 2, (highest - lowest) / 2), low  # halves cannot overflow
-    if method == "absmax":
-        return divide(abs(x).max(reduced, keepdims=True, initial=0), highest), None
-    mean = abs(x).mean(reduced, keepdims=True) if x.size else x.sum(reduced, keepdims=True)
-    return divide(mean, (1 + highest) / 2), None
+def _reduce(how: str, x: Any, axes: tuple[int, ...], magnitudes: bool = False) -> jax.Array:
+    """The "min", "max" or "sum" of the values and 0, in float32, with the axes kept."""
+    is_local = isinstance(x, np.ndarray) or (not _inputs.is_traced(x) and len(x.devices()) == 1)
+    if not is_local or x.size <= _SLAB_ELEMENTS:
+        return _reduce_whole(how, x, axes, magnitudes)
+    axis = int(np.argmax(x.shape))
+    step = max(x.shape[axis] * _SLAB_ELEMENTS // x.size, 1)
+    slabs = (
+        x[(slice(None),) * axis + (slice(i, i + step),)] for i in range(0, x.shape[axis], step)
+    )
+    # Waiting for each keeps the slabs from piling up in the queue.
+    parts = [jax.block_until_ready(_reduce_whole(how, slab, axes, magnitudes)) for slab in slabs]
+    return _reduce_whole(how, jnp.concatenate(parts, axis), axes, False)
+
+
+@jax.jit(static_argnums=(0, 2, 3))
+def _reduce_whole(how: str, x: jax.Array, axes: tuple[int, ...], magnitudes: bool) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return getattr(abs(x) if magnitudes else x, how)(axes, keepdims=True, initial=0)
 
 
 @jax.jit(static_argnums=(3, 4, 5))
