@@ -11,7 +11,7 @@ native := CMakeLists.txt $(shell find bnnjax/cpu -name '*.cc' -o -name '*.h')
 skip_gpu_on_old_jax := import jax; \
   print("--exclude pallas/gpu --follow-imports silent" * (jax.__version_info__ < (0, 11, 2)))
 
-.PHONY: demo test lint bench check-cpu check-gpu check-tpu check-install
+.PHONY: demo test lint bench bench-big check-cpu check-gpu check-tpu check-install check-release
 
 demo: $(installed)
 	$(bin)/python examples/digits.py
@@ -27,6 +27,9 @@ lint: $(installed)
 bench: $(installed)
 	$(bin)/python -m bench.cpu $(ARGS)
 
+bench-big: $(installed)
+	$(bin)/python -m bench.big
+
 check-cpu: $(installed)
 	PYTHON=$(bin)/python .ci/$@
 
@@ -37,7 +40,12 @@ check-gpu check-tpu: PYTHON = $(or $(shell PYENV_VERSION=3.12 python3.12 -c \
 check-gpu check-tpu check-install:
 	PYTHON=$(PYTHON) .ci/$@
 
-$(installed): pyproject.toml $(native)
+# What rarely breaks, and so is not part of .ci/run.
+check-release: $(installed)
+	PYTHON=$(PYTHON) .ci/check-install --release
+	$(bin)/python checks/soak.py
+
+$(installed): pyproject.toml bnnjax/__init__.py $(native)
 	$(PYTHON) -m venv $(VENV)
-	BNNJAX_REQUIRE_NATIVE=1 $(bin)/pip install --quiet --editable '.[test,lint,bench]' $(PINS)
+	BNNJAX_REQUIRE_NATIVE=1 $(bin)/pip install --quiet --no-compile --editable '.[test,lint,bench]' $(PINS)
 	touch $@

@@ -1,11 +1,11 @@
-"""Threads, long runs, and what importing costs. Each runs in a process of its own."""
+"""Threads, and what importing costs. Each runs in a process of its own."""
 
 import subprocess
 import sys
 
 import pytest
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity and /proc")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
 
 THREADS = """
 from concurrent.futures import ThreadPoolExecutor
@@ -28,23 +28,6 @@ with ThreadPoolExecutor(8) as pool:
     assert all(pool.map(work, range(8)))
 """
 
-MEMORY = """
-import jax, numpy as np, bnnjax as bnn
-
-def resident_bytes():
-    return 4096 * int(open("/proc/self/statm").read().split()[1])
-
-w = bnn.binarize(np.ones((3, 3, 64, 64)), -2)
-step = jax.jit(lambda x, w: bnn.conv(bnn.binarize(x), w, implementation="native"))
-for shape, calls in [((1, 3, 3, 64), 100_000), ((1, 40, 40, 64), 10_000)]:  # alone, and threaded
-    x = jax.numpy.ones(shape)
-    for call in range(-2000, calls):
-        if call == 0:
-            before = resident_bytes()
-        step(x, w).block_until_ready()
-    assert resident_bytes() - before < 2**21, resident_bytes() - before
-"""
-
 IMPORT = """
 import sys, bnnjax, jax._src.xla_bridge
 assert not jax._src.xla_bridge.backends_are_initialized()
@@ -65,11 +48,6 @@ def test_eight_threads(request):
 @on_linux
 def test_eight_threads_on_one_core(request):
     run(f"import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n{THREADS}", request)
-
-
-@on_linux
-def test_memory_is_flat(request):
-    run(MEMORY, request)
 
 
 def test_import_starts_no_back_end_and_loads_nothing_optional(request):
