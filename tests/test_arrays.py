@@ -80,3 +80,10 @@ class TestVariants(chex.TestCase):
         values = jnp.arange(-8, 8).reshape(8, 2)
         round_trip = self.variant(lambda x: bnn.unpack(bnn.pack(x, 4, "signed", axis=0)))
         chex.assert_trees_all_equal(round_trip(values), values)
+
+
+def test_a_bad_value_is_found_far_into_a_big_array():
+    values = np.ones((400, 300), np.int8).T
+    values[299, 7] = 0
+    with pytest.raises(ValueError, match=r"has 0 at index \(299, 7\)"):
+        bnn.pack(values)

@@ -2,10 +2,15 @@
 
 import ast
 import importlib
+import importlib.metadata
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+import bnnjax
+from bnnjax._dispatch import _internals
 
 ROOT = Path(__file__).parent.parent
 BACK_ENDS = {"_xla", "cpu", "pallas.gpu", "pallas.tpu"}
@@ -53,3 +58,19 @@ def test_every_public_name_is_in_the_reference(module):
     reference = (ROOT / "docs/api.md").read_text()
     for name in importlib.import_module(f"bnnjax{module}").__all__:
         assert re.search(rf"[`.]{name}[`(.]", reference), name
+
+
+def test_one_module_touches_the_internals():
+    private = r"\bjax\._src|\bflax\.\w*\._|module_context|get_bind_params|source_info|\.ctx\b"
+    users = [p.name for p in (ROOT / "bnnjax").rglob("*.py") if re.search(private, p.read_text())]
+    assert users == ["_internals.py"]
+
+
+def test_a_missing_internal_is_not_taken_for_one_device():
+    ctx = SimpleNamespace(module_context=SimpleNamespace(axis_context=SimpleNamespace(devices=4)))
+    with pytest.raises(RuntimeError, match=r"an internal that jax .* does not have.*num_devices"):
+        _internals.devices_sharing(ctx)
+
+
+def test_the_version_is_the_installed_one():
+    assert bnnjax.__version__ == importlib.metadata.version("bnnjax")

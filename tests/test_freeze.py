@@ -67,7 +67,8 @@ def test_weights_are_not_stored_as_floats(quantizer, size):
 
 
 def test_a_float_only_quantizer_leaves_no_latent_weights():
-    frozen = bnn.freeze(Linear(4, 4, kernel_quantizer=jnp.sign, rngs=nnx.Rngs(0)))
+    with pytest.warns(UserWarning, match="in float"):
+        frozen = bnn.freeze(Linear(4, 4, kernel_quantizer=jnp.sign, rngs=nnx.Rngs(0)))
     np.testing.assert_array_equal(abs(frozen.kernel[...]), 1)
 
 
@@ -202,3 +203,73 @@ def test_linen_variables_from_another_quantizer_are_refused():
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda kernel: abs(kernel[...]).mean(0),
+        lambda kernel: jnp.abs(kernel.get_value()),
+        lambda kernel: jnp.ones(64) @ kernel,
+        lambda kernel: np.asarray(kernel.value),
+        lambda kernel: kernel.mean(),
+        lambda kernel: kernel[0],
+    ],
+)
+def test_a_packed_kernel_cannot_be_read_as_numbers(read):
+    frozen = bnn.freeze(Linear(64, 8, rngs=nnx.Rngs(0)))
+    with pytest.raises((TypeError, AttributeError), match="holds packed bits"):
+        read(frozen.kernel)
+    assert frozen.kernel.shape == (64, 8)
+    chex.assert_shape(np.asarray(nnx.state(frozen)["kernel"][...]), (2, 8))
+
+
+def test_a_packed_linen_kernel_cannot_be_read_as_numbers(variables):
+    with pytest.raises(TypeError, match="holds packed bits"):
+        abs(bnn.freeze(LinenNetwork(), variables)[1]["params"]["binary"]["kernel"])
+
+
+def test_training_noise_is_not_frozen_in():
+    noisy = nnx.Sequential(quant.SteSign(), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    layer = Linear(40, 8, kernel_quantizer=noisy, rngs=nnx.Rngs(0))
+    with pytest.warns(UserWarning, match="kernel of layers.0 .* in float.* no encode method"):
+        frozen = bnn.freeze(nnx.Sequential(layer))
+    np.testing.assert_array_equal(frozen.layers[0].kernel[...], np.sign(layer.kernel[...]))
+
+
+def test_a_quantizers_complaint_names_the_layer():
+    class Learned(nnx.Module):
+        def __init__(self):
+            self.scale = nnx.Param(jnp.float32(-0.5))
+
+        def __call__(self, w):
+            return self.scale * quant.SteSign()(w)
+
+        def encode(self, w, axis, implementation=None):
+            return bnn.QuantizedArray(bnn.binarize(w, axis), self.scale[...])
+
+    model = nnx.Dict(head=Linear(4, 2, kernel_quantizer=Learned(), rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="the layer head: scale must be positive"):
+        bnn.freeze(model)
+
+
+@pytest.mark.parametrize("quantizer", [quant.SteSign(), quant.XnorSign()])
+def test_linen_partitioning_is_kept(quantizer):
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            init = nn.with_partitioning(nn.initializers.normal(), ("k", "m"))
+            return linen.Dense(64, kernel_quantizer=quantizer, kernel_init=init, name="d")(x), None
+
+    options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 3}
+    stack = nn.scan(Block, metadata_params={nn.PARTITION_NAME: None}, **options)()
+    x = np.resize(X, (4, 64))
+    variables = jax.jit(stack.init)(KEY, x, None)
+    _, frozen = bnn.freeze(stack, variables)
+    words, *scales = jax.tree.leaves(nn.get_partition_spec(frozen)["params"]["d"]["kernel"])
+    assert (words, *scales) == (jax.P(None, "k", "m"), *[jax.P(None, None, "m")] * len(scales))
+    expected = jax.jit(stack.apply)(variables, x, None)
+    mesh = jax.make_mesh((2, 2), ("k", "m"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(frozen, nn.get_sharding(frozen, mesh))
+        chex.assert_trees_all_close(jax.jit(stack.apply)(placed, x, None), expected, atol=1e-5)

@@ -1,6 +1,8 @@
 """The layers in training: values, gradients, Flax's conventions and bad input."""
 
 import dataclasses
+import inspect
+from pathlib import Path
 
 import chex
 import jax
@@ -72,6 +74,7 @@ def test_linear_is_the_product_of_signs(implementation):
     np.testing.assert_array_equal(layer(x), expected.astype(np.float32), strict=True)
 
 
+@pytest.mark.filterwarnings("ignore:The kernel of")
 @pytest.mark.parametrize("pair", PAIRS)
 def test_values_and_gradients_are_those_of_the_float_formula(pair):
     quantize_x, quantize_kernel, lhs = PAIRS[pair]
@@ -154,6 +157,8 @@ def test_bitnet_runs_int8_by_ternary():
         ((2, 5, 5, 4), (1, 1), {"strides": 2}),
         ((2, 7, 6, 4), (3, 3), {"strides": (2, 1), "feature_group_count": 4}),
         ((1, 3, 4, 3, 4), (2, 2, 3), {"padding": [1, (0, 2), 0], "strides": None}),
+        ((2, 6, 5, 4), (2, 4), {"padding": "SAME_LOWER", "precision": "highest"}),
+        ((2, 7, 3, 4), (2, 2), {"padding": [(-1, -2), (4, -4)]}),
     ],
 )
 def test_conv_takes_the_arguments_of_flax(shape, kernel_size, options):
@@ -184,6 +189,7 @@ def test_a_float_depthwise_conv_avoids_xlas_convolution():
     np.testing.assert_allclose(layer(x), expected, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:inputs is uint8")
 @pytest.mark.parametrize("x_dtype", ["float32", "bfloat16", "uint8", "int32"])
 @pytest.mark.parametrize("dtype", [None, jnp.float16])
 @pytest.mark.parametrize("param_dtype", [jnp.float32, jnp.bfloat16])
@@ -243,3 +249,101 @@ def test_untidy_arguments_make_the_same_layer():
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+class RunningRange(nnx.Module):
+    """4-bit codes for a range that each call moves, before it rounds or afterwards."""
+
+    def __init__(self, updates_first):
+        self.peak, self.updates_first = nnx.BatchStat(jnp.float32(1)), updates_first
+        self.use_running_average = False
+
+    def encode(self, x, axis, implementation=None):
+        return quant.quantize(x, 4, axis=axis, scale=self.peak[...] / 7)
+
+    def __call__(self, x):
+        before = quant.dequantize(self.encode(x, -1))
+        if not self.use_running_average:
+            self.peak[...] = jax.lax.stop_gradient(self.peak[...] + abs(x).max()) / 2
+        return quant.dequantize(self.encode(x, -1)) if self.updates_first else before
+
+
+@pytest.mark.parametrize("updates_first", [True, False])
+@pytest.mark.parametrize("name", ["input_quantizer", "kernel_quantizer"])
+def test_a_quantizer_with_state_is_called_once(name, updates_first):
+    layer, x = make(Linear, 8, 3, **{name: RunningRange(updates_first)}), random(2, 8)
+    twin = nnx.clone(layer)
+
+    def formula(layer, x):
+        product = layer.input_quantizer(x) @ layer.kernel_quantizer(layer.kernel[...])
+        return product + layer.bias[None]
+
+    def step(function, layer):
+        loss = nnx.value_and_grad(lambda layer: (function(layer, x) ** 2).sum())
+        return nnx.jit(loss)(layer), nnx.state(layer)
+
+    chex.assert_trees_all_close(step(Linear.__call__, layer), step(formula, twin), rtol=1e-5)
+    layer.eval()
+    assert isinstance(programs.products(layer, x)[0].lhs, Code)
+
+
+def test_a_quantizer_can_be_set_later():
+    layer, x = make(Linear, 8, 3, kernel_quantizer=None), random(2, 8)
+    for quantizer in (RunningRange(True), quant.SteSign()):
+        layer.set_attributes(kernel_quantizer=quantizer)
+        expected = make(Linear, 8, 3, kernel_quantizer=quantizer)
+        assert jax.tree.structure(layer) == jax.tree.structure(expected)
+        assert nnx.jit(Linear.__call__)(layer, x).shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    "quantizer",
+    [
+        lambda w: quant.dequantize(quant.quantize(w, 4, scale_axes=-1)),
+        lambda w: quant.quantize(w, 4, scale_axes=-1),
+    ],
+)
+def test_quantize_is_a_straight_through_quantizer(quantizer):
+    def by_hand(w):
+        return w + jax.lax.stop_gradient(quant.dequantize(quant.quantize(w, 4, scale_axes=-1)) - w)
+
+    step = nnx.jit(nnx.value_and_grad(lambda layer: (layer(random(2, 8)) ** 2).sum()))
+    got, expected = (step(make(Linear, 8, 3, kernel_quantizer=q)) for q in (quantizer, by_hand))
+    chex.assert_trees_all_close(got, expected, rtol=1e-5)
+
+
+def test_likely_mistakes_get_a_warning():
+    with pytest.warns(UserWarning, match=r"use DoReFa\(4, 'weights'\)"):
+        make(Linear, 2, 2, kernel_quantizer=quant.DoReFa(4))
+    for call in (bnn.binarize, make(Linear, 2, 2)):
+        with pytest.warns(UserWarning, match="uint8, which is never negative.*Centre it"):
+            call(np.uint8([0, 200]))
+
+
+def test_metadata_precision_and_out_sharding_are_those_of_flax():
+    x = random(4, 64)
+    options = {"kernel_metadata": {"out_sharding": ("k", None)}, "bias_metadata": {"tag": 1}}
+    expected = make(Linear, 64, 8)(x)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("batch", "k"))):
+        layer = make(Linear, 64, 8, precision="highest", **options)
+        x = jax.device_put(x, jax.P(None, "k"))
+
+        def call(layer):
+            return layer(x, out_sharding=jax.P("batch"))
+
+        for model in (layer, bnn.freeze(layer)):
+            assert (model.kernel.sharding.spec, model.bias.tag) == (jax.P("k", None), 1)
+            y = nnx.jit(call)(model)
+            assert y.sharding.spec[0] == "batch"
+            np.testing.assert_array_equal(y, expected)
+        assert "HIGHEST" in str(jax.make_jaxpr(jax.grad(lambda layer: call(layer).sum()))(layer))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [(Linear, nnx.Linear), (Conv, nnx.Conv), (linen.Dense, nn.Dense), (linen.Conv, nn.Conv)],
+)
+def test_the_guide_lists_the_arguments_of_flax_that_are_missing(ours, theirs):
+    guide = (Path(__file__).parents[1] / "docs/guide.md").read_text()
+    own, flaxs = (set(inspect.signature(kind.__init__).parameters) for kind in (ours, theirs))
+    assert [name for name in flaxs - own if f"`{name}`" not in guide] == []

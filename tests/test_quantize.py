@@ -11,7 +11,7 @@ import reference
 from flax import nnx
 
 import bnnjax as bnn
-from bnnjax import QuantizedArray, quant
+from bnnjax import QuantizedArray, ops, quant
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(0.5, 1, size=(6, 40)).astype(np.float32)
@@ -232,3 +232,39 @@ def int8(*shape):
 def test_bad_arguments(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("options", [{"bits": 1}, {"bits": 4, "scale": 0.25}, {"dtype": "uint8"}])
+def test_gradients_pass_straight_through(options):
+    x, w = np.random.default_rng(0).normal(size=(2, 5, 5)).astype(np.float32)
+
+    def real(x):
+        return quant.dequantize(quant.quantize(x, **options))
+
+    def product(op):
+        return lambda x, w: op(quant.quantize(x, **options), quant.quantize(w, **options).T).sum()
+
+    @jax.jit
+    def gradients(x, w):
+        direct = jax.grad(lambda x: (real(x) * w).sum())(x)
+        by_conv = product(lambda x, w: ops.conv(x[None], w[None]))
+        return direct, [jax.grad(f, (0, 1))(x, w) for f in (product(ops.matmul), by_conv)]
+
+    direct, through_products = gradients(x, w)
+    np.testing.assert_array_equal(direct, w)
+    expected = [np.tile(real(other).sum(0), (5, 1)) for other in (w, x)]
+    np.testing.assert_allclose(through_products, [expected] * 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("calibration", ["absmax", "absmean", "minmax"])
+@pytest.mark.parametrize("scale_axes", [None, 0, 1])
+def test_calibrating_in_slabs_changes_nothing(calibration, scale_axes, monkeypatch):
+    x = np.random.default_rng(0).integers(-99, 50, (7, 4)).astype(np.float32)
+    whole = quant.quantize(x, 4, calibration=calibration, scale_axes=scale_axes)
+    monkeypatch.setattr("bnnjax.quant._quantize._SLAB_ELEMENTS", 9)
+    assert quant.quantize(x, 4, calibration=calibration, scale_axes=scale_axes) == whole
+
+
+def test_ascend_scales_may_be_negative():
+    assert quant.ascend_dequantize([[4, 4, 4]], [0.5, -0.5, 0]).tolist() == [[2, -2, 0]]
+    assert quant.ascend_requantize([[4, 4]], [0.5, -0.5]).tolist() == [[2, -2]]

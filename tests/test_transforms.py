@@ -203,3 +203,19 @@ def test_an_export_runs_without_this_package(tmp_path):
     np.save(tmp_path / "w", w)
     subprocess.run([sys.executable, "-c", RUN_EXPORTED], cwd=tmp_path, check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected("conv", x, w))
+
+
+def test_a_native_export_runs_in_a_new_process(tmp_path):
+    x, w = normal(3, 40), normal(40, 6)
+    checks = [
+        export.DisabledSafetyCheck.custom_call(f"bnnjax_{n}") for n in ("binarize", "product")
+    ]
+    function = exported("matmul", "native", disabled_checks=checks)
+    (tmp_path / "function").write_bytes(function.serialize())
+    np.save(tmp_path / "x", x)
+    np.save(tmp_path / "w", w)
+    script = RUN_EXPORTED.replace(
+        'sys.modules["bnnjax"] = None', "import bnnjax; bnnjax.register_native()"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected("matmul", x, w))
