@@ -12,7 +12,7 @@ from flax import serialization, struct
 from bnnjax._core import _bits, _bytes, _indexing, _inputs, _scales
 from bnnjax._core._array_protocol import ArrayProtocol
 from bnnjax._core._code import Code, Encoding, range_of
-from bnnjax._core._packed_axis import LastSeen
+from bnnjax._core._packed_axis import LastShape, Misplaced, last_shape
 
 # `pack` checks this many values at a time, since the check works in float64.
 _CHECKED_AT_ONCE = 2**16
@@ -55,11 +55,11 @@ class PackedArray(_Array):
     bits: int = struct.field(pytree_node=False)
     encoding: Encoding = struct.field(pytree_node=False)
     axis: int = struct.field(pytree_node=False)
-    _seen: LastSeen = struct.field(pytree_node=False, default=LastSeen(), repr=False)
+    _last_shape: LastShape = struct.field(pytree_node=False, default=LastShape(), repr=False)
 
     def __post_init__(self) -> None:
-        axis = self._seen.axis_in(self.words, self.axis)
-        vars(self).update(axis=axis, _seen=LastSeen(self.words, axis))
+        length = self.bits * _bits.word_count(self.size)
+        vars(self)["_last_shape"] = last_shape(self._last_shape, self.words, self.axis, length)
 
     @classmethod
     def from_bytes(
@@ -247,7 +247,7 @@ def real_values(q: QuantizedArray) -> jax.Array:
     if q._unrounded is None:
         return steps * q.scale
     scale = q.scale if q._unrounded.scale_is_given else jax.lax.stop_gradient(q.scale)
-    return _straight_through(steps * scale, q._unrounded.values)
+    return straight_through(steps * scale, q._unrounded.values)
 
 
 def is_straight_through(operand: Any) -> bool:
@@ -256,11 +256,12 @@ def is_straight_through(operand: Any) -> bool:
 
 
 @jax.custom_jvp
-def _straight_through(rounded: jax.Array, unrounded: jax.Array) -> jax.Array:
+def straight_through(rounded: jax.Array, unrounded: jax.Array) -> jax.Array:
+    """`rounded`, with a slope of 1 with respect to `unrounded`."""
     return rounded
 
 
-_straight_through.defjvps(lambda t, *_: t, lambda t, rounded, *_: t.astype(rounded.dtype))
+straight_through.defjvps(lambda t, *_: t, lambda t, rounded, *_: t.astype(rounded.dtype))
 
 
 # Static parts are stored too, so that a checkpoint cannot come back under another scale.
@@ -331,6 +332,12 @@ def checked_code(packed: PackedArray, name: str, axis: int | None = None) -> Cod
     if getattr(words, "dtype", None) != np.uint32:
         given = getattr(words, "dtype", type(words).__name__)
         raise TypeError(f"{name}.words must be a uint32 array, got {given}.")
+    if isinstance(packed._last_shape, Misplaced):
+        raise ValueError(
+            f"{name} is packed on axis {packed.axis}, and vmap has mapped it or a later one. "
+            "The packed axis cannot be mapped, nor any that follows it: transpose the mapped axis "
+            "to the front, or pack afterwards."
+        )
     expected = code.bits * _bits.word_count(packed.size)
     if not -words.ndim <= packed.axis < 0 or words.shape[packed.axis] != expected:
         raise ValueError(

@@ -39,11 +39,12 @@ both = pytest.mark.parametrize("make", [packed, quantized])
         (1, ALL, ALL, jnp.asarray(IDS)),
         (..., [1, 0], None, [0, 1]),
         (MASK, 2),
+        (ALL, ALL, ALL, IDS, ..., 0),
         (..., np.arange(10).reshape(5, 2) % 3 == 0),
         (ALL, ALL, slice(32, 64)),
         (0, [], slice(32, None)),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_indexing_is_numpys(make, index):
     values, array = make()
@@ -114,6 +115,7 @@ def test_numpy_sees_the_values():
 def test_equality_is_of_whole_arrays(make):
     _, array = make()
     assert array == make()[1]
+    assert len({array, make()[1]}) == 1
     assert array != array[::-1]
     with pytest.raises(TypeError, match="not compared element by element"):
         _ = array == 1
@@ -155,14 +157,19 @@ def test_bad_bytes_are_named(call, message):
 
 
 @pytest.mark.parametrize("shape", [(3, 3, 96, 4), (3, 3, 96, 3), (2, 40, 5)])
-def test_mapping_an_axis_after_the_packed_one(shape):
+def test_mapping_an_axis_after_the_packed_one_is_refused(shape):
     values, kernel = packed(shape, -2, BINARY)
-    np.testing.assert_array_equal(jax.vmap(bnn.unpack, -1, -1)(kernel), values)
+    for unpack in (bnn.unpack, jax.jit(bnn.unpack)):
+        with pytest.raises(ValueError, match="nor any that follows it"):
+            jax.vmap(unpack, -1, -1)(kernel)
+    np.testing.assert_array_equal(bnn.unpack(jax.vmap(lambda p: p, -1, -1)(kernel)), values)
 
 
-def test_stacking_after_the_packed_axis():
-    values, _ = packed((96, 4), -2, BINARY)
-    np.testing.assert_array_equal(bnn.unpack(jax.vmap(bnn.binarize, -1, -1)(values)), values)
+def test_plain_values_may_be_mapped_along_any_axis():
+    values, _ = packed((3, 96, 3), -2, BINARY)
+    np.testing.assert_array_equal(
+        jax.vmap(lambda x: bnn.unpack(bnn.pack(x)), -1, -1)(values), values
+    )
 
 
 @pytest.mark.parametrize("shape", [(3, 96, 4), (2, 96, 4)])

@@ -333,6 +333,7 @@ def test_damaged_codes_are_not_saved(tmp_path):
     for model in (
         bnn.freeze(Linear(3, 2, rngs=nnx.Rngs(0))),
         bnn.freeze(layer, layer.init(jax.random.key(0), X))[1],
+        nnx.state(bnn.freeze(Linear(3, 2, rngs=nnx.Rngs(0)))),
         bnn.binarize(W),
         quant.quantize(W),
     ):

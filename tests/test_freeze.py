@@ -214,6 +214,7 @@ def test_bad_input_is_named(call, message):
         lambda kernel: np.asarray(kernel.value),
         lambda kernel: kernel.mean(),
         lambda kernel: kernel[0],
+        lambda kernel: np.array_equal(kernel[...], kernel[...]),
     ],
 )
 def test_a_packed_kernel_cannot_be_read_as_numbers(read):
@@ -222,6 +223,23 @@ def test_a_packed_kernel_cannot_be_read_as_numbers(read):
         read(frozen.kernel)
     assert frozen.kernel.shape == (64, 8)
     chex.assert_shape(np.asarray(nnx.state(frozen)["kernel"][...]), (2, 8))
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda layer, kernel: nnx.update(layer, {"kernel": kernel}),
+        lambda layer, kernel: layer.kernel.copy_from(kernel),
+        lambda layer, kernel: layer.kernel.set_value(jax.device_put(kernel[...], kernel.sharding)),
+        lambda layer, kernel: setattr(layer, "kernel", jax.device_put(kernel)),
+        lambda layer, kernel: setattr(layer, "kernel", layer.kernel.replace(kernel[...])),
+    ],
+)
+def test_a_packed_kernel_can_still_be_moved(move):
+    layer, source = (bnn.freeze(Linear(40, 8, rngs=nnx.Rngs(seed))) for seed in range(2))
+    assert isinstance(source.kernel, nnx.Variable)
+    move(layer, source.kernel)
+    np.testing.assert_array_equal(layer(X), source(X))
 
 
 def test_a_packed_linen_kernel_cannot_be_read_as_numbers(variables):
@@ -273,3 +291,13 @@ def test_linen_partitioning_is_kept(quantizer):
     with jax.set_mesh(mesh):
         placed = jax.device_put(frozen, nn.get_sharding(frozen, mesh))
         chex.assert_trees_all_close(jax.jit(stack.apply)(placed, x, None), expected, atol=1e-5)
+
+
+def test_a_partitioned_linen_kernel_runs_where_its_words_do_not_divide():
+    layer = linen.Dense(8, kernel_init=nn.with_partitioning(nn.initializers.normal(), ("k", None)))
+    x = X[0, :, :32]
+    _, frozen = bnn.freeze(layer, layer.init(KEY, x))
+    expected, mesh = layer.apply(frozen, x), jax.make_mesh((2,), ("k",))
+    with jax.set_mesh(mesh):
+        for variables in (frozen, jax.device_put(frozen, nn.get_sharding(frozen, mesh))):
+            np.testing.assert_array_equal(layer.apply(variables, x), expected)

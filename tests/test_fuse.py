@@ -368,7 +368,18 @@ def test_linen_variables_in_a_closure_are_a_snapshot_too():
     layer = linen.Dense(3)
     _, variables = bnn.freeze(layer, layer.init(jax.random.key(0), X))
     fused, expected = bnn.fuse(lambda x: layer.apply(variables, x)), layer.apply(variables, X)
+    np.testing.assert_array_equal(fused(X), expected)
     variables["params"]["bias"] = jnp.ones(3)
+    np.testing.assert_array_equal(fused(X[:1]), expected[:1])
+
+
+def test_a_snapshot_is_of_the_first_call_and_keeps_identities():
+    layer = bnn.freeze(Linear(5, 3, rngs=nnx.Rngs(0)))
+    fused = bnn.fuse(lambda x: net(x) * gains[net.layers[0]])
+    net, gains = nnx.Sequential(layer), {layer: 2.0}
+    expected = 2 * layer(X)
+    np.testing.assert_array_equal(fused(X), expected)
+    layer.kernel[...].delete()  # as donation does
     np.testing.assert_array_equal(fused(X), expected)
 
 

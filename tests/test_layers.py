@@ -287,6 +287,18 @@ def test_a_quantizer_with_state_is_called_once(name, updates_first):
     assert isinstance(programs.products(layer, x)[0].lhs, Code)
 
 
+@pytest.mark.parametrize("updates_first", [True, False])
+@pytest.mark.parametrize("name", ["input_quantizer", "kernel_quantizer"])
+def test_a_quantizer_that_never_rests_freezes_as_it_runs(name, updates_first):
+    class Restless(RunningRange):
+        use_running_average = property(lambda self: False, lambda self, value: None)
+
+    layer, x = make(Linear, 8, 3, **{name: Restless(updates_first)}), random(2, 8)
+    frozen = bnn.freeze(layer)
+    assert frozen.kernel.dtype == np.uint32
+    np.testing.assert_allclose(jax.jit(frozen)(x), layer(x), atol=1e-5)
+
+
 def test_a_quantizer_can_be_set_later():
     layer, x = make(Linear, 8, 3, kernel_quantizer=None), random(2, 8)
     for quantizer in (RunningRange(True), quant.SteSign()):
@@ -301,6 +313,7 @@ def test_a_quantizer_can_be_set_later():
     [
         lambda w: quant.dequantize(quant.quantize(w, 4, scale_axes=-1)),
         lambda w: quant.quantize(w, 4, scale_axes=-1),
+        jax.jit(lambda w: quant.quantize(w, 4, scale_axes=-1)),
     ],
 )
 def test_quantize_is_a_straight_through_quantizer(quantizer):

@@ -93,4 +93,5 @@ class ArrayProtocol(_inputs.Coded):
             return own == theirs  # a tree of shardings, say
         return all(map(np.array_equal, own, theirs)) or np.array_equal(self, other)  # type: ignore[arg-type]
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        return hash(jax.tree.structure(self))

@@ -23,7 +23,9 @@ def tidy(index: Any, shape: Shape) -> Index:
     if used > len(shape) or len(ellipses) > 1:
         raise IndexError(f"The index {index!r} has too many entries for shape {shape}.")
     place = ellipses[0] if ellipses else len(entries)
-    entries[place : place + 1] = [slice(None)] * (len(shape) - used)
+    # An ellipsis that stands for no axis stays, because it still separates two index arrays.
+    missing: list[Any] = [slice(None)] * (len(shape) - used)
+    entries[place : place + 1] = missing or [...] * len(ellipses)
     for axis, place in enumerate(_places(entries)):
         entries[place] = _within(entries[place], shape[axis], axis)
     return tuple(entries)
@@ -114,7 +116,7 @@ def _is_whole(entry: Any) -> bool:
 
 def _places(index: Any) -> list[int]:
     """The place in the index of each axis's entry."""
-    return [place for place, entry in enumerate(index) if entry is not None]
+    return [place for place, entry in enumerate(index) if entry is not None and entry is not ...]
 
 
 def _axes_after(index: Index, place: int) -> int:
@@ -124,7 +126,7 @@ def _axes_after(index: Index, place: int) -> int:
     front otherwise.
     """
     gathers = [i for i in _places(index) if not isinstance(index[i], slice)]
-    kept = len(index) - 1 - place - sum(i > place for i in gathers)
+    kept = sum(entry is None or isinstance(entry, slice) for entry in index[place + 1 :])
     if gathers and gathers[0] > place and gathers[-1] - gathers[0] == len(gathers) - 1:
         return kept + max(np.ndim(index[i]) for i in gathers)
     return kept

@@ -5,7 +5,7 @@ A kernel applies the stages that it knows. For any other, it writes the sums and
 
 import abc
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -54,10 +54,12 @@ class Stage(abc.ABC):
         return [pack_plane(values, -1) if self.results[0].is_packed else values.astype(self.dtype)]
 
 
-class BoundStage(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BoundStage:
     """A stage with its operands. A vector may be given as one number."""
 
-    stage: Stage
+    stage: Stage = field(metadata={"static": True})
     operands: Mapping[str, Any]
 
 

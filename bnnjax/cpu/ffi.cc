@@ -98,9 +98,9 @@ void read_geometry(Product& p, Numbers image, Numbers kernel, Numbers window) {
 
 // `vectors` have an entry per column: the zero points, if there are any, and then the stage's two.
 ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
-                   ffi::RemainingArgs vectors, ffi::Result<ffi::AnyBuffer> out,
-                   Numbers lhs_code, Numbers rhs_code, int64_t depth, int64_t groups,
-                   Numbers window, double pad_value, int64_t stage) {
+                   ffi::RemainingArgs vectors, ffi::Result<ffi::AnyBuffer> out, Numbers lhs_code,
+                   Numbers rhs_code, int64_t depth, int64_t groups, Numbers window,
+                   double pad_value, int64_t stage) {
   return run_checked(pool, *out, [&] {
     Product p = {};
     const Numbers image = lhs.dimensions(), kernel = rhs.dimensions();

@@ -25,6 +25,7 @@ _BINARY_OPERATORS = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod"
 _READERS = (
     *(side + name for name in _BINARY_OPERATORS for side in ("", "r")),
     *("lt", "le", "gt", "ge", "neg", "pos", "abs", "float", "getitem", "array", "jax_array"),
+    "array_function",
 )
 
 
@@ -104,14 +105,9 @@ def freeze_kernel(
         return jax.vmap(lambda k: freeze_kernel(quantizer, k, rank, settings, input_codes))(kernel)
     name = _quantizers.name_of(quantizer)
     in_float = KernelFormat(kernel.shape[-2], None, kernel.dtype, name, settings, input_codes)
-    if isinstance(quantizer, nnx.Module):
-        # A call may update the quantizer's state before it rounds, and the codes must see that.
-        quantizer = nnx.clone(quantizer)
-        if _quantizers.has_codes(quantizer):
-            _quantizers.values(quantizer, kernel)
-    encoded = _quantizers.encode_kernel(quantizer, kernel, None)
-    if encoded is None:
-        return FrozenKernel(_quantizers.values(quantizer, kernel), None, None, in_float)
+    if (encoded := _encoded_as_called(quantizer, kernel)) is None:
+        values = _quantizers.values(_quantizers.private_copy(quantizer), kernel)
+        return FrozenKernel(values, None, None, in_float)
     codes = encoded.codes if isinstance(encoded, QuantizedArray) else encoded
     if not isinstance(codes, PackedArray):
         if (code := code_of(codes.dtype)) is None:
@@ -124,6 +120,20 @@ def freeze_kernel(
         if not _scales.is_zero(encoded.zero_point):
             zero_point = _leaf(encoded.zero_point, np.int32, rank)
     return FrozenKernel(codes.words, scale, zero_point, dataclasses.replace(in_float, code=code))
+
+
+def _encoded_as_called(quantizer: AnyQuantizer, kernel: jax.Array) -> Weights | None:
+    """A call may change the quantizer's state before it rounds or after, so both are tried."""
+    before = _quantizers.encode_kernel(quantizer, kernel, None)
+    if before is None or not isinstance(quantizer, nnx.Module):
+        return before
+    quantizer = nnx.clone(quantizer)
+    values, is_steady = _quantizers.call(quantizer, kernel)
+    if is_steady:
+        return before
+    after: Any = _quantizers.encode_kernel(quantizer, kernel, None)
+    errors = [abs(codes._values() - values.astype(jnp.float32)).sum() for codes in (before, after)]
+    return jax.tree.map(lambda old, new: jnp.where(errors[0] <= errors[1], old, new), before, after)
 
 
 def _leaf(part: Any, dtype: type, rank: int) -> jax.Array:

@@ -22,7 +22,14 @@ from bnnjax.layers._frozen import FrozenKernel
 from bnnjax.layers._quantizers import AnyQuantizer
 from bnnjax.ops._binarize import warn_if_unsigned
 from bnnjax.ops._conv import one_pad_value, staged_conv
-from bnnjax.ops._derivative import FloatDot, FloatProduct, add_bias, float_product, with_derivative
+from bnnjax.ops._derivative import (
+    FloatDot,
+    FloatProduct,
+    add_bias,
+    float_product,
+    with_derivative,
+    without_derivative,
+)
 from bnnjax.ops._matmul import staged_matmul
 from bnnjax.ops._operands import Activations, Weights
 from bnnjax.ops._quantized import scales_factor_out
@@ -124,20 +131,6 @@ def conv(
     return _resharded(y, out_sharding).reshape(*batch, *y.shape[1:])
 
 
-@jax.custom_jvp
-def without_derivative(values: Any) -> Any:
-    """`values`, for a frozen model. Differentiating them raises."""
-    return values
-
-
-@without_derivative.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "A frozen model cannot be differentiated: it has no latent weights, and its gradient "
-        "would silently be zero. Differentiate the model that you passed to freeze."
-    )
-
-
 def _apply(
     layer: Layer, product: FloatProduct, x: jax.Array, kernel: jax.Array | FrozenKernel, bias: Any
 ) -> jax.Array:
@@ -170,19 +163,24 @@ def _apply_frozen(
     layer: Layer, product: FloatProduct, x: jax.Array, kernel: FrozenKernel, bias: Any, dtype: Any
 ) -> jax.Array:
     x, (kernel, bias) = without_derivative(x), without_derivative((kernel, bias))
-    if isinstance(layer.input_quantizer, nnx.Module):
-        without_derivative(nnx.state(layer.input_quantizer, nnx.Param))
     implementation = kernel.implementation or layer.implementation
+    quantizer, x_is_steady = layer.input_quantizer, True
+    if isinstance(quantizer, nnx.Module):
+        without_derivative(nnx.state(quantizer, nnx.Param))
+        if _quantizers.has_codes(quantizer):
+            # Some change their state even in inference mode. A copy tells, and takes the change.
+            _, x_is_steady = _quantizers.call(nnx.clone(quantizer), _real(x))
+            quantizer = quantizer if x_is_steady else nnx.clone(quantizer)
 
     def real_x() -> jax.Array:
-        return _quantizers.values(layer.input_quantizer, _real(x)).astype(dtype)
+        return _quantizers.values(quantizer, _real(x)).astype(dtype)
 
     if (codes := kernel.encoded) is None:
         with jax.named_scope(_why_float("kernel_quantizer", layer.kernel_quantizer)):
             y = _in_float(product, real_x(), kernel.data.astype(dtype), implementation)
             return add_bias(y, bias)
     stage = Scale.of(bias=0.0 if bias is None else bias, dtype=dtype)
-    return _packed(layer, product, x, real_x, codes, stage, implementation)
+    return _packed(layer, product, x, real_x, codes, stage, implementation, x_is_steady)
 
 
 def _in_float(
@@ -204,7 +202,7 @@ def _packed(
     kernel: Weights,
     stage: BoundStage,
     implementation: Implementation | None,
-    x_is_steady: bool = True,
+    x_is_steady: bool,
 ) -> jax.Array:
     """The product with packed weights. `real_x` gives the quantized input, if it has no codes."""
 

@@ -14,7 +14,6 @@ from bnnjax._core._window import Padding
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.layers import _functional
 from bnnjax.layers._frozen import FrozenKernel
-from bnnjax.layers._partitioned import PartitionedKernel
 from bnnjax.layers._quantizers import AnyQuantizer, name_of
 from bnnjax.layers._settings import input_codes_of, settings_of
 from bnnjax.quant import SteSign
@@ -80,7 +79,6 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
         kernel: Any = self.get_variable("params", "kernel")
         if kernel is None and self.is_initializing() and self.kernel_quantizer is not None:
             self.put_variable("params", MARK, mark_of(self, shape))
-        kernel = kernel.unbox() if isinstance(kernel, PartitionedKernel) else kernel
         if not isinstance(kernel, FrozenKernel):
             kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         elif kernel.shape != shape:

@@ -5,8 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx, struct
+from flax import nnx
 from flax.typing import Dtype, Initializer, PrecisionLike
 
 from bnnjax._core import _inputs
@@ -14,7 +13,8 @@ from bnnjax._core._window import Padding
 from bnnjax._dispatch import _internals
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.layers import _functional, _quantizers
-from bnnjax.layers._frozen import FrozenKernel, KernelFormat, Unreadable, freeze_kernel
+from bnnjax.layers._frozen import FrozenKernel, KernelFormat, freeze_kernel
+from bnnjax.layers._kernel_view import KernelView, unwrapped
 from bnnjax.layers._quantizers import AnyQuantizer
 from bnnjax.layers._settings import input_codes_of, settings_of
 from bnnjax.ops._conv import one_pad_value
@@ -27,45 +27,6 @@ _jitted_freeze_kernel = jax.jit(freeze_kernel, static_argnums=(0, 2, 3, 4))
 
 class FrozenWeight(nnx.Variable):
     """Packed words, or their scale or zero point. Not a `Param`, so optimizers pass it by."""
-
-
-@struct.dataclass
-class _Words(FrozenKernel):
-    """What `layer.kernel[...]` gives once it is packed: a pytree that `jax.device_put` can move."""
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.data.dtype
-
-
-class _KernelView(Unreadable):
-    """What `layer.kernel` gives once it is packed. The words can be moved, but not read as weights.
-
-    The variable itself stays in the layer, so Flax and `nnx.state` never see this.
-    """
-
-    def __init__(self, variable: nnx.Variable, kernel_format: KernelFormat) -> None:
-        self.variable, self._format = variable, kernel_format
-
-    def get_value(self) -> FrozenKernel:
-        return _Words(self.variable.get_value(), None, None, self._format)
-
-    def set_value(self, value: Any) -> None:
-        self.variable.set_value(value.data if isinstance(value, FrozenKernel) else value)
-
-    value = property(get_value, set_value)
-
-    def __getitem__(self, index: Any) -> FrozenKernel:
-        return self.get_value() if index is ... else self._refuse()
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self.variable[index] = value.data if isinstance(value, FrozenKernel) else value
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        is_about_values = hasattr(jax.Array, name) and name != "sharding"
-        return getattr(self.get_value() if is_about_values else self.variable, name)
 
 
 class QuantizedLayer(nnx.Module):
@@ -108,13 +69,12 @@ class QuantizedLayer(nnx.Module):
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
         if name == "kernel" and isinstance(value, FrozenWeight):
-            return _KernelView(value, vars(self)["kernel_format"])
+            return KernelView(value, vars(self)["kernel_format"])
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, _KernelView):
-            value = value.variable
-        elif name in _quantizers.NAMES and (value is None or callable(value)):
+        value = unwrapped(value)
+        if name in _quantizers.NAMES and (value is None or callable(value)):
             # Flax fixes whether an attribute holds state when it is first set. A quantizer with
             # state may take the place of one without, and the other way round.
             value = nnx.data(value) if nnx.is_data(value) else nnx.static(value)

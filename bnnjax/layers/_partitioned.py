@@ -1,6 +1,7 @@
 """A frozen linen kernel that keeps the names from `nn.with_partitioning`."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import jax
@@ -9,6 +10,7 @@ from flax import struct
 from flax.core.meta import AxisMetadata
 from jax.sharding import NamedSharding, PartitionSpec
 
+from bnnjax._core._bits import WORD_BITS
 from bnnjax.layers._frozen import FrozenKernel
 
 
@@ -27,7 +29,8 @@ class PartitionedKernel(FrozenKernel, AxisMetadata):
         return self.box.names
 
     def unbox(self) -> FrozenKernel:
-        return FrozenKernel(**_fields(self) | {"data": self.box.replace_boxed(self.data).unbox()})
+        """Unlike Flax's, it adds no sharding constraint: the words run wherever they are."""
+        return FrozenKernel(**_fields(self))
 
     def replace_boxed(self, val: Any) -> Self:
         return self.like(self.box, val)
@@ -40,16 +43,25 @@ class PartitionedKernel(FrozenKernel, AxisMetadata):
 
     def get_partition_spec(self) -> Any:
         """One spec, as from Flax's boxes; or one for each leaf, if there are scales."""
-
-        def spec(leaf: Any) -> PartitionSpec:
-            is_whole = leaf is self.data  # a scale is not split along the axes where it is constant
-            pairs = zip(self.names, leaf.shape, strict=False)
-            return PartitionSpec(*(name if is_whole or n > 1 else None for name, n in pairs))
-
-        return spec(self.data) if self.scale is None else jax.tree.map(spec, self)
+        return self._specs(shards=2)
 
     def get_sharding(self, mesh: jax.sharding.Mesh) -> Any:
-        return jax.tree.map(lambda spec: NamedSharding(mesh, spec), self.get_partition_spec())
+        split = self.names[self.ndim - 2 : self.ndim - 1]
+        shards = math.prod(mesh.shape[name] for name in jax.tree.leaves(split))
+        return jax.tree.map(lambda spec: NamedSharding(mesh, spec), self._specs(shards))
+
+    def _specs(self, shards: int) -> Any:
+        """The summed axis keeps its name only if it can be cut into `shards` between words."""
+        code, names = self.format.code, dict(enumerate(self.names))
+        if code and (code.bits > 1 or self.format.size % (WORD_BITS * shards)):
+            names[self.ndim - 2] = None
+
+        def spec(leaf: Any) -> PartitionSpec:
+            # A scale is not split along the axes where it is constant.
+            kept = (leaf is self.data or length > 1 for length in leaf.shape)
+            return PartitionSpec(*(names.get(i) if keep else None for i, keep in enumerate(kept)))
+
+        return spec(self.data) if self.scale is None else jax.tree.map(spec, self)
 
 
 def _fields(kernel: FrozenKernel) -> dict[str, Any]:

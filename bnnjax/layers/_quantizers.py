@@ -10,7 +10,7 @@ from flax import nnx
 
 from bnnjax import quant
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays import PackedArray, QuantizedArray, is_straight_through, straight_through
 from bnnjax.ops._operands import Weights
 from bnnjax.ops._quantized import scales_factor_out
 
@@ -59,9 +59,11 @@ def check(name: str, quantizer: Any) -> None:
 def values(quantizer: AnyQuantizer, x: jax.Array) -> jax.Array:
     """`quantizer(x)` in float. A function may return codes, as `quant.quantize` does."""
     result = x if quantizer is None else quantizer(x)
-    if isinstance(result, PackedArray | QuantizedArray):
-        return result._values().astype(x.dtype)
-    return result
+    if not isinstance(result, PackedArray | QuantizedArray):
+        return result
+    real = result._values().astype(x.dtype)
+    # Codes from a jitted function no longer know what they were rounded from.
+    return real if is_straight_through(result) else straight_through(jax.lax.stop_gradient(real), x)
 
 
 def call(quantizer: AnyQuantizer, x: jax.Array) -> tuple[jax.Array, bool]:
@@ -70,6 +72,11 @@ def call(quantizer: AnyQuantizer, x: jax.Array) -> tuple[jax.Array, bool]:
     result = values(quantizer, x)
     after = _state(quantizer)
     return result, all(after.get(path) is leaf for path, leaf in before.items())
+
+
+def private_copy(quantizer: AnyQuantizer) -> AnyQuantizer:
+    """One that can be called without changing the model."""
+    return nnx.clone(quantizer) if isinstance(quantizer, nnx.Module) else quantizer
 
 
 def encode(

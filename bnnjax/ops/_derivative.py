@@ -67,3 +67,17 @@ def _product_rule(product: FloatProduct, primals: Any, tangents: Any) -> tuple[A
         terms.append(float_product(product, x, dkernel))
     first, *rest = terms or [jnp.zeros_like(y)]
     return with_derivative(product, *primals), add_bias(sum(rest, first), dbias)
+
+
+@jax.custom_jvp
+def without_derivative(values: Any) -> Any:
+    """`values`, for a frozen model. Differentiating them raises."""
+    return values
+
+
+@without_derivative.defjvp
+def _refuse(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "A frozen model cannot be differentiated: it has no latent weights, and its gradient "
+        "would silently be zero. Differentiate the model that you passed to freeze."
+    )

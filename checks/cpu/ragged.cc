@@ -2,9 +2,9 @@
 // can run under sanitizers and emulators. Every buffer has its exact size.
 //
 // Usage: ragged ISA PROBLEMS
-#include <cmath>
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>

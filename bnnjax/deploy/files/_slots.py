@@ -10,9 +10,10 @@ from flax import nnx
 
 from bnnjax._core import _inputs, _scales
 from bnnjax.arrays import PackedArray, QuantizedArray, kind_of, unchecked_quantized
-from bnnjax.deploy._weights import frozen_kernels, is_module, named_weights
+from bnnjax.deploy._weights import dotted, frozen_kernels, is_module, named_weights
 from bnnjax.deploy.files._container import describe, plain
 from bnnjax.deploy.files._modules import SplitModule
+from bnnjax.layers._nnx import FrozenWeight
 
 
 class Slot(NamedTuple):
@@ -28,6 +29,12 @@ class Slots:
     def __init__(self, model: Any, version: int, names_in_file: Collection[str] = ()) -> None:
         self._version = version
         self._kernels = frozen_kernels(model)
+        # In an `nnx.state`, a packed kernel comes without the layer that describes it.
+        self._bare_words = {
+            dotted((*path, "value"))
+            for path, node in jax.tree.leaves_with_path(model, _is_module_or_variable)
+            if isinstance(node, FrozenWeight) and dotted(path[-1:]) == "kernel"
+        }
         self._splits = jax.tree.map_with_path(
             lambda path, node: SplitModule(node, path, names_in_file) if is_module(node) else node,
             model,
@@ -75,7 +82,7 @@ class Slots:
             return {name: Slot(value.words, text, value)}
         value = _as_array(name, value)
         if (kernel := self._kernels.get(name)) is None:
-            return {name: Slot(value, plain(value))}
+            return {name: Slot(value, plain(value), holds_integers=name in self._bare_words)}
         kernel_format = kernel.format
         text = describe(kernel_format.code or value.dtype, kernel.shape) + kernel_format.settings
         if self._version > 1:
@@ -105,6 +112,10 @@ class Slots:
 
 def _is_coded(node: Any) -> bool:
     return isinstance(node, _inputs.Coded)
+
+
+def _is_module_or_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Module | nnx.Variable)
 
 
 def _joined(name: str, part: str) -> str:

@@ -6,17 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from flax import linen as nn
 from flax import nnx
 
 from bnnjax._core import _inputs
 from bnnjax.deploy._freeze import LinenPair, Variables, freeze, is_linen_pair
-from bnnjax.deploy.fuse import _snapshot
-from bnnjax.deploy.fuse._constants import Folder
+from bnnjax.deploy.fuse._constants import Folder, outside_tracing
 from bnnjax.deploy.fuse._graph import Graph
 from bnnjax.deploy.fuse._pools import unroll_pools
-from bnnjax.deploy.fuse._program import Program
+from bnnjax.deploy.fuse._program import HeldWeights, Program
 from bnnjax.deploy.fuse._signs import fuse_chains
+from bnnjax.deploy.fuse._snapshot import Snapshot
 from bnnjax.deploy.fuse._thresholds import Known
 
 
@@ -34,7 +35,6 @@ def fuse(
     The result equals `jax.jit(model)`'s, barring exact rounding ties, and NaN or infinity in the
     input of a layer that takes floats. It cannot be differentiated.
 
-    >>> import numpy as np
     >>> from bnnjax.layers import Linear
     >>> rngs = nnx.Rngs(0)
     >>> layers = Linear(8, 64, rngs=rngs), nnx.BatchNorm(64, rngs=rngs), Linear(64, 2, rngs=rngs)
@@ -43,14 +43,17 @@ def fuse(
     (5, 2)
 
     Args:
-        model: What `freeze` takes or returns, a method of an NNX module, or any function that
-            closes over frozen weights. A snapshot of the weights is taken now. Arguments that are
-            bools or strings are static.
+        model: What `freeze` takes or returns, or a method of an NNX module: a frozen snapshot is
+            taken now. Or any function that closes over frozen weights, whose snapshot is taken at
+            the first call. Arguments that are bools or strings are static.
         variables: For a linen module, its variables. The function then takes `apply`'s other
             arguments.
     """
-    function = _snapshot.snapshot(_frozen_function(model, variables))
-    folder, thresholds = Folder(), Known()  # what is found for one shape of input serves them all
+    function = _frozen_function(model, variables)
+    snapshot = functools.cache(lambda: Snapshot(function))
+    # What is found for one shape of input serves them all.
+    folder, held = Folder(), HeldWeights(copy=function is model)
+    thresholds: Known = {}
 
     # Jitted only for its cache, which knows all that a trace depends on. It computes no array.
     @jax.jit(static_argnums=0)
@@ -61,7 +64,7 @@ def fuse(
             args, kwargs = jax.tree.unflatten(
                 tree, [x if kept is None else kept for x, kept in pairs]
             )
-            return _snapshot.for_this_trace(function)(*args, **kwargs)
+            return snapshot().function()(*args, **kwargs)
 
         jaxpr, results = jax.make_jaxpr(call, return_shape=True)(arrays)
         _require_concrete(jaxpr.consts)
@@ -69,7 +72,7 @@ def fuse(
         folder.fold(graph)
         fuse_chains(graph, thresholds)
         unroll_pools(graph)
-        return Program(graph, jax.tree.structure(results))
+        return Program(graph, jax.tree.structure(results), held)
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
@@ -93,7 +96,30 @@ def _frozen_function(model: Any, variables: Variables | None) -> Callable[..., A
     # Were `fuse` called under jit, even copying concrete weights would make tracers of them.
     with jax.ensure_compile_time_eval():
         frozen: Any = freeze(model) if variables is None else freeze(model, variables)[1]
-    return frozen if variables is None else functools.partial(model.apply, frozen)
+    if variables is not None:
+        return functools.partial(model.apply, _off_the_mesh(frozen))
+    graph, state = nnx.split(frozen)
+    return (
+        nnx.merge(graph, _off_the_mesh(state))
+        if any(map(_is_replicated, jax.tree.leaves(state)))
+        else frozen
+    )
+
+
+def _is_replicated(leaf: Any) -> bool:
+    if not isinstance(leaf, jax.Array) or not isinstance(leaf.dtype, np.dtype):
+        return False
+    is_placed = leaf.committed or not jax.typeof(leaf).sharding.mesh.empty
+    return is_placed and leaf.is_fully_replicated
+
+
+def _off_the_mesh(weights: Any) -> Any:
+    """Local copies of replicated weights, which `shard_map` and any process can close over."""
+
+    def local(leaf: Any) -> Any:
+        return jax.device_put(np.asarray(leaf)) if _is_replicated(leaf) else leaf
+
+    return outside_tracing(lambda: jax.tree.map(local, weights))
 
 
 def _require_concrete(weights: Any) -> None:

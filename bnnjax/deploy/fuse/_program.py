@@ -3,20 +3,34 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from bnnjax.deploy.fuse._constants import is_plain, is_vector, outside_tracing
 from bnnjax.deploy.fuse._graph import Graph, Node
-from bnnjax.layers._functional import without_derivative
+from bnnjax.ops._derivative import without_derivative
+
+
+class HeldWeights:
+    """One device array for each weight, shared by all the programs of a model."""
+
+    def __init__(self, copy: bool) -> None:
+        self._copy = copy  # for weights that the caller still owns, and so may donate
+        self._by_id: dict[int, tuple[Any, jax.Array]] = {}  # with the original, to keep its id
+
+    def get(self, weight: Any) -> jax.Array:
+        if id(weight) not in self._by_id:
+            is_ours = isinstance(weight, jax.Array) and not self._copy
+            self._by_id[id(weight)] = weight, weight if is_ours else jnp.array(weight)
+        return self._by_id[id(weight)][1]
 
 
 @jax.tree_util.register_static
 class Program:
-    """A vector that XLA's own arithmetic reads, such as a BatchNorm's, stays a constant.
+    """The fused model for one shape of input. It takes over `graph`."""
 
-    XLA merges constants, so as an argument it would round differently than in `jit(model)`.
-    """
-
-    def __init__(self, graph: Graph, results: Any) -> None:
+    def __init__(self, graph: Graph, results: Any, held: HeldWeights) -> None:
+        # A vector that XLA's own arithmetic reads, such as a BatchNorm's, stays a constant. XLA
+        # merges constants, so as an argument it would round differently than in `jit(model)`.
         lifted = [
             value
             for value, users in graph.users().items()
@@ -24,7 +38,7 @@ class Program:
             and is_plain(value)
             and (not is_vector(value) or all(map(_is_kernel, users)))
         ]
-        self._weights = outside_tracing(lambda: [_on_device(value.constant) for value in lifted])
+        self._weights = outside_tracing(lambda: [held.get(value.constant) for value in lifted])
         for value in lifted:
             value.constant = None
         graph.inputs += lifted
@@ -42,7 +56,3 @@ class Program:
 
 def _is_kernel(node: Node | None) -> bool:
     return node is not None and node.name in ("bnn_matmul", "bnn_conv", "rewritten")
-
-
-def _on_device(array: Any) -> jax.Array:
-    return array if isinstance(array, jax.Array) else jax.device_put(array)

@@ -5,6 +5,7 @@ A fused function is traced again for each new shape, and must find the same weig
 
 import copy
 import functools
+import itertools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,54 +15,43 @@ import numpy as np
 from flax import linen as nn
 from flax import nnx
 
-from bnnjax._core import _inputs
-from bnnjax.deploy.fuse._constants import outside_tracing
-
 _NNX_HOLDERS = nnx.Module | nnx.Variable | nnx.State
 _LIBRARIES = ("jax", "jaxlib", "flax", "numpy", "bnnjax")  # whose globals hold no user's weights
 _MOST_DEPTH = 16  # references followed from the function
 _UNCHANGED: Any = object()
 
 
-class _Split:
-    """Stands for a module in a snapshot."""
+class Snapshot:
+    """Later updates of the weights, and of the names that they go by, do not reach this."""
 
-    def __init__(self, graph: Any, state: Any) -> None:
-        self._graph, self._state = graph, state
+    def __init__(self, function: Callable[..., Any]) -> None:
+        modules: list[Any] = []
 
-    def merged(self) -> Any:
-        return nnx.merge(self._graph, self._state, copy=True)
+        def set_aside(weights: Any) -> Any:
+            if not isinstance(weights, _NNX_HOLDERS):
+                return weights
+            modules.append(weights)
+            return _Place(len(modules) - 1)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.merged()(*args, **kwargs)
+        self._function = _rebuilt(function, set_aside)
+        # Split together, so that what they share stays shared.
+        self._graph, state = nnx.split(modules)
+        self._state = jax.tree.map(lambda leaf: leaf, state)
 
-
-def snapshot(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Later updates of the weights, and of the names that they go by, do not reach the result."""
-    return _rebuilt(function, _detached)
-
-
-def for_this_trace(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Flax lets a module sow, or pass through a transform, only in the trace that made it."""
-    return _rebuilt(function, lambda x: x.merged() if isinstance(x, _Split) else x)
-
-
-def _detached(weights: Any) -> Any:
-    if not isinstance(weights, _NNX_HOLDERS):
-        return _off_the_mesh(weights)
-    graph, state = nnx.split(weights)
-    return _Split(graph, jax.tree.map(_off_the_mesh, state))
+    def function(self) -> Callable[..., Any]:
+        """With modules of its own: Flax lets one sow or be transformed only in its own trace."""
+        modules = nnx.merge(self._graph, self._state, copy=True)
+        return _rebuilt(self._function, lambda x: modules[x.index] if isinstance(x, _Place) else x)
 
 
-def _off_the_mesh(leaf: Any) -> Any:
-    """A local copy of a replicated array, which `shard_map` and any process can close over."""
-    if not isinstance(leaf, jax.Array) or _inputs.is_traced(leaf):
-        return leaf
-    if not (isinstance(leaf.dtype, np.dtype) and leaf.is_fully_replicated):
-        return leaf
-    if not leaf.committed and jax.typeof(leaf).sharding.mesh.empty:
-        return leaf
-    return outside_tracing(lambda: jax.device_put(np.asarray(leaf)))
+class _Place:
+    """Marks where a module was."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __call__(self) -> None:
+        """Lets `functools.partial` hold it in place of a module. It is never called."""
 
 
 def _rebuilt(root: Any, swap: Callable[[Any], Any]) -> Any:
@@ -72,7 +62,7 @@ def _rebuilt(root: Any, swap: Callable[[Any], Any]) -> Any:
         if id(value) in seen or depth > _MOST_DEPTH:
             return seen.get(id(value), (value, _UNCHANGED))[1]
         seen[id(value)] = value, _UNCHANGED  # ends a cycle
-        if isinstance(value, _NNX_HOLDERS | _Split | jax.Array | np.ndarray):
+        if isinstance(value, _NNX_HOLDERS | _Place | jax.Array | np.ndarray):
             seen[id(value)] = value, swap(value)
         else:
             parts, rebuild = _taken_apart(value)
@@ -101,7 +91,13 @@ def _taken_apart(value: Any) -> tuple[dict[Any, Any], Callable[[dict[Any, Any]],
 
         return parts, partial
     if type(value) is dict:  # as a pytree, its keys would have to be sortable
-        return value, lambda changes: value | changes
+        parts = dict(enumerate(itertools.chain.from_iterable(value.items())))
+
+        def paired(changes: dict[Any, Any]) -> Any:
+            flat = list((parts | changes).values())
+            return dict(zip(flat[::2], flat[1::2], strict=True))
+
+        return parts, paired
     if jax.tree_util.is_tree_node(type(value)):
         children, node = jax.tree.flatten(value, is_leaf=lambda child: child is not value)
         parts = dict(enumerate(children))
@@ -155,6 +151,7 @@ def _changed_function(function: types.FunctionType, changes: dict[Any, Any]) -> 
         ),
     )
     changed.__kwdefaults__ = changes.get("**", function.__kwdefaults__)
+    vars(changed).update(vars(function))
     return changed
 
 

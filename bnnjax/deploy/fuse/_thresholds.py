@@ -30,8 +30,8 @@ class Thresholds(NamedTuple):
     falling: list[np.ndarray]  # for each pool, the channels in which a larger value means -1
 
 
-class Known(dict[Hashable, Thresholds | None]):
-    """What has been found, by all that it depends on."""
+# What has been found, by all that it depends on.
+Known = dict[Hashable, Thresholds | None]
 
 
 def find_thresholds(chains: Sequence[Chain], known: Known) -> list[Thresholds | None]:
