@@ -26,6 +26,11 @@ def words(values, bits=1, encoding="bipolar", axis=-1):
     return np.moveaxis(np.ascontiguousarray(np.concatenate(planes, -1)).view("<u4"), -1, axis)
 
 
+def spread(part, block_size, length, axis):
+    """From one entry per block to one per element, in float64."""
+    return np.asarray(part, np.float64).take(np.arange(length) // block_size, axis)
+
+
 def matmul(a, b):
     """In float64, which holds every int32 sum exactly."""
     return np.asarray(a, np.float64) @ np.asarray(b, np.float64)

@@ -12,7 +12,7 @@ from harness import BINARY, STAGED, TERNARY, is_float, random_operand
 import bnnjax as bnn
 from bnnjax._core._stages import Scale
 from bnnjax.arrays import QuantizedArray
-from bnnjax.ops._quantized import scales_factor_out
+from bnnjax.ops._quantized import scales_fit
 
 
 def quantized(shape, kind, parts, zero=False, axis=-1):
@@ -112,9 +112,9 @@ def test_scales_that_vary_along_the_sum_are_refused():
         quantized(IMAGE, "int8", (5, 1, 1)),
         quantized((3, 3, 6, 2), "int8", ()),
     )
-    assert scales_factor_out(rows, columns)
+    assert scales_fit(rows, columns)
     for op, x, w in [(bnn.matmul, a, columns), (bnn.matmul, rows, b), (bnn.conv, image, kernel)]:
-        assert not scales_factor_out(x, w)
+        assert not scales_fit(x, w)
         with pytest.raises(ValueError, match="varies along the sum"):
             op(x, w)
 

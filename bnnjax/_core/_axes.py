@@ -9,7 +9,7 @@ class Axis(enum.Enum):
     WINDOW = enum.auto()  # of a convolution's kernel
     DEPTH = enum.auto()  # the axis that is summed or packed
     COLUMNS = enum.auto()  # the output channels
-    INNER = enum.auto()  # follows a packed axis, and passes through unchanged
+    INNER = enum.auto()  # passes through unchanged
 
 
 Axes = tuple[Axis, ...]

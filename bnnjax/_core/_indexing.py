@@ -9,6 +9,7 @@ import numpy as np
 
 from bnnjax._core import _inputs, _scales
 from bnnjax._core._bits import WORD_BITS, Shape, split_planes, word_count
+from bnnjax._core._blocks import Blocking, block_count
 
 # None for each new axis, and an int, a slice or an integer array for each axis of the array.
 Index = tuple[Any, ...]
@@ -52,6 +53,26 @@ def take_words(
         )
     taken = words[(*index[:place], slice(None), *index[place + 1 :])]
     return taken, size, -1 - _axes_after(index, place)
+
+
+def take_blocks(
+    index: Index, shape: Shape, blocking: Blocking | None
+) -> tuple[Index, Blocking | None]:
+    """The index for parts that have an entry per block, and the blocks of the indexed array."""
+    if blocking is None:
+        return index, None
+    size, place = blocking.size, _places(index)[blocking.axis]
+    entry, length = index[place], shape[blocking.axis]
+    start, stop, step = entry.indices(length) if isinstance(entry, slice) else (0, 0, 0)
+    if step != 1 or (start % size and start < stop):
+        raise IndexError(
+            f"The index {entry!r} on axis {blocking.axis} would cut through blocks of {size} "
+            f"elements. Slice that axis from a multiple of {size}, index the other axes, or "
+            "dequantize first."
+        )
+    blocks = slice(start // size, start // size + block_count(max(stop - start, 0), size))
+    of_parts = (*index[:place], blocks, *index[place + 1 :])
+    return of_parts, Blocking(size, -1 - _axes_after(index, place))
 
 
 def take_broadcast(part: jax.Array, index: Index) -> jax.Array:

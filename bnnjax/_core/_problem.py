@@ -23,6 +23,8 @@ T = TypeVar("T")
 Operands = Mapping[str, jax.Array]
 Shaped = Mapping[str, Any]  # operands of which only the shapes and dtypes are known
 
+MOST_RUN = 256  # float32 holds the sum of so many products of two bytes exactly
+
 
 class Problem(abc.ABC):
     @property
@@ -63,6 +65,32 @@ class Binarize(Problem):
         return [jax.ShapeDtypeStruct(words, np.uint32)]
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """Scales that a kernel applies as it sums. The operands then stand for
+
+        weight = rhs_scale * (code - rhs_zero_point) + rhs_offset
+        activation = lhs_scale * (code - lhs_zero_point)
+
+    The depth of each tap is cut into runs of `size` elements, of which the last may be shorter.
+    Within a run, integer products are summed exactly. The runs are scaled and added in float32.
+
+    | Operand        | Shape                             | dtype                       |
+    | rhs_scale      | [*window, blocks, columns]        | float16 or float32          |
+    | rhs_zero_point | the same                          | int8; int16 past code 127   |
+    | rhs_offset     | the same                          | float16 or float32          |
+    | lhs_scale      | [*batch, *spatial, groups * runs] | float32                     |
+    | lhs_zero_point | the same                          | int32                       |
+
+    Only rhs_scale is always there. lhs_scale needs integer activations, and lhs_zero_point needs
+    lhs_scale. With lhs_scale, a convolution's pad value is a real one, not a code.
+    """
+
+    size: int  # a power of two from 16 to MOST_RUN
+    rhs_size: int  # of a block of weights: a multiple of `size`
+    parts: tuple[str, ...]  # the names of the operands, in the order of the table
+
+
 @dataclass(frozen=True, kw_only=True)
 class Product(Problem):
     """Activations "lhs" times packed weights "rhs", then an output stage.
@@ -74,14 +102,19 @@ class Product(Problem):
     rhs: Code
     depth: int  # the logical length of the weights' packed axis: K, or C / groups
     stage: Stage
-    # For float activations only: the int32 vector "zero_point" is taken off each column's weights
-    # before they are multiplied. Taking it off the sums instead would cancel their leading digits.
-    has_zero_point: bool = False
+    blocks: Blocks | None = None
 
     @property
     def operands(self) -> dict[str, Axes]:
-        zero_point = {"zero_point": (Axis.COLUMNS,)} if self.has_zero_point else {}
-        return _factor_axes(self.spatial_rank) | zero_point | self.stage.operands(self.result_axes)
+        factors = _factor_axes(self.spatial_rank)
+        return factors | self._block_axes(factors) | self.stage.operands(self.result_axes)
+
+    def _block_axes(self, factors: dict[str, Axes]) -> dict[str, Axes]:
+        if self.blocks is None:
+            return {}
+        if self.blocks.rhs_size >= self.depth:  # one block, which no split of the sum can divide
+            factors = factors | {"rhs": (*factors["rhs"][:-2], Axis.INNER, Axis.COLUMNS)}
+        return {name: factors[name.partition("_")[0]] for name in self.blocks.parts}
 
     @property
     def result_axes(self) -> Axes:
@@ -110,7 +143,7 @@ class Product(Problem):
     @property
     def accumulator(self) -> np.dtype:
         """The dtype of the sums."""
-        return np.dtype(jnp.float32 if self.lhs_code is None else jnp.int32)
+        return np.dtype(jnp.float32 if self.lhs_code is None or self.blocks else jnp.int32)
 
     def sums_shape(self, operands: Shaped) -> Shape:
         return (*operands["lhs"].shape[:-1], operands["rhs"].shape[-1])

@@ -1,4 +1,4 @@
-"""Checks and tidies the scale and zero point of `real = scale * (codes - zero_point)`."""
+"""Checks and tidies the parts of `real = scale * (codes - zero_point) + offset`."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._core import _inputs
+from bnnjax._core import _blocks, _inputs
 from bnnjax._core._bits import Shape
 
 
@@ -15,7 +15,7 @@ def is_static(value: Any) -> bool:
 
 
 def is_zero(value: Any) -> bool:
-    """Whether a zero point is known to be 0 without reading an array."""
+    """Whether a zero point or an offset is known to be 0 without reading an array."""
     return isinstance(value, int | float | np.number) and bool(value == 0)
 
 
@@ -29,6 +29,41 @@ def is_visible(array: jax.Array | np.ndarray) -> bool:
 def with_rank(value: Any, rank: int) -> Any:
     """An array with leading axes of length 1 up to `rank`. A static number stays as it is."""
     return value if is_static(value) else value.reshape((1,) * (rank - value.ndim) + value.shape)
+
+
+def checked_parts(
+    shape: Shape,
+    limits: tuple[int, int],
+    blocking: _blocks.Blocking | None,
+    scale: Any,
+    zero_point: Any = 0,
+    offset: Any = 0,
+) -> dict[str, Any]:
+    """For codes of this shape that lie within `limits`."""
+    if blocking is None:
+        scale = checked_scale(scale, shape)
+        zero_point = checked_zero_point(zero_point, shape, *limits)
+    else:
+        shape, dtype = blocking.shape_of_parts(shape), _blocks.zero_point_dtype(limits[1])
+        scale = _checked_finite(scale, shape, "scale")
+        zero_point = checked_zero_point(zero_point, shape, *limits, dtype=dtype)
+    offset = _checked_finite(offset, shape, "offset")
+    return {"scale": scale, "zero_point": zero_point, "offset": 0 if is_zero(offset) else offset}
+
+
+def _checked_finite(value: Any, shape: Shape, name: str) -> float | jax.Array:
+    array = broadcastable(value, shape, name)
+    if is_visible(array):
+        values = np.asarray(array)
+        with np.errstate(over="ignore"):
+            is_finite = np.isfinite(values.astype(np.float32, copy=False))
+        if not is_finite.all():
+            raise ValueError(
+                f"{name} must be finite in float32, got {float(values[~is_finite][0]):g}."
+            )
+    if np.isscalar(value):
+        return float(array)
+    return _leaf(array, np.float16 if array.dtype == np.float16 else np.float32, len(shape))
 
 
 def checked_scale(scale: Any, shape: Shape, name: str = "scale") -> float | jax.Array:
@@ -47,7 +82,12 @@ def checked_scale(scale: Any, shape: Shape, name: str = "scale") -> float | jax.
 
 
 def checked_zero_point(
-    zero_point: Any, shape: Shape, lowest: int, highest: int, name: str = "zero_point"
+    zero_point: Any,
+    shape: Shape,
+    lowest: int,
+    highest: int,
+    name: str = "zero_point",
+    dtype: Any = np.int32,
 ) -> int | jax.Array:
     array = broadcastable(zero_point, shape, name)
     if is_visible(array):
@@ -62,7 +102,7 @@ def checked_zero_point(
         raise TypeError(f"{name} must have an integer dtype under a transform, got {array.dtype}.")
     if np.isscalar(zero_point):
         return int(array)
-    return _leaf(array, np.int32, len(shape))
+    return _leaf(array, dtype, len(shape))
 
 
 def _leaf(array: jax.Array | np.ndarray, dtype: type, rank: int) -> jax.Array:
@@ -72,8 +112,7 @@ def _leaf(array: jax.Array | np.ndarray, dtype: type, rank: int) -> jax.Array:
 
 def broadcastable(value: Any, shape: Shape, name: str) -> jax.Array | np.ndarray:
     array = _inputs.as_array(value, name)
-    pairs = zip(reversed(array.shape), reversed(shape), strict=False)
-    if array.ndim > len(shape) or any(own not in (1, length) for own, length in pairs):
+    if not _blocks.broadcasts(array.shape, shape):
         raise ValueError(
             f"{name} of shape {array.shape} does not broadcast to the data's shape {shape}: give "
             "it the data's rank, with length 1 on every axis along which it is constant."

@@ -7,7 +7,7 @@ import jax
 
 from bnnjax._core._bits import pack_signs
 from bnnjax._core._problem import Backend, Binarize, FloatConv, Operands, Problem, Product, Target
-from bnnjax._xla import _floats, _integers, _popcounts
+from bnnjax._xla import _blocks, _floats, _integers, _popcounts
 
 
 def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
@@ -19,6 +19,8 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
     assert isinstance(problem, Product)
     if problem.lhs_code is None:
         return _floats.sums(problem, target, operands)
+    if problem.blocks:
+        return _blocks.sums(problem, target, operands)
     method = _popcounts if _popcounts.are_faster(problem, target, lhs) else _integers
     return method.sums(problem, lhs, operands["rhs"])
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bnnjax._core._bits import unpack_values
+from bnnjax._core._blocks import repeated
 from bnnjax._core._problem import Conv, FloatConv, Operands, Product, Target
 
 # XLA's CPU kernels add their terms one after another, so their error grows with the sum's length.
@@ -18,9 +19,7 @@ _STRIPS = 8
 
 def sums(problem: Product, target: Target, operands: Operands) -> jax.Array:
     x = operands["lhs"].astype(jnp.float32)
-    weights = unpack_values(operands["rhs"], problem.rhs, problem.depth, -2)
-    if problem.has_zero_point:
-        weights -= jnp.expand_dims(operands["zero_point"], tuple(range(weights.ndim - 1)))
+    weights = _weights(problem, operands)
     if target.platform != "cpu" or problem.terms <= _MOST_FLOAT32_TERMS:
         return _product(problem, x, weights.astype(jnp.float32))
     with jax.enable_x64():
@@ -28,6 +27,21 @@ def sums(problem: Product, target: Target, operands: Operands) -> jax.Array:
         if isinstance(problem, Conv):
             return _conv_in_strips(problem, x, weights)
         return _product(problem, x.astype(jnp.float64), weights).astype(jnp.float32)
+
+
+def _weights(problem: Product, operands: Operands) -> jax.Array:
+    """The codes, or with blocks the real values that they stand for."""
+    weights = unpack_values(operands["rhs"], problem.rhs, problem.depth, -2)
+    if problem.blocks is None:
+        return weights
+    parts = {
+        name: repeated(
+            operands[name].astype(jnp.float32), problem.blocks.rhs_size, problem.depth, -2
+        )
+        for name in problem.blocks.parts
+    }
+    weights = (weights - parts.get("rhs_zero_point", 0)) * parts["rhs_scale"]
+    return weights + parts["rhs_offset"] if "rhs_offset" in parts else weights
 
 
 def conv(problem: FloatConv, x: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -41,6 +41,8 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
             return "its float convolution is for float32, without groups or depthwise"
         if problem.window.crops:
             return "its float convolution takes no negative padding"
+    if isinstance(problem, Product) and problem.blocks:
+        return "it has no block scales"
     return _library.load().failure
 
 

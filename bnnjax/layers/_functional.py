@@ -32,7 +32,7 @@ from bnnjax.ops._derivative import (
 )
 from bnnjax.ops._matmul import staged_matmul
 from bnnjax.ops._operands import Activations, Weights
-from bnnjax.ops._quantized import scales_factor_out
+from bnnjax.ops._quantized import scales_fit
 
 # A product that is not fully packed runs under a named scope: this, then the reason. `summary`
 # reads it, and so can anyone with a profiler.
@@ -230,7 +230,7 @@ def _packed(
     ):
         return run(x)  # bytes, whose sums are exact
     codes = _quantizers.encode(quantizer, _real(x), -1, implementation) if x_is_steady else None
-    if codes is not None and scales_factor_out(codes, kernel):
+    if codes is not None and scales_fit(codes, kernel):
         return run(codes)
     with jax.named_scope(_why_float("input_quantizer", quantizer, x_is_steady)):
         return run(lax.stop_gradient(real_x()))

@@ -12,7 +12,7 @@ from bnnjax import quant
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray, is_straight_through, straight_through
 from bnnjax.ops._operands import Weights
-from bnnjax.ops._quantized import scales_factor_out
+from bnnjax.ops._quantized import scales_fit
 
 AnyQuantizer = Callable[[jax.Array], jax.Array] | None
 
@@ -102,7 +102,7 @@ def encode_kernel(
 ) -> Weights | None:
     """The kernel as a packed product takes it; None if there is no such form."""
     encoded = encode(quantizer, kernel, -2, implementation)
-    return encoded if encoded is not None and scales_factor_out((), encoded) else None
+    return encoded if encoded is not None and scales_fit((), encoded) else None
 
 
 def has_codes(quantizer: AnyQuantizer) -> bool:

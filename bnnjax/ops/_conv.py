@@ -13,7 +13,7 @@ from bnnjax._core._stages import BoundStage
 from bnnjax._core._window import Padding, Window
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray, is_straight_through
-from bnnjax.ops import _derivative, _operands, _product, _quantized
+from bnnjax.ops import _blocks, _derivative, _operands, _product, _quantized
 from bnnjax.ops._operands import Activations, Weights
 
 
@@ -73,14 +73,16 @@ def staged_conv(
     groups: int = 1,
 ) -> jax.Array:
     """`conv` with an output stage, for layers."""
+    groups = _inputs.as_int(groups, "groups", minimum=1)
+    x = _blocks.as_kernel_takes(x, groups)
     lhs = _operands.activations(x, "x")
+    x = x if isinstance(x, Weights) else lhs.data
     rhs, code = _operands.weights(kernel, "kernel")
     if not 3 <= kernel.ndim <= 5 or len(lhs.shape) != kernel.ndim or 0 in kernel.shape[:-2]:
         raise ValueError(
             "x must be [N, *spatial, C] and kernel [*window, C / groups, O], with the same 1 to 3 "
             f"spatial axes and no empty window, got shapes {lhs.shape} and {kernel.shape}."
         )
-    groups = _inputs.as_int(groups, "groups", minimum=1)
     if lhs.shape[-1] != groups * rhs.size or kernel.shape[-1] % groups:
         raise ValueError(
             f"With groups={groups}, kernel [*window, C / groups, O] of shape {kernel.shape} needs "
@@ -90,9 +92,9 @@ def staged_conv(
     window = Window.over(lhs.shape[1:-1], kernel.shape[:-2], strides, padding, dilation)
     if window.crops:
         kept, window = window.cropping(lhs.shape[1:-1])
-        x = (x if isinstance(x, Weights) else lhs.data)[:, *kept]
+        x = x[:, *kept]
         lhs = _operands.activations(x, "x")
-    pad_value, real_padding = _quantized.split_pad_value(one_pad_value(pad_value), x)
+    pad_value, real_padding = _quantized.split_pad_value(one_pad_value(pad_value), x, kernel)
     problem = Conv(
         lhs=lhs.kind,
         rhs=code,
@@ -104,7 +106,7 @@ def staged_conv(
     )
     call = _product.Call(problem, implementation, lhs.data, rhs)
     if isinstance(x, QuantizedArray) or isinstance(kernel, QuantizedArray):
-        _quantized.check_factors_out(x, kernel, "x", "kernel")
+        _quantized.check_scales_fit(x, kernel, "x", "kernel")
         return _quantized.run(call, stage, _quantized.Factors(x, kernel, real_padding))
     return call.run(stage)
 

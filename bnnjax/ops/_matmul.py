@@ -6,7 +6,7 @@ from bnnjax._core._problem import Matmul
 from bnnjax._core._stages import BoundStage
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray, is_straight_through
-from bnnjax.ops import _derivative, _operands, _product, _quantized
+from bnnjax.ops import _blocks, _derivative, _operands, _product, _quantized
 from bnnjax.ops._operands import Activations, Weights
 
 
@@ -28,8 +28,8 @@ def matmul(a: Activations, b: Weights, implementation: Implementation | None = N
         [..., N]. Integer activations give int32, exactly; a sum that could overflow is refused.
         Float activations give their own dtype, accumulated in float32.
 
-        Either operand may be a `QuantizedArray` of up to 8 bits whose scale and zero point are
-        constant along K. The result is then real: float32, or the dtype of float activations.
+        Either operand may be a `QuantizedArray` of up to 8 bits whose scale is constant along K, or
+        within blocks along K. The result is then real: float32, or the dtype of float activations.
     """
     y = staged_matmul(a, b, None, implementation)
     if not (is_straight_through(a) or is_straight_through(b)):
@@ -41,6 +41,7 @@ def staged_matmul(
     a: Activations, b: Weights, stage: BoundStage | None = None, implementation: str | None = None
 ) -> jax.Array:
     """`matmul` with an output stage, for layers."""
+    a = _blocks.as_kernel_takes(a)
     lhs = _operands.activations(a, "a")
     if isinstance(b, Weights) and b.ndim != 2:
         raise ValueError(
@@ -55,6 +56,7 @@ def staged_matmul(
     problem = Matmul(lhs=lhs.kind, rhs=code, depth=rhs.size, stage=lhs.default_stage)
     call = _product.Call(problem, implementation, lhs.data, rhs)
     if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
-        _quantized.check_factors_out(a, b, "a", "b")
+        a = a if isinstance(a, Weights) else lhs.data
+        _quantized.check_scales_fit(a, b, "a", "b")
         return _quantized.run(call, stage, _quantized.Factors(a, b))
     return call.run(stage)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._core._problem import Product
+from bnnjax._core._problem import Operands, Product
 from bnnjax._core._stages import BoundStage
 from bnnjax._dispatch import _primitives
 from bnnjax.arrays import PackedArray
@@ -19,17 +19,11 @@ class Call(NamedTuple):
     lhs: jax.Array
     rhs: PackedArray
 
-    def run(self, stage: BoundStage | None = None, zero_point: Any = None) -> jax.Array:
-        """The result of `stage`, or else of the problem's own. `zero_point` is the weights'."""
-        problem = dataclasses.replace(
-            self.problem,
-            stage=stage.stage if stage else self.problem.stage,
-            has_zero_point=zero_point is not None,
-        )
+    def run(self, stage: BoundStage | None = None, parts: Operands | None = None) -> jax.Array:
+        """The result of `stage`, or else of the problem's own. `parts` are those of its blocks."""
+        problem = dataclasses.replace(self.problem, stage=stage.stage) if stage else self.problem
         _check_fits_int32(problem)
-        operands = {"lhs": self.lhs, "rhs": jnp.asarray(self.rhs.words)}
-        if zero_point is not None:
-            operands["zero_point"] = self.per_column(zero_point, np.int32)
+        operands = {"lhs": self.lhs, "rhs": jnp.asarray(self.rhs.words), **(parts or {})}
         for name, value in stage.operands.items() if stage else ():
             dtype = problem.stage.operand_dtype(name, problem.accumulator)
             operands[name] = self.per_column(value, dtype)
@@ -42,7 +36,7 @@ class Call(NamedTuple):
 
 
 def _check_fits_int32(problem: Product) -> None:
-    if code := problem.lhs_code:
+    if (code := problem.lhs_code) and not problem.blocks:
         most_terms = np.iinfo(np.int32).max // (code.magnitude * problem.rhs.magnitude)
         if problem.terms > most_terms:
             raise ValueError(

@@ -4,14 +4,13 @@ With `x = sx (a - zx)` and `w = sw (b - zw)`, and all four parameters constant a
 
     sum(x w) = sx sw (sum(a b) - zw sum(a) - zx sum(b - zw)).
 
-The kernel gives `sum(a b)`, and `sum(a)` as a product with ones. The bracket is formed in int32,
-so nothing cancels in float. A convolution pads the codes with true zeros, so the last sum runs
-over the taps inside the image, and a pad value `p` adds `p sw sum(b - zw)` over those outside.
+The kernel gives `sum(a b)`. The bracket is formed in int32, so nothing cancels in float. A
+convolution pads the codes with true zeros, so the last sum runs over the taps inside the image, and
+a pad value `p` adds `p sw sum(b - zw)` over those outside.
 
-With float activations the bracket would cancel, so there the kernel itself takes `zw` off `b`.
+Whatever does not fit this form goes to `_blocks`.
 """
 
-import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -20,11 +19,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax._core import _arithmetic
-from bnnjax._core._code import BINARY, Code, code_of
+from bnnjax._core._bits import unpack_values
+from bnnjax._core._blocks import broadcasts
+from bnnjax._core._code import Code, code_of
 from bnnjax._core._problem import Conv, Product
 from bnnjax._core._scales import is_static, is_zero, with_rank
 from bnnjax._core._stages import BoundStage, Scale
-from bnnjax.arrays import QuantizedArray, kind_of, pack_held
+from bnnjax.arrays import QuantizedArray, kind_of
+from bnnjax.ops import _blocks
 from bnnjax.ops._product import Call
 
 
@@ -36,24 +38,38 @@ class Factors(NamedTuple):
     pad_value: float = 0  # the real value of padding that the kernel does not see
 
 
-def scales_factor_out(x: Any, kernel: Any) -> bool:
-    """Whether every scale and zero point is constant along the sums. Reads only shapes."""
+def scales_fit(x: Any, kernel: Any) -> bool:
+    """Whether every scale is constant along the sums, or within their blocks. Reads only shapes."""
     return _varying_part(x, kernel) is None
 
 
 def _varying_part(x: Any, kernel: Any) -> tuple[int, str] | None:
-    """The operand (0 or 1) and the name of a scale or zero point that varies along the sums."""
+    """The operand (0 or 1) and the name of a part that varies where no kernel can follow it."""
     *window, depth, _ = kernel.shape
     spatial = range(-len(window) - 1, -1) if math.prod(window) > 1 else ()
-    summed = [*spatial, *([-1] if depth > 1 else [])], range(-kernel.ndim, -1)
+    summed: Any = [*spatial, *([-1] if depth > 1 else [])], range(-kernel.ndim, -1)
+    if _blocks.are_needed(x, kernel):  # each pixel and each tap may then have parts of its own
+        summed = [-1] if depth > 1 else [], [-2]
     for index, (operand, axes) in enumerate(zip((x, kernel), summed, strict=True)):
-        for name, part in zip(("scale", "zero_point"), _parts(operand), strict=True):
-            if not is_static(part) and any(part.shape[axis] != 1 for axis in axes):
+        if not isinstance(operand, QuantizedArray):
+            continue
+        blocking, depth_axis = operand._blocking, -1 - index
+        for name in ("scale", "zero_point", "offset"):
+            if is_static(part := getattr(operand, name)):
+                continue
+            lengths = with_rank(part, operand.ndim).shape
+            if blocking is None:
+                fits = all(lengths[axis] == 1 for axis in axes)
+            elif blocking.axis == depth_axis:
+                fits = broadcasts(lengths, blocking.shape_of_parts(operand.shape))
+            else:
+                fits = lengths[blocking.axis] == lengths[depth_axis] == 1
+            if not fits:
                 return index, name
     return None
 
 
-def check_factors_out(x: Any, kernel: Any, *names: str) -> None:
+def check_scales_fit(x: Any, kernel: Any, *names: str) -> None:
     if found := _varying_part(x, kernel):
         index, part = found
         operand = (x, kernel)[index]
@@ -61,17 +77,18 @@ def check_factors_out(x: Any, kernel: Any, *names: str) -> None:
         raise ValueError(
             f"{names[index]} of shape {operand.shape} has a {part} of shape "
             f"{getattr(operand, part).shape}, which varies along the sum and so cannot be factored "
-            f"out of it. Quantize {names[index]} per tensor or {allowed}, or dequantize it."
+            f"out of it. Quantize {names[index]} per tensor, {allowed} or in blocks along axis "
+            f"{-1 - index} (block_size=32), or dequantize it."
         )
 
 
-def split_pad_value(pad_value: float, x: Any) -> tuple[float, float]:
+def split_pad_value(pad_value: float, x: Any, kernel: Any) -> tuple[float, float]:
     """What the kernel pads the codes of `x` with, and the real value that is left to add."""
     if not isinstance(x, QuantizedArray):
         return pad_value, 0
     if not math.isfinite(pad_value):
         raise ValueError(f"pad_value must be finite for quantized input, got {pad_value}.")
-    if is_static(x.scale) and is_zero(x.zero_point):
+    if is_static(x.scale) and is_zero(x.zero_point) and not _blocks.are_needed(x, kernel):
         code, nearest = code_of(kind_of(x.codes)), round(pad_value / float(x.scale))
         if code and code.holds(nearest) and math.isclose(nearest * x.scale, pad_value):
             return nearest, 0
@@ -81,18 +98,17 @@ def split_pad_value(pad_value: float, x: Any) -> tuple[float, float]:
 def run(call: Call, outer: BoundStage | None, factors: Factors) -> jax.Array:
     """The product's real values. An `outer` stage must be a `Scale`, and applies on top of them."""
     problem = call.problem
-    outer = outer or Scale.of(dtype=np.float32 if problem.lhs_code else call.lhs.dtype)
-    if not isinstance(outer.stage, Scale):
+    if outer and not isinstance(outer.stage, Scale):
         raise TypeError("A Threshold compares the sums of codes: pass those, not a QuantizedArray.")
+    if _blocks.are_needed(factors.x, factors.kernel):
+        return _blocks.run(call, outer, *factors)
+    outer = outer or Scale.of(dtype=np.float32 if problem.lhs_code else call.lhs.dtype)
     if 0 in problem.sums_shape({"lhs": call.lhs, "rhs": call.rhs}):
         return call.run(outer)
     outer_scale, bias = outer.operands["scale"], outer.operands["bias"]
     column_scale = call.per_column(_parts(factors.kernel)[0]) * call.per_column(outer_scale)
     scale = _scale_of_sums(problem, factors.x, column_scale)
     x_zero, kernel_zero = _parts(factors.x)[1], _parts(factors.kernel)[1]
-    if problem.lhs_code is None:
-        stage = Scale.of(scale, bias, outer.stage.dtype)
-        return call.run(stage, None if is_zero(kernel_zero) else kernel_zero)
     if scale.ndim == 1 and not factors.pad_value and is_zero(x_zero) and is_zero(kernel_zero):
         return call.run(Scale.of(scale, bias, outer.stage.dtype))
 
@@ -125,16 +141,28 @@ def _centred_sums(call: Call, factors: Factors) -> jax.Array:
     _check_fits_int32(problem, x_zero, kernel_zero)
     sums = call.run()
     if not is_zero(kernel_zero):
-        groups = problem.groups if isinstance(problem, Conv) else 1
-        ones = pack_held(jnp.ones((*call.rhs.shape[:-1], groups), jnp.int8), BINARY, -2)
-        totals = call._replace(problem=dataclasses.replace(problem, rhs=BINARY), rhs=ones).run()
-        totals = jnp.repeat(totals, outputs // groups, axis=-1)
+        totals = _activation_sums(call)
+        if (groups := totals.shape[-1]) > 1:
+            totals = jnp.repeat(totals, outputs // groups, axis=-1)
         sums -= totals * with_rank(call.per_column(kernel_zero, np.int32), sums.ndim)
     if not is_zero(x_zero):
         if not is_static(x_zero):
             x_zero = _per_output(problem, x_zero, factors.x.shape, outputs)
         sums -= x_zero * _weight_sums(call, factors, inside=True)
     return sums
+
+
+def _activation_sums(call: Call) -> jax.Array:
+    """`sum(a)` for each row, or for each window and group."""
+    problem, a = call.problem, call.lhs
+    groups = problem.groups if isinstance(problem, Conv) else 1
+    if isinstance(problem.lhs, Code):
+        a = unpack_values(a, problem.lhs, groups * problem.depth, -1)
+    sums = a.reshape(*a.shape[:-1], groups, problem.depth).sum(-1, dtype=jnp.int32)
+    if not isinstance(problem, Conv):
+        return sums
+    ones = jnp.ones((problem.window.taps, 1), jnp.int32)
+    return problem.window.weighted_sum(sums, ones, problem.pad_value * problem.depth)
 
 
 def _parts(operand: Any) -> tuple[Any, Any]:

@@ -1,14 +1,13 @@
 """What the GPU and TPU back ends have in common. Nothing here imports Pallas, which is slow."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bnnjax._core._bits import clear_unused, pack_signs, pack_values, unpack_values
+from bnnjax._core._bits import clear_unused, pack_signs
 from bnnjax._core._code import Code
 from bnnjax._core._problem import (
     Backend,
@@ -29,7 +28,7 @@ Kernel = Callable[[Product, Target, Operands], jax.Array]
 def backend(
     own_refusal: Callable[[Problem, Target, Shaped], str | None], kernel: Kernel
 ) -> Backend:
-    """A back end around a kernel for products that have no zero point."""
+    """A back end around a kernel for products."""
 
     def refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
         if isinstance(problem, FloatConv):
@@ -48,14 +47,12 @@ def backend(
         if isinstance(problem, Binarize):  # no kernel: XLA fuses this into whatever makes its input
             return pack_signs(lhs, problem.axis)
         assert isinstance(problem, Product)
-        if problem.has_zero_point:
-            return _with_centred_weights(kernel, problem, target, operands)
         if isinstance(problem.lhs, Code):
             lhs = clear_unused(lhs, problem.depth, -1)
         return kernel(problem, target, {**operands, "lhs": lhs})
 
     def applies_stage(problem: Product) -> bool:
-        return type(problem.stage) in (Sums, Scale, Threshold) and not problem.has_zero_point
+        return type(problem.stage) in (Sums, Scale, Threshold)
 
     return Backend(refusal, compute, applies_stage)
 
@@ -89,26 +86,3 @@ def interpreter_settings() -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
     ):
         yield
-
-
-def _with_centred_weights(
-    kernel: Kernel, problem: Product, target: Target, operands: Operands
-) -> jax.Array:
-    """Repacks `weights - zero_point`, which takes one or two more bits.
-
-    Beyond eight bits it becomes two digits, `16 high + low`. They have the same sign, so their
-    products do not cancel.
-    """
-    centred = (
-        unpack_values(operands["rhs"], problem.rhs, problem.depth, -2) - operands["zero_point"]
-    )
-    bits = problem.rhs.bits + problem.rhs.step
-
-    def times(weights: jax.Array, bits: int) -> jax.Array:
-        code = Code(bits, "signed")
-        plain = dataclasses.replace(problem, rhs=code, has_zero_point=False)
-        return kernel(plain, target, {**operands, "rhs": pack_values(weights, code, -2)})
-
-    if bits <= 8:
-        return times(centred, bits)
-    return 16 * times(lax.div(centred, jnp.int32(16)), bits - 4) + times(jnp.fmod(centred, 16), 5)

@@ -109,10 +109,10 @@ def quantize(
     if kind == BINARY and mode == "away":
         signed = lax.stop_gradient(values) if is_differentiable else values
         signed = signed if _inputs.is_float(signed) else floats(signed)
-        return unchecked_quantized(ops.binarize(signed, axis), step, 0, unrounded)
+        return unchecked_quantized(ops.binarize(signed, axis), step, unrounded=unrounded)
     codes = _rounded(values, step, zero, kind, mode, limits)
     stored = pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
-    return unchecked_quantized(stored, step, zero, unrounded)
+    return unchecked_quantized(stored, step, zero, unrounded=unrounded)
 
 
 def dequantize(q: QuantizedArray, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:

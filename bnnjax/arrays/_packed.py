@@ -1,35 +1,35 @@
-"""The array types, and lossless conversion to and from bit planes."""
+"""`PackedArray`, and lossless conversion to and from bit planes."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization, struct
+from flax import struct
 
 from bnnjax._core import _bits, _bytes, _indexing, _inputs, _scales
 from bnnjax._core._array_protocol import ArrayProtocol
-from bnnjax._core._code import Code, Encoding, range_of
+from bnnjax._core._code import Code, Encoding
 from bnnjax._core._packed_axis import LastShape, Misplaced, last_shape
 
 # `pack` checks this many values at a time, since the check works in float64.
 _CHECKED_AT_ONCE = 2**16
 
 
-class _Array(ArrayProtocol):
+class Array(ArrayProtocol):
+    """What both array types share."""
+
     def __matmul__(self, other: Any) -> jax.Array:
         from bnnjax import ops  # which imports this module
 
         return ops.matmul(self, other)  # type: ignore[arg-type]
 
     def __rmatmul__(self, other: Any) -> jax.Array:
-        return _Array.__matmul__(other, self)
+        return Array.__matmul__(other, self)
 
 
 @struct.dataclass(eq=False)
-class PackedArray(_Array):
+class PackedArray(Array):
     """Small integers, stored as bit planes along one axis. A pytree with one leaf.
 
     Make one with `pack`, `binarize` or `from_bytes`. It can be indexed and transposed like any
@@ -132,148 +132,6 @@ class PackedArray(_Array):
         return type(self)(self.words.transpose(order), self.size, bits, self.encoding, axis)
 
 
-class Unrounded(NamedTuple):
-    """What `quantize` was given under a transform. Gradients pass straight through to it."""
-
-    values: jax.Array
-    scale_is_given: bool  # if not, the scale follows from the values and has no gradient of its own
-
-
-@jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True, eq=False, init=False)
-class QuantizedArray(_Array):
-    """Real numbers as integer codes: `real = scale * (codes - zero_point)`. A pytree.
-
-    Make one with `quant.quantize`, or from codes that you already have:
-
-    >>> q = QuantizedArray(np.int8([[3, -1]]), scale=0.5, zero_point=1)
-    >>> q.shape, q.scale
-    ((1, 2), 0.5)
-
-    Attributes:
-        codes: A `PackedArray`, or a plain integer array.
-        scale: Positive and finite. A single number stays static under `jit`. An array is a leaf
-            that has the codes' rank and broadcasts to their shape.
-        zero_point: The code of real zero, within the codes' range: static or a leaf, like `scale`.
-    """
-
-    codes: PackedArray | jax.Array
-    scale: float | jax.Array
-    zero_point: int | jax.Array
-    # No part of the pytree, so it does not leave the function that is being traced.
-    _unrounded: Unrounded | None = dataclasses.field(default=None, repr=False)
-
-    def __init__(
-        self,
-        codes: PackedArray | _inputs.ArrayLike,
-        scale: _inputs.ArrayLike,
-        zero_point: _inputs.ArrayLike = 0,
-    ) -> None:
-        if not isinstance(codes, PackedArray):
-            codes = integer_array(codes, "codes")
-        scale = _scales.checked_scale(scale, codes.shape)
-        zero_point = _scales.checked_zero_point(zero_point, codes.shape, *range_of(kind_of(codes)))
-        vars(self).update(vars(unchecked_quantized(codes, scale, zero_point)))
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.codes.shape
-
-    @property
-    def ndim(self) -> int:
-        return self.codes.ndim
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that the codes take, with any scales and zero points that are arrays."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
-
-    def _values(self) -> jax.Array:
-        return real_values(self)
-
-    def _take(self, index: _indexing.Index) -> "QuantizedArray":
-        return self._map(lambda x: x[index], lambda part: _indexing.take_broadcast(part, index))
-
-    def _transposed(self, order: tuple[int, ...]) -> "QuantizedArray":
-        return self._map(*[lambda x: x.transpose(order)] * 2)
-
-    def _map(self, on_codes: Callable[..., Any], on_part: Callable[..., Any]) -> "QuantizedArray":
-        scale, zero_point = (
-            part if _scales.is_static(part) else on_part(_scales.with_rank(part, self.ndim))
-            for part in (self.scale, self.zero_point)
-        )
-        unrounded = self._unrounded and self._unrounded._replace(
-            values=on_codes(self._unrounded.values)
-        )
-        return unchecked_quantized(on_codes(self.codes), scale, zero_point, unrounded)
-
-    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
-        static = vars(self)["_static"]
-        leaves = [name for name in _FIELDS if name not in dict(static)]
-        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in leaves], static
-
-    @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: Any) -> Self:
-        self = object.__new__(cls)  # JAX passes placeholders here, which no check would accept
-        leaves = [name for name in _FIELDS if name not in dict(static)]
-        vars(self).update(zip(leaves, children, strict=True), **dict(static), _static=static)
-        return self
-
-
-_FIELDS = ("codes", "scale", "zero_point")
-
-
-def unchecked_quantized(
-    codes: Any, scale: Any, zero_point: Any = 0, unrounded: Unrounded | None = None
-) -> QuantizedArray:
-    """A `QuantizedArray` from tidy parts. A calibrated scale may be 0, for data that is all 0."""
-    parts = dict(zip(_FIELDS, (codes, scale, zero_point), strict=True))
-    static = tuple((name, part) for name, part in parts.items() if _scales.is_static(part))
-    leaves = [part for part in parts.values() if not _scales.is_static(part)]
-    array = QuantizedArray.tree_unflatten(static, leaves)
-    vars(array)["_unrounded"] = unrounded
-    return array
-
-
-def centred_codes(q: QuantizedArray) -> jax.Array:
-    """`codes - zero_point`, in int32."""
-    codes = unpack(q.codes) if isinstance(q.codes, PackedArray) else jnp.asarray(q.codes)
-    return codes.astype(jnp.int32) - q.zero_point
-
-
-def real_values(q: QuantizedArray) -> jax.Array:
-    """`scale * (codes - zero_point)`, in float32."""
-    steps = centred_codes(q).astype(jnp.float32)
-    if q._unrounded is None:
-        return steps * q.scale
-    scale = q.scale if q._unrounded.scale_is_given else jax.lax.stop_gradient(q.scale)
-    return straight_through(steps * scale, q._unrounded.values)
-
-
-def is_straight_through(operand: Any) -> bool:
-    """Whether gradients pass through this operand to the values that it was rounded from."""
-    return isinstance(operand, QuantizedArray) and operand._unrounded is not None
-
-
-@jax.custom_jvp
-def straight_through(rounded: jax.Array, unrounded: jax.Array) -> jax.Array:
-    """`rounded`, with a slope of 1 with respect to `unrounded`."""
-    return rounded
-
-
-straight_through.defjvps(lambda t, *_: t, lambda t, rounded, *_: t.astype(rounded.dtype))
-
-
-# Static parts are stored too, so that a checkpoint cannot come back under another scale.
-serialization.register_serialization_state(
-    QuantizedArray,
-    lambda q: {name: serialization.to_state_dict(getattr(q, name)) for name in _FIELDS},
-    lambda q, state: unchecked_quantized(
-        *(serialization.from_state_dict(getattr(q, name), state[name], name) for name in _FIELDS)
-    ),
-)
-
-
 def pack(
     values: _inputs.ArrayLike, bits: int = 1, encoding: Encoding = "bipolar", axis: int = -1
 ) -> PackedArray:
@@ -316,7 +174,7 @@ def unpack(packed: PackedArray) -> jax.Array:
 
 def checked_code(packed: PackedArray, name: str, axis: int | None = None) -> Code:
     """The code of `packed`, once its words agree with its static fields and it lies on `axis`."""
-    if isinstance(packed, QuantizedArray):
+    if isinstance(packed, Array) and not isinstance(packed, PackedArray):
         raise TypeError(
             f"{name} must be a PackedArray, got a QuantizedArray: pass its .codes, or get its real "
             "values from quant.dequantize."
@@ -362,21 +220,6 @@ def pack_held(values: jax.Array | np.ndarray, code: Code, axis: int) -> PackedAr
     axis = _inputs.negative_axis(axis, values.ndim)
     words = _pack_values(values, code, axis)
     return PackedArray(words, values.shape[axis], code.bits, code.encoding, axis)
-
-
-def integer_array(value: _inputs.ArrayLike, name: str) -> jax.Array:
-    """An integer array of at most 32 bits; wider host data is narrowed only if it fits."""
-    array = _inputs.as_array(value, name)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(
-            f"{name} must be an integer array, got {array.dtype}: "
-            "use quant.quantize to round real numbers."
-        )
-    if array.dtype.itemsize < 4 or array.dtype == np.int32:
-        return jnp.asarray(array)
-    if _scales.is_visible(array) and ((host := np.asarray(array)) != host.astype(np.int32)).any():
-        raise ValueError(f"{name} must fit int32, got values from {host.min()} to {host.max()}.")
-    return jnp.asarray(array.astype(np.int32))
 
 
 def _check_held(values: np.ndarray, code: Code) -> None:

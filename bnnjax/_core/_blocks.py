@@ -1,0 +1,95 @@
+"""Blocks: runs of neighbours along one axis that share a scale, a zero point and an offset."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bnnjax._core import _inputs
+from bnnjax._core._bits import WORD_BITS, Shape, with_length
+
+
+class Blocking(NamedTuple):
+    size: int
+    axis: int  # negative, so that stacking, `vmap` and `scan` leave it valid
+
+    def shape_of_parts(self, shape: Shape) -> Shape:
+        """`shape` with one entry per block."""
+        return with_length(shape, self.axis, block_count(shape[self.axis], self.size))
+
+    def spread(self, part: jax.Array, shape: Shape) -> jax.Array:
+        """From an entry per block to one per element. A single entry stays to be broadcast."""
+        if part.shape[self.axis] == 1:
+            return part
+        if part.shape[self.axis] != self.shape_of_parts(shape)[self.axis]:
+            raise ValueError(
+                f"A scale, zero point or offset of shape {part.shape} does not fit blocks of "
+                f"{self.size} along axis {self.axis} of shape {shape}. That axis cannot be mapped "
+                "or split, nor any that follows it: transpose the mapped axis to the front."
+            )
+        return repeated(part, self.size, shape[self.axis], self.axis)
+
+
+def block_count(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def repeated(x: jax.Array, times: int, length: int, axis: int) -> jax.Array:
+    """Each entry along `axis`, `times` over, up to `length` in all."""
+    axis %= x.ndim
+    times = min(times, length)  # a block may be far longer than the axis
+    spread = jnp.broadcast_to(
+        jnp.expand_dims(x, axis + 1), with_length(x.shape, axis, x.shape[axis], times)
+    )
+    return lax.slice_in_dim(lax.collapse(spread, axis, axis + 2), 0, length, axis=axis)
+
+
+def checked_block_size(block_size: Any) -> int:
+    size = _inputs.as_int(block_size, "block_size")
+    if size != WORD_BITS // 2 and (size <= 0 or size % WORD_BITS):
+        raise ValueError(
+            f"block_size must be 16, a positive multiple of 32, or None for no blocks, got {size}."
+        )
+    return size
+
+
+def blocking_of(
+    block_size: Any, shape: Shape, packed_axis: int | None, parts: Mapping[str, Any]
+) -> Blocking:
+    """Blocks lie along the packed axis. For plain codes, the parts' shapes tell the axis."""
+    size = checked_block_size(block_size)
+    given = {name: _inputs.as_array(part, name).shape for name, part in parts.items()}
+    given = {name: own for name, own in given.items() if own}
+    axes = range(-1, -len(shape) - 1, -1) if packed_axis is None else [packed_axis]
+    candidates = [Blocking(size, axis) for axis in axes]
+
+    def fits(blocking: Blocking) -> bool:
+        wanted = blocking.shape_of_parts(shape)
+        if not all(broadcasts(own, wanted) for own in given.values()):
+            return False
+        entries = [((1,) * len(shape) + own)[blocking.axis] for own in given.values()]
+        return not entries or wanted[blocking.axis] in entries
+
+    for blocking in filter(fits, candidates):
+        return blocking
+    if not shape:
+        raise ValueError(f"block_size={size} needs codes with at least one axis, got a scalar.")
+    shapes = " or ".join(str(blocking.shape_of_parts(shape)) for blocking in candidates[:2])
+    found = " and ".join(f"{name} of shape {own}" for name, own in given.items())
+    raise ValueError(
+        f"With block_size={size}, codes of shape {shape} need one entry per block, so shape "
+        f"{shapes}, with 1 on any other axis along which they are constant. Got {found}."
+    )
+
+
+def broadcasts(own: Shape, shape: Shape) -> bool:
+    pairs = zip(reversed(own), reversed(shape), strict=False)
+    return len(own) <= len(shape) and all(length in (1, wanted) for length, wanted in pairs)
+
+
+def zero_point_dtype(highest: int) -> np.dtype:
+    """With a zero point in every block, int32 would weigh as much as another bit plane."""
+    return np.dtype(np.int8 if highest < 2**7 else np.int16 if highest < 2**15 else np.int32)

@@ -1,0 +1,242 @@
+"""`QuantizedArray`: integer codes, and what turns them into real numbers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+
+from bnnjax._core import _blocks, _indexing, _inputs, _scales
+from bnnjax._core._blocks import Blocking
+from bnnjax._core._code import range_of
+from bnnjax.arrays._packed import Array, PackedArray, kind_of, unpack
+
+_FIELDS = ("codes", "scale", "zero_point", "offset")
+
+
+class Unrounded(NamedTuple):
+    """What `quantize` was given under a transform. Gradients pass straight through to it."""
+
+    values: jax.Array
+    scale_is_given: bool  # if not, the scale follows from the values and has no gradient of its own
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
+class QuantizedArray(Array):
+    """Real numbers as integer codes: `real = scale * (codes - zero_point) + offset`. A pytree.
+
+    Make one with `quant.quantize`, or from codes that you already have:
+
+    >>> q = QuantizedArray(np.int8([[3, -1]]), scale=0.5, zero_point=1)
+    >>> q.shape, q.scale
+    ((1, 2), 0.5)
+    >>> q = QuantizedArray(np.ones((1, 20), np.int8), scale=[[2.0, -0.5]], block_size=16)
+    >>> np.asarray(q)[0, 14:18].tolist()
+    [2.0, 2.0, -0.5, -0.5]
+
+    Attributes:
+        codes: A `PackedArray`, or a plain integer array.
+        scale: Positive and finite. A single number stays static under `jit`. An array is a leaf
+            that has the codes' rank and broadcasts to their shape.
+        zero_point: The code of real zero, within the codes' range: static or a leaf, like `scale`.
+        block_size: None, 16, or a multiple of 32. That many neighbours along the packed axis share
+            a scale, a zero point and an offset, and the last block may be shorter. Those three then
+            have one entry per block on that axis; for plain codes, that is how the axis is told.
+            A block's scale may be zero or negative, and float16 stays float16.
+        offset: A finite real number, static or a leaf, like `scale`.
+    """
+
+    codes: PackedArray | jax.Array
+    scale: float | jax.Array
+    zero_point: int | jax.Array
+    offset: float | jax.Array = 0
+    _blocking: Blocking | None = None
+    # No part of the pytree, so it does not leave the function that is being traced.
+    _unrounded: Unrounded | None = None
+
+    def __init__(
+        self,
+        codes: PackedArray | _inputs.ArrayLike,
+        scale: _inputs.ArrayLike,
+        zero_point: _inputs.ArrayLike = 0,
+        block_size: int | None = None,
+        offset: _inputs.ArrayLike = 0,
+    ) -> None:
+        if not isinstance(codes, PackedArray):
+            codes = integer_array(codes, "codes")
+        parts: Any = {"scale": scale, "zero_point": zero_point, "offset": offset}
+        blocking = None
+        if block_size is not None:
+            axis = codes.axis if isinstance(codes, PackedArray) else None
+            blocking = _blocks.blocking_of(block_size, codes.shape, axis, parts)
+        parts = _scales.checked_parts(codes.shape, range_of(kind_of(codes)), blocking, **parts)
+        vars(self).update(vars(unchecked_quantized(codes, **parts, blocking=blocking)))
+
+    @property
+    def block_size(self) -> int | None:
+        return self._blocking and self._blocking.size
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the codes take, with any scales, zero points and offsets in arrays."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def __repr__(self) -> str:
+        shown = {name: getattr(self, name) for name in _FIELDS if name in _stored_fields(self)}
+        if self._blocking:
+            shown["block_size"] = self.block_size
+        return f"QuantizedArray({', '.join(f'{name}={x!r}' for name, x in shown.items())})"
+
+    def _values(self) -> jax.Array:
+        return real_values(self)
+
+    def _take(self, index: _indexing.Index) -> "QuantizedArray":
+        of_parts, blocking = _indexing.take_blocks(index, self.shape, self._blocking)
+        return self._map(
+            lambda x: x[index], lambda part: _indexing.take_broadcast(part, of_parts), blocking
+        )
+
+    def _transposed(self, order: tuple[int, ...]) -> "QuantizedArray":
+        def transposed(x: Any) -> Any:
+            return x.transpose(order)
+
+        if blocking := self._blocking:
+            blocking = blocking._replace(axis=order.index(self.ndim + blocking.axis) - self.ndim)
+        return self._map(transposed, transposed, blocking)
+
+    def _map(
+        self, on_codes: Callable[..., Any], on_part: Callable[..., Any], blocking: Blocking | None
+    ) -> "QuantizedArray":
+        parts = (
+            part if _scales.is_static(part) else on_part(_scales.with_rank(part, self.ndim))
+            for part in (self.scale, self.zero_point, self.offset)
+        )
+        unrounded = self._unrounded and self._unrounded._replace(
+            values=on_codes(self._unrounded.values)
+        )
+        codes = on_codes(self.codes)
+        return unchecked_quantized(codes, *parts, blocking=blocking, unrounded=unrounded)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        static = vars(self)["_static"]
+        leaves = [name for name in _FIELDS if name not in dict(static)]
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in leaves], static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Any) -> Self:
+        self = object.__new__(cls)  # JAX passes placeholders here, which no check would accept
+        leaves = [name for name in _FIELDS if name not in dict(static)]
+        vars(self).update(zip(leaves, children, strict=True), **dict(static), _static=static)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "offset" not in state:  # a pickle from a release that had neither offsets nor blocks
+            state = state | {"_static": (*state["_static"], ("offset", 0), ("_blocking", None))}
+        vars(self).update(state)
+
+
+def unchecked_quantized(
+    codes: Any,
+    scale: Any,
+    zero_point: Any = 0,
+    offset: Any = 0,
+    *,
+    blocking: Blocking | None = None,
+    unrounded: Unrounded | None = None,
+) -> QuantizedArray:
+    """A `QuantizedArray` from tidy parts. A calibrated scale may be 0, for data that is all 0."""
+    parts = dict(zip(_FIELDS, (codes, scale, zero_point, offset), strict=True))
+    static = tuple((name, part) for name, part in parts.items() if _scales.is_static(part))
+    leaves = [part for part in parts.values() if not _scales.is_static(part)]
+    array = QuantizedArray.tree_unflatten((*static, ("_blocking", blocking)), leaves)
+    vars(array)["_unrounded"] = unrounded
+    return array
+
+
+def centred_codes(q: QuantizedArray) -> jax.Array:
+    """`codes - zero_point`, in int32."""
+    codes = unpack(q.codes) if isinstance(q.codes, PackedArray) else jnp.asarray(q.codes)
+    return codes.astype(jnp.int32) - _per_element(q, q.zero_point, np.int32)
+
+
+def real_values(q: QuantizedArray) -> jax.Array:
+    """`scale * (codes - zero_point) + offset`, in float32."""
+    scale = _per_element(q, q.scale, np.float32)
+    if q._unrounded and not q._unrounded.scale_is_given:
+        scale = jax.lax.stop_gradient(scale)
+    values = centred_codes(q).astype(jnp.float32) * scale
+    if not _scales.is_zero(q.offset):
+        values += _per_element(q, q.offset, np.float32)
+    return straight_through(values, q._unrounded.values) if q._unrounded else values
+
+
+def _per_element(q: QuantizedArray, part: Any, dtype: type) -> Any:
+    if _scales.is_static(part):
+        return part
+    part = _scales.with_rank(part.astype(dtype), q.ndim)
+    return q._blocking.spread(part, q.shape) if q._blocking else part
+
+
+def is_straight_through(operand: Any) -> bool:
+    """Whether gradients pass through this operand to the values that it was rounded from."""
+    return isinstance(operand, QuantizedArray) and operand._unrounded is not None
+
+
+@jax.custom_jvp
+def straight_through(rounded: jax.Array, unrounded: jax.Array) -> jax.Array:
+    """`rounded`, with a slope of 1 with respect to `unrounded`."""
+    return rounded
+
+
+straight_through.defjvps(lambda t, *_: t, lambda t, rounded, *_: t.astype(rounded.dtype))
+
+
+def _stored_fields(q: QuantizedArray) -> tuple[str, ...]:
+    return _FIELDS[:-1] if _scales.is_zero(q.offset) else _FIELDS
+
+
+def _to_state(q: QuantizedArray) -> dict[str, Any]:
+    """Static parts are stored too, so that a checkpoint cannot come back under another scale."""
+    state = {name: serialization.to_state_dict(getattr(q, name)) for name in _stored_fields(q)}
+    return state | ({"block_size": q.block_size} if q._blocking else {})
+
+
+def _from_state(q: QuantizedArray, state: dict[str, Any]) -> QuantizedArray:
+    if (block_size := state.get("block_size")) != q.block_size:
+        raise ValueError(
+            f"The checkpoint's QuantizedArray has block_size={block_size}, but the target's has "
+            f"block_size={q.block_size}. Restore it into an array that is quantized as it was."
+        )
+    state = {"offset": 0} | state
+    parts = (serialization.from_state_dict(getattr(q, name), state[name], name) for name in _FIELDS)
+    return unchecked_quantized(*parts, blocking=q._blocking)
+
+
+serialization.register_serialization_state(QuantizedArray, _to_state, _from_state)
+
+
+def integer_array(value: _inputs.ArrayLike, name: str) -> jax.Array:
+    """An integer array of at most 32 bits; wider host data is narrowed only if it fits."""
+    array = _inputs.as_array(value, name)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"{name} must be an integer array, got {array.dtype}: "
+            "use quant.quantize to round real numbers."
+        )
+    if array.dtype.itemsize < 4 or array.dtype == np.int32:
+        return jnp.asarray(array)
+    if _scales.is_visible(array) and ((host := np.asarray(array)) != host.astype(np.int32)).any():
+        raise ValueError(f"{name} must fit int32, got values from {host.min()} to {host.max()}.")
+    return jnp.asarray(array.astype(np.int32))
