@@ -17,7 +17,7 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
     if isinstance(problem, Conv):
         if problem.window.rank > 2:
             return "it has 1-D and 2-D convolutions, but no 3-D one"
-        flat, x = _tiles.as_2d(problem, operands["lhs"].shape)
+        flat, x = _tiles.as_2d(_tiles.fitted(problem), operands["lhs"].shape)
         chip, columns = _tiles.chip_of(target), operands["rhs"].shape[-1]
         if _tiles.conv_tile(flat, chip, x, columns) is None:
             return "the part of the image under one window is too large for the chip's VMEM"

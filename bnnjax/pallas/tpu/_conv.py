@@ -6,6 +6,8 @@ pad it than the convolution takes. A step covers up to 128 channels of some taps
 1. The pixels under the tile are written to a patch in VMEM, amid the pad value. It has one channel
    to a 32-bit lane, since only those can be loaded at any offset and stride.
 2. The taps' views of the patch, side by side, are the rows of a matmul.
+
+A run of 256 integers is summed within one step, which then has two patches.
 """
 
 import functools
@@ -23,49 +25,66 @@ from bnnjax._core._bits import WORD_BITS
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Conv, Operands, Target
 from bnnjax.pallas._shared import round_up
-from bnnjax.pallas.tpu import _step, _tiles, _unpack
+from bnnjax.pallas.tpu import _blocks, _parts, _step, _tiles, _unpack
 from bnnjax.pallas.tpu._launch import launch
 from bnnjax.pallas.tpu._tiles import LANES, ConvTile, Span
 
 
 def conv(problem: Conv, target: Target, operands: Operands) -> jax.Array:
     x, kernel = operands["lhs"], operands["rhs"]
+    if "lhs_scale" in operands:
+        x = _parts.real_activations(problem, operands)
+    problem, parts = _parts.for_kernel(problem, operands)
     problem, shape = _tiles.as_2d(problem, x.shape)
     x, chip, columns = x.reshape(shape), _tiles.chip_of(target), kernel.shape[-1]
     tile = _tiles.conv_tile(problem, chip, shape, columns)
     assert tile is not None
     if not isinstance(problem.lhs, Code):
         x = x.astype(_tiles.plain_dtype(problem))
-    kernel = _in_step_order(problem, tile, kernel)
-    kernel_spec = pl.BlockSpec(
-        (None, *kernel.shape[1:3], tile.columns), lambda *index: (index[-1], 0, 0, index[-2])
-    )
-    wide = jnp.int32 if _tiles.unit_dtype(problem, chip) == jnp.int8 else jnp.float32
+    kernel = _in_step_order(problem, tile, kernel, problem.rhs.bits, WORD_BITS)
+    inputs = [(x, _image_spec(problem, tile, shape[-1], patch)) for patch in range(tile.patches)]
+    inputs.append((kernel, _step_spec(tile, kernel)))
+    if problem.blocks:
+        for part in parts.values():
+            part = _in_step_order(problem, tile, part, 1, problem.blocks.rhs_size)[:, 0]
+            inputs.append((part, _step_spec(tile, part)))
+    pixels = (span.patch for span in tile.spans)
     return launch(
         functools.partial(_conv_step, problem, chip, tile),
         problem,
         target,
-        [(x, _image_spec(problem, tile, shape[-1])), (kernel, kernel_spec)],
+        inputs,
         operands,
-        name="bnn_conv",
+        name="bnn_block_conv" if problem.blocks else "bnn_conv",
         shape=problem.sums_shape({"lhs": x, "rhs": kernel}),
         tile=(*(span.outputs for span in tile.spans), tile.columns),
         steps=len(kernel),
-        scratch=[pltpu.VMEM((*(span.patch for span in tile.spans), LANES), wide)],
+        scratch=[pltpu.VMEM((*pixels, LANES), _tiles.wide_dtype(problem, chip))] * tile.patches,
     )
 
 
-def _in_step_order(problem: Conv, tile: ConvTile, kernel: jax.Array) -> jax.Array:
-    """The weights' words as [(channel step, tap step), plane, (tap, word), O]."""
-    bits, words, columns = problem.rhs.bits, tile.channels // WORD_BITS, kernel.shape[-1]
-    kernel = kernel.reshape(problem.window.taps, bits, -1, columns)
-    kernel = jnp.pad(kernel, ((0, 0), (0, 0), (0, -kernel.shape[2] % words), (0, 0)))
-    kernel = kernel.reshape(len(kernel) // tile.taps, tile.taps, bits, -1, words, columns)
-    return kernel.transpose(3, 0, 2, 1, 4, 5).reshape(-1, bits, tile.taps * words, columns)
+def _in_step_order(
+    problem: Conv, tile: ConvTile, x: jax.Array, planes: int, size: int
+) -> jax.Array:
+    """The weights' words or parts as [(channel step, tap step), plane, (tap, entry), O].
+
+    An entry is for `size` channels.
+    """
+    entries, columns = tile.channels // size, x.shape[-1]
+    x = x.reshape(problem.window.taps, planes, -1, columns)
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % entries), (0, 0)))
+    x = x.reshape(len(x) // tile.taps, tile.taps, planes, -1, entries, columns)
+    return x.transpose(3, 0, 2, 1, 4, 5).reshape(-1, planes, tile.taps * entries, columns)
 
 
-def _image_spec(problem: Conv, tile: ConvTile, stored: int) -> pl.BlockSpec:
-    """Blocks that overlap, with all the `stored` words of a pixel or one step's plain channels."""
+def _step_spec(tile: ConvTile, x: jax.Array) -> pl.BlockSpec:
+    """A step's share of an array [step, ..., O]."""
+    whole = x.shape[1:-1]
+    return pl.BlockSpec((None, *whole, tile.columns), lambda *i: (i[-1], *[0] * len(whole), i[-2]))
+
+
+def _image_spec(problem: Conv, tile: ConvTile, stored: int, patch: int) -> pl.BlockSpec:
+    """Blocks that overlap, with all the `stored` words of a pixel or one patch's plain channels."""
     packed = isinstance(problem.lhs, Code)
 
     def starts(*index: jax.Array) -> tuple[jax.Array | int, ...]:
@@ -73,7 +92,12 @@ def _image_spec(problem: Conv, tile: ConvTile, stored: int) -> pl.BlockSpec:
             pl.multiple_of(jnp.minimum(_first_pixel(span, i), span.last_start), span.alignment)
             for span, i in zip(tile.spans, index, strict=False)
         )
-        return (*corner, 0 if packed else _channel_step(problem, tile, index[-1]) * LANES)
+        if packed:
+            return (*corner, 0)
+        register = _register(tile, _channel_step(problem, tile, index[-1]), patch)
+        if patch:  # the last step's second patch may lie wholly past the channels
+            register = jnp.minimum(register, (stored - 1) // LANES)
+        return (*corner, register * LANES)
 
     pixels = (
         pl.Element(s.block, (0, max(s.last_start + s.block - s.length, 0))) for s in tile.spans
@@ -90,24 +114,28 @@ def _channel_step(problem: Conv, tile: ConvTile, k: jax.Array) -> jax.Array:
     return lax.div(k, jnp.int32(problem.window.taps // tile.taps))
 
 
+def _register(tile: ConvTile, channel_step: jax.Array, patch: int) -> jax.Array:
+    """Which 128 of a pixel's channels a patch holds."""
+    return channel_step if tile.patches == 1 else channel_step * tile.patches + patch
+
+
 def _conv_step(
-    problem: Conv,
-    chip: _tiles.Chip,
-    tile: ConvTile,
-    k: jax.Array,
-    x_ref: Any,
-    kernel_ref: Any,
-    patch_ref: Any,
+    problem: Conv, chip: _tiles.Chip, tile: ConvTile, k: jax.Array, *refs: Any
 ) -> jax.Array:
+    x_refs, patch_refs = refs[: tile.patches], refs[-tile.patches :]
+    kernel_ref, *part_refs = refs[tile.patches : -tile.patches]
     window, rhs, unit = problem.window, problem.rhs, _tiles.unit_dtype(problem, chip)
     channel_step = _channel_step(problem, tile, k)
     first_tap = 0 if tile.taps == window.taps else k * tile.taps - channel_step * window.taps
     index = [pl.program_id(axis) for axis in range(3)]
-    pl.when(first_tap == 0)(
-        lambda: _fill_patch(problem, tile, index, channel_step * LANES, x_ref, patch_ref)
-    )
 
-    def view(tap: int | jax.Array) -> jax.Array:
+    @pl.when(first_tap == 0)
+    def _() -> None:
+        for patch, (x_ref, patch_ref) in enumerate(zip(x_refs, patch_refs, strict=True)):
+            first_channel = _register(tile, channel_step, patch) * LANES
+            _fill_patch(problem, tile, index, first_channel, x_ref, patch_ref)
+
+    def view(tap: int | jax.Array, patch_ref: Any) -> jax.Array:
         width = window.shape[1]
         place: Sequence[Any] = (
             divmod(tap, width)
@@ -121,16 +149,21 @@ def _conv_step(
             )
         )
         pixels = patch_ref[:, rows, columns, :].reshape(-1, LANES)
-        if _tiles.bfloat16_terms(problem) == 1:  # narrow lanes are cheaper to move
+        if (
+            _tiles.bfloat16_terms(problem) == 1 and not problem.blocks
+        ):  # narrow lanes are cheaper to move
             pixels = pixels.astype(unit)
         return pixels[:, : tile.channels]
 
-    a, b = jnp.concatenate([view(first_tap + i) for i in range(tile.taps)], 1), kernel_ref[...]
+    views = [view(first_tap + i, patch_ref) for i in range(tile.taps) for patch_ref in patch_refs]
+    a, b = jnp.concatenate(views, 1), kernel_ref[...]
 
     def slices(start: int, stop: int) -> tuple[jax.Array, jax.Array]:
         weights = _unpack.weights_in_order(b[:, start // WORD_BITS : stop // WORD_BITS], rhs)
-        return a[:, start:stop], _unpack.for_unit(weights, rhs, unit)
+        return a[:, start:stop], weights if problem.blocks else _unpack.for_unit(weights, rhs, unit)
 
+    if problem.blocks:
+        return _blocks.multiply(problem, chip, a.shape[1], slices, part_refs)
     return _step.multiply(problem, unit, a.shape[1], slices, _unpack.headroom(rhs))
 
 

@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from bnnjax._core._bits import WORD_BITS, Shape, word_count
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Conv, Product, Target
+from bnnjax._core._problem import Blocks, Conv, Product, Target
 from bnnjax._core._window import Window
 from bnnjax.pallas._shared import ceil_div, round_up
+
+P = TypeVar("P", bound=Product)
 
 # A vector register is [8, 128] words.
 SUBLANES, LANES = 8, 128
@@ -34,19 +36,24 @@ _MATMUL_TILES = (
 )
 # Up to this many rows times planes, popcounts cost less than loading the matrix unit does.
 _FEW_ROWS = 8
+# The runs that one step of a matmul unrolls.
+_STEP_RUNS = 64
+# Loading the matrix unit takes as long as multiplying this many rows by what was loaded.
+_LOAD_ROWS = 128
 
 
 class Chip(NamedTuple):
     int8_unit: bool  # whether the matrix unit multiplies int8; all multiply bfloat16
     vmem: int  # the bytes that a kernel may use
     step_work: int  # int8 multiply-adds per step; a step is unrolled, and this compiles in a second
+    unit_depth: int = LANES  # the products that the matrix unit sums at once
 
 
 _V4 = Chip(False, 15 * _MIB, 2**30)
 _V5E = Chip(True, 64 * _MIB, 2**29)
 _V5P = Chip(True, 48 * _MIB, 2**29)
-_V6E = Chip(True, 64 * _MIB, 2**31)
-_V7X = Chip(False, 48 * _MIB, 2**31)
+_V6E = Chip(True, 64 * _MIB, 2**31, GROUP)
+_V7X = Chip(False, 48 * _MIB, 2**31, GROUP)
 CHIPS = {
     "TPU v4": _V4,
     "TPU v5 lite": _V5E,
@@ -71,6 +78,11 @@ def unit_dtype(problem: Product, chip: Chip) -> np.dtype:
     return np.dtype(jnp.int8 if chip.int8_unit and fits_int8 else jnp.bfloat16)
 
 
+def wide_dtype(problem: Product, chip: Chip) -> np.dtype:
+    """The dtype of activations that have a 32-bit lane each."""
+    return np.dtype(jnp.int32 if unit_dtype(problem, chip) == jnp.int8 else jnp.float32)
+
+
 def plain_dtype(problem: Product) -> np.dtype:
     """The dtype in which a kernel reads activations that are not packed. It holds them all."""
     if code := problem.lhs_code:
@@ -85,7 +97,59 @@ def bfloat16_terms(problem: Product) -> int:
 
 def popcounts_win(problem: Product, rows: int) -> bool:
     one_bit = isinstance(problem.lhs, Code) and problem.lhs.bits == 1
-    return one_bit and rows * problem.rhs.bits <= _FEW_ROWS
+    return one_bit and rows * problem.rhs.bits <= _FEW_ROWS and not problem.blocks
+
+
+def is_of_weights(part: str) -> bool:
+    return part.startswith("rhs")
+
+
+def fitted(problem: P) -> P:
+    """The same product, with blocks that no step cuts through.
+
+    A convolution takes scaled activations as floats. Its taps would each need a view of the scales.
+    """
+    if (blocks := problem.blocks) is None:
+        return problem
+    if not isinstance(problem, Conv):
+        is_one = blocks.rhs_size >= problem.depth
+        size = blocks.rhs_size if is_one else math.gcd(blocks.rhs_size, GROUP)
+        return dataclasses.replace(problem, blocks=dataclasses.replace(blocks, rhs_size=size))
+    if "lhs_scale" in blocks.parts:
+        problem = dataclasses.replace(problem, lhs=np.dtype(np.float32))
+    # The runs of floats have no exact sums to keep, so they may be as long or short as suits.
+    size = blocks.size if problem.lhs_code else math.gcd(blocks.rhs_size, LANES)
+    size = min(size, _power_of_two(problem.depth))
+    parts = tuple(filter(is_of_weights, blocks.parts))
+    return dataclasses.replace(problem, blocks=Blocks(size, size, parts))
+
+
+def slice_depth(problem: Product, chip: Chip) -> int:
+    """With blocks, the elements that go through the matrix unit together."""
+    assert problem.blocks is not None
+    return max(problem.blocks.size, chip.unit_depth)
+
+
+def scales_weights(problem: Product, chip: Chip, rows: int) -> bool:
+    """Whether the scales of blocks are applied to the weights, rather than to each run's sums."""
+    assert problem.blocks is not None
+    if problem.lhs_code:
+        return False
+    # bfloat16 holds the integers up to 256, and an 8-bit bipolar code less a zero point is larger.
+    if "rhs_zero_point" in problem.blocks.parts and problem.rhs.highest - problem.rhs.lowest > 256:
+        return True
+    return _rows_by_scaled_weights(problem, rows) < _rows_by_runs(problem, chip, rows)
+
+
+def _rows_by_runs(problem: Product, chip: Chip, rows: int) -> int:
+    """The rows that the matrix unit takes for a slice: a copy of the activations for each run."""
+    assert problem.blocks is not None
+    return rows * bfloat16_terms(problem) * slice_depth(problem, chip) // problem.blocks.size
+
+
+def _rows_by_scaled_weights(problem: Product, rows: int) -> int:
+    """The same for weights of three terms, which meet up to three, two and one of the rows'."""
+    return sum(max(rows * min(bfloat16_terms(problem), most), _LOAD_ROWS) for most in (3, 2, 1))
 
 
 class MatmulTile(NamedTuple):
@@ -97,9 +161,12 @@ class MatmulTile(NamedTuple):
 def matmul_tile(problem: Product, chip: Chip, rows: int, columns: int) -> MatmulTile:
     planes = problem.lhs.bits if isinstance(problem.lhs, Code) else 1
     for most_rows, most_depth, most_columns in _MATMUL_TILES:
+        most_depth //= planes
+        if problem.blocks:
+            most_depth = min(most_depth, _STEP_RUNS * problem.blocks.size)
         tile = MatmulTile(
             _even_split(rows, most_rows, SUBLANES if rows <= 32 else 32),
-            _even_split(problem.depth, max(most_depth // planes, 2 * GROUP), GROUP),
+            _even_split(problem.depth, max(most_depth, 2 * GROUP), GROUP),
             _even_split(columns, most_columns, LANES if columns <= LANES else 2 * LANES),
         )
         lanes = planes * LANES if isinstance(problem.lhs, Code) else tile.depth
@@ -133,6 +200,11 @@ class ConvTile(NamedTuple):
     channels: int
     columns: int
 
+    @property
+    def patches(self) -> int:
+        """Each holds a register's width of channels."""
+        return ceil_div(self.channels, LANES)
+
 
 def as_2d(problem: Conv, x: Shape) -> tuple[Conv, Shape]:
     """A 1-D convolution is a 2-D one over an image of one row."""
@@ -148,6 +220,9 @@ def conv_tile(problem: Conv, chip: Chip, x: Shape, columns: int) -> ConvTile | N
     images, (height, width) = x[0], problem.window.output_shape(x[1:3])
     taps = max(n for n in range(1, _STEP_TAPS + 1) if problem.window.taps % n == 0)
     channels = min(WORD_BITS * word_count(problem.depth), LANES)
+    if problem.blocks:  # whole runs, which lie evenly in the slices
+        channels = max(_power_of_two(channels), problem.blocks.size)
+    lanes = round_up(channels, LANES)
     columns = _even_split(columns, 2 * LANES, LANES)
     packed = isinstance(problem.lhs, Code)
     pixel_bytes = _itemsize(problem) * (round_up(x[-1], LANES) if packed else LANES)
@@ -162,9 +237,9 @@ def conv_tile(problem: Conv, chip: Chip, x: Shape, columns: int) -> ConvTile | N
         )
         rows = math.prod(span.outputs for span in spans)
         block, patch = math.prod(s.block for s in spans), math.prod(s.patch for s in spans)
-        held = block * (2 * pixel_bytes + 4 * LANES) + patch * 4 * LANES
+        held = (block * (2 * pixel_bytes + 4 * LANES) + patch * 4 * LANES) * (lanes // LANES)
         short = block <= _STEP_PIXELS and _is_short(problem, chip, rows, taps * channels, columns)
-        if (short or pixels == 8) and _fits(problem, chip, rows, taps * LANES, columns, held):
+        if (short or pixels == 8) and _fits(problem, chip, rows, taps * lanes, columns, held):
             return ConvTile(spans, taps, channels, columns)
     return None
 
@@ -196,14 +271,24 @@ def _even_split(length: int, most: int, multiple: int) -> int:
     return round_up(ceil_div(length, ceil_div(length, most)), multiple)
 
 
+def _power_of_two(channels: int) -> int:
+    """The smallest that holds the words of these channels."""
+    return WORD_BITS << (word_count(channels) - 1).bit_length()
+
+
 def _itemsize(problem: Product) -> int:
     return 4 if isinstance(problem.lhs, Code) else plain_dtype(problem).itemsize
 
 
 def _is_short(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> bool:
     """Whether a step is short enough to unroll."""
-    # Loading the weights takes as long as multiplying 128 rows by them. Unpacking a plane takes 64.
-    rows = max(rows * bfloat16_terms(problem), 128, 64 * problem.rhs.bits)
+    if not problem.blocks:
+        rows *= bfloat16_terms(problem)
+    elif scales_weights(problem, chip, rows):
+        rows = _rows_by_scaled_weights(problem, rows)
+    else:
+        rows = _rows_by_runs(problem, chip, rows)
+    rows = max(rows, _LOAD_ROWS, 64 * problem.rhs.bits)  # unpacking a plane takes as long as 64
     return unit_dtype(problem, chip).itemsize * rows * depth * columns <= chip.step_work
 
 
@@ -213,4 +298,22 @@ def _fits(problem: Product, chip: Chip, rows: int, depth: int, columns: int, hel
     packed = 2 * problem.rhs.bits * depth * columns // 8
     unpacked = unit_dtype(problem, chip).itemsize * depth * (rows * terms + columns)
     sums = 4 * rows * columns * (3 + terms)
+    if problem.blocks:
+        held += _bytes_for_blocks(problem, chip, rows, depth, columns)
     return held + packed + unpacked + sums <= chip.vmem
+
+
+def _bytes_for_blocks(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> int:
+    """The parts in two buffers and widened, and every slice's way through the matrix unit."""
+    assert problem.blocks is not None
+    runs = round_up(ceil_div(depth, problem.blocks.size), SUBLANES)
+    parts = sum(
+        runs * columns if is_of_weights(name) else rows * round_up(runs, LANES)
+        for name in problem.blocks.parts
+    )
+    if scales_weights(problem, chip, rows):
+        rows, weights = _rows_by_scaled_weights(problem, rows), 2 * 2 * depth * columns
+    else:
+        rows, weights = _rows_by_runs(problem, chip, rows), 0
+    slices = ceil_div(depth, slice_depth(problem, chip))
+    return 3 * 4 * parts + weights + 4 * rows * (depth + slices * columns)

@@ -1,11 +1,13 @@
 """From bit planes to bytes, in registers.
 
 A register of int8 is a register of words with four rows to the word. So one shift and one mask of
-a word unpack four elements at once, provided that they lie eight bits apart. There are two ways to
-meet that condition:
+a word unpack four elements at once, provided that they lie eight bits apart. There are three ways
+to meet that condition:
 
 - Interleaved: take the bits as they lie. Within each group of 256, position `32 s + r` then holds
   element `8 r + s`, and the activations must be put in the same order.
+- By halves: first trade nibbles between the two halves of a group, so that each half is interleaved
+  on its own. A block's sums then need no more than 128 rows of the matrix unit.
 - In order: spread each nibble over a word first, which costs twice as much.
 
 A code goes in the top bits of its byte, where it needs no sign extension. The byte is then the
@@ -14,6 +16,7 @@ value times `2 ** headroom(code)`, and the sums are shifted back.
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +45,27 @@ def weights_interleaved(words: jax.Array, code: Code) -> jax.Array:
     groups = [plane.reshape(-1, SUBLANES, columns) for plane in _planes(words, code)]
     fours = jnp.stack([_bytes(groups, code, bit) for bit in range(8)], 1)
     return pltpu.bitcast(fours.reshape(-1, columns), jnp.int8)
+
+
+def element_by_halves(position: Any) -> Any:
+    """Position `32 s + 16 h + r` of a half holds its element `8 r + 4 h + s`."""
+    return (position & -LANES) + 8 * (position & 15) + ((position >> 2) & 4) + ((position >> 5) & 3)
+
+
+def weights_by_halves(words: jax.Array, code: Code, start: int) -> jax.Array:
+    """Words [bits, W, N] to the int8 [128, N] of the half that begins at element `start`."""
+    first = start // GROUP * SUBLANES
+    planes = _planes(words[:, first : first + SUBLANES], code)
+    is_low = lax.broadcasted_iota(jnp.int32, planes[0].shape, 0) < SUBLANES // 2
+
+    def nibbles(plane: jax.Array) -> jax.Array:
+        """The half's four words, and under them the same again with their high nibbles low."""
+        rolled = pltpu.roll(plane, SUBLANES // 2, 0)
+        above, below = (rolled, plane) if start % GROUP else (plane, rolled)
+        return jnp.where(is_low, above, below >> 4)
+
+    planes = [nibbles(plane) for plane in planes]
+    return pltpu.bitcast(jnp.concatenate([_bytes(planes, code, s) for s in range(4)]), jnp.int8)
 
 
 def weights_in_order(words: jax.Array, code: Code) -> jax.Array:
@@ -96,6 +120,22 @@ def plain_interleaved(x: jax.Array) -> jax.Array:
             lanes = (8 * r + s + bit) & (LANES - 1)
             halves.append(jnp.where(r < 16, _gather(low, lanes), _gather(high, lanes)))
     return pltpu.bitcast(jnp.concatenate(halves, 1), x.dtype)
+
+
+def packed_by_halves(words: jax.Array, code: Code, start: int) -> jax.Array:
+    """Activations' words [bits, M, 128] to the int32 values of the half that begins at `start`."""
+    element = start + element_by_halves(lax.broadcasted_iota(jnp.int32, words.shape[1:], 1))
+    values = jnp.int32(code.offset)
+    for plane, weight in zip(signed(words), code.plane_weights, strict=True):
+        values += weight * ((_gather(plane, element >> 5) >> (element & 31)) & 1)
+    return values
+
+
+def plain_by_halves(x: jax.Array) -> jax.Array:
+    """Reorders the columns of plain activations [M, 128]."""
+    words = pltpu.bitcast(x, jnp.int32)
+    element = element_by_halves(lax.broadcasted_iota(jnp.int32, words.shape, 1))
+    return pltpu.bitcast(_gather(words, element), x.dtype)
 
 
 def zero_from(x: jax.Array, end: jax.Array) -> jax.Array:
