@@ -32,6 +32,20 @@ class Blocking(NamedTuple):
             )
         return repeated(part, self.size, shape[self.axis], self.axis)
 
+    def split(self, x: jax.Array, fill: float) -> jax.Array:
+        """`x` with the axis as two, [blocks, size]. `fill` completes the last block."""
+        length = x.shape[self.axis]
+        return cut(x, self.axis, block_count(length, self.size), min(self.size, length), fill)
+
+
+def cut(x: jax.Array, axis: int, count: int, length: int, fill: float = 0) -> jax.Array:
+    """One axis as `count` pieces of `length`, completed with `fill`."""
+    if missing := count * length - x.shape[axis]:
+        padding = [(0, 0)] * x.ndim
+        padding[axis] = (0, missing)
+        x = jnp.pad(x, padding, constant_values=fill)
+    return x.reshape(with_length(x.shape, axis, count, length))
+
 
 def block_count(length: int, size: int) -> int:
     return -(-length // size)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bnnjax._core._bits import WORD_BITS, unpack_values, with_length, word_count
-from bnnjax._core._blocks import block_count, repeated
+from bnnjax._core._bits import WORD_BITS, unpack_values, word_count
+from bnnjax._core._blocks import block_count, cut, repeated
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Conv, Operands, Product, Target
 
@@ -41,7 +41,7 @@ def sums(problem: Product, target: Target, operands: Operands) -> jax.Array:
         term = _scaled_sums(problem, chunk).reshape(total.shape)
         return (total + term, lost + lax.stop_gradient(_rounding_error(total, term))), None
 
-    chunks = {name: _cut(x, 0, steps, block_count(runs, steps)) for name, x in by_run.items()}
+    chunks = {name: cut(x, 0, steps, block_count(runs, steps)) for name, x in by_run.items()}
     zeros = jnp.zeros((rows, shape[-1]), jnp.float32)
     total, lost = lax.scan(add, (zeros, zeros), chunks)[0]
     return (total + jnp.where(jnp.isfinite(lost), lost, 0)).reshape(shape)
@@ -64,13 +64,6 @@ def _groups(problem: Product) -> int:
     return problem.groups if isinstance(problem, Conv) else 1
 
 
-def _cut(x: jax.Array, axis: int, count: int, length: int) -> jax.Array:
-    """One axis as `count` pieces of `length`, filled up with zeros."""
-    padding = [(0, 0)] * x.ndim
-    padding[axis] = (0, count * length - x.shape[axis])
-    return jnp.pad(x, padding).reshape(with_length(x.shape, axis, count, length))
-
-
 def _activations_by_run(problem: Product, operands: Operands) -> dict[str, jax.Array]:
     """`code - zero_point` as [runs, rows, groups, length], and any scales with a length of 1."""
     groups, length = _groups(problem), _length(problem)
@@ -87,7 +80,7 @@ def _activations_by_run(problem: Product, operands: Operands) -> dict[str, jax.A
         if isinstance(problem, Conv):
             x, taps = problem.window.patches(x, pad_value), problem.window.taps
         x = x.reshape(-1, taps, groups, x.shape[-1] // groups)
-        return lax.collapse(_cut(x, -1, runs, length).transpose(1, 3, 0, 2, 4), 0, 2)
+        return lax.collapse(cut(x, -1, runs, length).transpose(1, 3, 0, 2, 4), 0, 2)
 
     x, pad_value = lax.collapse(x, -2), problem.pad_value if isinstance(problem, Conv) else 0
     if "lhs_scale" not in operands:
@@ -105,7 +98,7 @@ def _weights_by_run(problem: Product, operands: Operands) -> dict[str, jax.Array
     if problem.blocks.size < WORD_BITS:  # two runs share a word
         halves = jnp.stack([words, words >> (WORD_BITS // 2)], 3)
         words = lax.collapse(halves, 2, 4)[:, :, :runs]
-    words = _cut(words, 2, runs, word_count(length)).swapaxes(1, 2)
+    words = cut(words, 2, runs, word_count(length)).swapaxes(1, 2)
     by_run = {"rhs": lax.collapse(lax.collapse(words, 2, 4), 0, 2)}
     for name in problem.blocks.parts:
         if name.startswith("rhs"):

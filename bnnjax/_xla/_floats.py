@@ -40,7 +40,7 @@ def _weights(problem: Product, operands: Operands) -> jax.Array:
         )
         for name in problem.blocks.parts
     }
-    weights = (weights - parts.get("rhs_zero_point", 0)) * parts["rhs_scale"]
+    weights = (weights.astype(jnp.float32) - parts.get("rhs_zero_point", 0)) * parts["rhs_scale"]
     return weights + parts["rhs_offset"] if "rhs_offset" in parts else weights
 
 

@@ -90,7 +90,7 @@ def requantize(
     >>> requantize(QuantizedArray(np.int8([-3, 3, 100]), 0.5), scale=1.0).codes.tolist()
     [-1, 2, 50]
     """
-    values = centred_codes(checked_quantized(q, "q"))
+    values = _centred(q, "q")
     output = _Output(q.shape, scale, zero_point, activation, _result_dtype(dtype, q))
     return output.of(values, _exact(q.scale, "q.scale"))
 
@@ -128,7 +128,7 @@ def _binary(
                 "arrays: wrap each as QuantizedArray(codes, scale, zero_point)."
             )
         return _plain_binary(op, a, b, activation)
-    x, y = centred_codes(checked_quantized(a, "a")), centred_codes(checked_quantized(b, "b"))
+    x, y = _centred(a, "a"), _centred(b, "b")
     if scale is None:
         raise TypeError("scale is missing: quantized operands need the scale of the result.")
     shape = _broadcast_shape(x, y)
@@ -143,6 +143,16 @@ def _binary(
     common = np.where(common == 0, 1, common)  # the calibrated scale of bipolar zeros is 0
     total = op(_rescale(x << shift, a_scale / common), _rescale(y << shift, b_scale / common))
     return output.of(total, common / 2**shift)
+
+
+def _centred(q: QuantizedArray, name: str) -> jax.Array:
+    if checked_quantized(q, name).block_size or not _scales.is_zero(q.offset):
+        found = f"block_size={q.block_size}" if q.block_size else "an offset"
+        raise ValueError(
+            f"{name} has {found}, which LiteRT's arithmetic cannot express: pass "
+            f"quantize(dequantize({name})), which has neither blocks nor an offset."
+        )
+    return centred_codes(q)
 
 
 def _plain_binary(op: Callable[..., Any], a: Any, b: Any, activation: Any) -> jax.Array:

@@ -1,8 +1,7 @@
 """From real numbers to a `QuantizedArray`, and back."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,12 @@ import numpy as np
 from jax import lax
 
 from bnnjax import ops
-from bnnjax._core import _inputs, _scales
+from bnnjax._core import _blocks, _inputs, _scales
+from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code, Encoding, range_of
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax.arrays import QuantizedArray, Unrounded, pack_held, real_values, unchecked_quantized
+from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._numeric import (
     ROUNDINGS,
     Rounding,
@@ -23,11 +24,7 @@ from bnnjax.quant._numeric import (
     saturate,
 )
 
-Calibration = Literal["absmax", "minmax", "absmean"]
 PLAIN_DTYPES = ("int8", "uint8", "int16")
-
-# XLA's CPU reductions write out what they reduce, so big weights are calibrated in slabs this big.
-_SLAB_ELEMENTS = 2**22
 
 
 def quantize(
@@ -42,6 +39,8 @@ def quantize(
     scale_axes: int | Sequence[int] | None = None,
     calibration: Calibration | None = None,
     rounding: Rounding = "away",
+    block_size: int | None = None,
+    scale_dtype: jax.typing.DTypeLike | None = None,
 ) -> QuantizedArray:
     """Rounds `x / scale` in float32, adds the zero point and saturates. NaN gets the lowest code.
 
@@ -54,19 +53,23 @@ def quantize(
     ([-1, 0, 0, 1], [1.0])
     >>> quantize([0.25, -0.25, 99], dtype="int8", scale=0.5, zero_point=10).codes.tolist()
     [11, 9, 127]
+    >>> quantize([0.5] * 16 + [-2, 0, 2], bits=2, block_size=16).scale.tolist()
+    [0.5, 2.0]
 
     Args:
         x: Real numbers.
         bits: 1 to 8, for packed codes.
         encoding: Of packed codes. By default `"bipolar"` at one bit and `"signed"` above, but
             `"unsigned"` with `"minmax"` or a zero point other than the number 0.
-        axis: The axis to pack: -1 for activations, -2 for weights.
+        axis: The axis to pack, and to cut into blocks: -1 for activations, -2 for weights.
         dtype: int8, uint8 or int16, for plain codes. With neither `bits` nor `dtype`, int8.
         scale: One number, one per index of `scale_axes`, or an array that broadcasts to `x`.
-            By default it is calibrated.
+            With blocks, an array has one entry per block on `axis`, of any sign or zero. By
+            default it is calibrated.
         zero_point: The code of real zero, beside a given `scale` and shaped like it. By default 0.
         scale_axes: The axes along which the scale varies: -1 for one per channel, 0 for one per
-            row. By default there is one scale in all.
+            row. By default there is one scale in all, or with blocks one for each block of each
+            row or column.
         calibration: `"absmax"` gives the largest magnitude the highest code. `"absmean"` puts the
             mean magnitude in the middle of the positive codes, so on 1 for binary and ternary ones.
             Both are symmetric, and leave the lowest signed code unused. `"minmax"` is affine: it
@@ -74,6 +77,10 @@ def quantize(
             bipolar bit, `"minmax"` for unsigned codes and `"absmax"` for the rest.
         rounding: To nearest with ties `"away"` from zero or to `"even"`; or `"floor"`, `"ceil"` or
             `"trunc"`.
+        block_size: 16 or a multiple of 32. That many neighbours along `axis` share a scale and a
+            zero point. The last block may be shorter.
+        scale_dtype: float32, or with blocks float16. The codes are rounded to fit the scale as it
+            is stored. By default float32, unless the blocks' given scales are float16.
     """
     values = _real_numbers(x)
     mode = one_of(rounding, "rounding", ROUNDINGS)
@@ -83,16 +90,28 @@ def quantize(
     limits = range_of(kind)
     bipolar = isinstance(kind, Code) and kind.encoding == "bipolar"
     kept = _scale_axes(scale_axes, values.ndim)
+    blocking = None
+    if block_size is not None:
+        size = _blocks.checked_block_size(block_size)
+        blocking = Blocking(size, _inputs.negative_axis(axis, values.ndim))
+        kept = tuple(range(values.ndim)) if scale_axes is None else kept
+        kept = tuple(sorted({*kept, values.ndim + blocking.axis}))
+    stored_as = _scale_dtype(scale_dtype, blocking)
     step: Any
     zero: Any
     if scale is None:
         if not _scales.is_zero(zero_point):
             raise ValueError("zero_point needs a scale: pass one, or use calibration='minmax'.")
         method = method or ("absmean" if kind == BINARY else "absmax" if limits[0] else "minmax")
-        step, zero, limits = _calibrate(values, method, kept, limits, bipolar)
+        sharing = Sharing(tuple(i for i in range(values.ndim) if i not in kept), blocking)
+        step, zero, limits = calibrate(values, method, sharing, limits, bipolar, stored_as)
+    elif method:
+        raise ValueError(f"Pass either scale or calibration={calibration!r}, not both.")
+    elif blocking:
+        step, zero = _given_per_block(scale, zero_point, kept, values.shape, limits, blocking)
+        if scale_dtype is not None:
+            step = stored_scale(_scales.with_rank(jnp.asarray(step), values.ndim), stored_as)
     else:
-        if method:
-            raise ValueError(f"Pass either scale or calibration={calibration!r}, not both.")
         given = {"scale": scale, "zero_point": zero_point}
         is_vector = any(_inputs.as_array(part, name).ndim == 1 for name, part in given.items())
         if is_vector and not (isinstance(kind, Code) or kept or axis in (-1, values.ndim - 1)):
@@ -106,17 +125,19 @@ def quantize(
 
     is_differentiable = _inputs.is_traced(values) and _inputs.is_float(values)
     unrounded = Unrounded(values, scale is not None) if is_differentiable else None
-    if kind == BINARY and mode == "away":
+    may_be_negative = blocking is not None and scale is not None
+    stored: Any
+    if kind == BINARY and mode == "away" and not may_be_negative:
         signed = lax.stop_gradient(values) if is_differentiable else values
-        signed = signed if _inputs.is_float(signed) else floats(signed)
-        return unchecked_quantized(ops.binarize(signed, axis), step, unrounded=unrounded)
-    codes = _rounded(values, step, zero, kind, mode, limits)
-    stored = pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
-    return unchecked_quantized(stored, step, zero, unrounded=unrounded)
+        stored = ops.binarize(signed if _inputs.is_float(signed) else floats(signed), axis)
+    else:
+        codes = _rounded(values, step, zero, kind, mode, limits, blocking)
+        stored = pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
+    return unchecked_quantized(stored, step, zero, blocking=blocking, unrounded=unrounded)
 
 
 def dequantize(q: QuantizedArray, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
-    """`scale * (codes - zero_point)`, computed in float32 and returned in `dtype`.
+    """`scale * (codes - zero_point) + offset`, computed in float32 and returned in `dtype`.
 
     >>> dequantize(QuantizedArray(np.int8([11, 9]), scale=0.5, zero_point=10)).tolist()
     [0.5, -0.5]
@@ -150,6 +171,35 @@ def along(value: Any, name: str, axes: tuple[int, ...], shape: tuple[int, ...]) 
         return array.reshape([lengths.get(axis, 1) for axis in range(len(shape))])
 
 
+def _given_per_block(
+    scale: Any,
+    zero_point: Any,
+    axes: tuple[int, ...],
+    shape: tuple[int, ...],
+    limits: tuple[int, int],
+    blocking: Blocking,
+) -> tuple[Any, Any]:
+    """The scale and the zero point, checked. They vary along `axes`, the blocks' among them."""
+    given, of_parts = {"scale": scale, "zero_point": zero_point}, blocking.shape_of_parts(shape)
+    for name, part in given.items():
+        if _inputs.as_array(part, name).shape == tuple(of_parts[axis] for axis in axes):
+            given[name] = along(part, name, axes, of_parts)
+    blocking = _blocks.blocking_of(blocking.size, shape, blocking.axis, given)
+    parts = _scales.checked_parts(shape, limits, blocking, **given)
+    return parts["scale"], parts["zero_point"]
+
+
+def _scale_dtype(value: Any, blocking: Blocking | None) -> np.dtype:
+    options = ("float16", "float32")
+    dtype = dtype_among("float32" if value is None else value, "scale_dtype", options)
+    if dtype == np.float16 and blocking is None:
+        raise ValueError(
+            "scale_dtype='float16' is for the scales of blocks, but block_size is None: pass a "
+            "block_size such as 32, or leave scale_dtype out."
+        )
+    return dtype
+
+
 def _kind(bits: int | None, encoding: Any, dtype: Any, affine: bool) -> Code | np.dtype:
     if dtype is not None or (bits is None and encoding is None):
         plain = dtype_among("int8" if dtype is None else dtype, "dtype", PLAIN_DTYPES)
@@ -179,64 +229,22 @@ def _real_numbers(x: ArrayLike) -> Any:
     return floats(array) if isinstance(array, np.ndarray) and array.dtype.itemsize > 4 else array
 
 
-def _calibrate(
-    x: jax.Array, method: str, kept: tuple[int, ...], limits: tuple[int, int], bipolar: bool
-) -> tuple[jax.Array, Any, tuple[int, int]]:
-    """The scale, the zero point, and the codes in use."""
-    (lowest, highest), reduced = limits, tuple(sorted(set(range(x.ndim)) - set(kept)))
-    if method != "minmax" and highest == 0:
-        raise ValueError(
-            "1-bit signed codes, -1 and 0, are not symmetric: use 'minmax' or bipolar."
-        )
-    if method == "minmax":
-        low, high = _reduce("min", x, reduced), _reduce("max", x, reduced)
-        scale = divide(high / 2 - low / 2, (highest - lowest) / 2)  # halved, so as not to overflow
-    elif method == "absmax":
-        scale = divide(_reduce("max", x, reduced, magnitudes=True), highest)
-    else:
-        count = jax.core.max_dim(math.prod(x.shape[axis] for axis in reduced), 1)
-        mean = divide(_reduce("sum", x, reduced, magnitudes=True), count)
-        scale = divide(mean, (1 + highest) / 2)
-    if _scales.is_visible(scale) and not np.isfinite(scale).all():
-        raise ValueError(
-            "x holds NaN or values too large for float32, so the calibrated scale is not finite: "
-            "clean x, or pass a scale."
-        )
-    # Bipolar codes cannot hold 0, so for them data that is all 0 needs the scale 0.
-    if not bipolar:
-        scale = jnp.where(scale < np.finfo(np.float32).tiny, 1, scale)
-    if method != "minmax":
-        return scale, 0, (max(lowest, -highest), highest)
-    zero_point = saturate(lowest + ROUNDINGS["away"](divide(-low, scale)), *limits)
-    return scale, zero_point.astype(jnp.int32), limits
-
-
-def _reduce(how: str, x: Any, axes: tuple[int, ...], magnitudes: bool = False) -> jax.Array:
-    """The "min", "max" or "sum" of the values and 0, in float32, with the axes kept."""
-    is_local = isinstance(x, np.ndarray) or (not _inputs.is_traced(x) and len(x.devices()) == 1)
-    if not is_local or x.size <= _SLAB_ELEMENTS:
-        return _reduce_whole(how, x, axes, magnitudes)
-    axis = int(np.argmax(x.shape))
-    step = max(x.shape[axis] * _SLAB_ELEMENTS // x.size, 1)
-    slabs = (
-        x[(slice(None),) * axis + (slice(i, i + step),)] for i in range(0, x.shape[axis], step)
-    )
-    # Waiting for each keeps the slabs from piling up in the queue.
-    parts = [jax.block_until_ready(_reduce_whole(how, slab, axes, magnitudes)) for slab in slabs]
-    return _reduce_whole(how, jnp.concatenate(parts, axis), axes, False)
-
-
-@jax.jit(static_argnums=(0, 2, 3))
-def _reduce_whole(how: str, x: jax.Array, axes: tuple[int, ...], magnitudes: bool) -> jax.Array:
-    x = x.astype(jnp.float32)
-    return getattr(abs(x) if magnitudes else x, how)(axes, keepdims=True, initial=0)
-
-
-@jax.jit(static_argnums=(3, 4, 5))
+@jax.jit(static_argnums=(3, 4, 5, 6))
 def _rounded(
-    x: jax.Array, scale: Any, zero: Any, kind: Code | np.dtype, mode: str, limits: tuple[int, int]
+    x: jax.Array,
+    scale: Any,
+    zero: Any,
+    kind: Code | np.dtype,
+    mode: str,
+    limits: tuple[int, int],
+    blocking: Blocking | None,
 ) -> jax.Array:
     """The codes, in the narrowest dtype that holds them."""
+    if blocking:
+        scale, zero = (
+            blocking.spread(_scales.with_rank(jnp.asarray(part, jnp.float32), x.ndim), x.shape)
+            for part in (scale, zero)
+        )
     steps = divide(x.astype(jnp.float32), jnp.where(scale == 0, 1, scale))
     is_bipolar = isinstance(kind, Code) and kind.encoding == "bipolar"
     steps = _nearest_odd(steps, mode, limits[0]) if is_bipolar else ROUNDINGS[mode](steps)
