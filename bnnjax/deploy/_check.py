@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax import ops
+from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code
 from bnnjax._core._stages import Scale, Threshold
 from bnnjax._dispatch import _backends
-from bnnjax.arrays import pack
+from bnnjax.arrays import QuantizedArray, pack
 from bnnjax.cpu import _library
 from bnnjax.ops._conv import staged_conv
 from bnnjax.ops._matmul import staged_matmul
 
 _TERNARY, _INT4 = Code(2, "signed"), Code(4, "signed")
-_UINT2, _WIDEST = Code(2, "unsigned"), Code(8, "bipolar")
+_UINT2, _UINT4, _WIDEST = Code(2, "unsigned"), Code(4, "unsigned"), Code(8, "bipolar")
 # Of the sum of the terms' magnitudes. Integer sums must be equal.
 _FLOAT_TOLERANCE = 1e-6
 
@@ -32,10 +33,18 @@ class Case(NamedTuple):
     stage: str = "sums"
     stride: int = 1
     pad_value: int = 0
+    block_size: int | None = None  # of the weights
+    parts: tuple[str, ...] = ()  # what the blocks have beside a scale: "zero_point", "offset"
+    lhs_block_size: int | None = None
 
     def __str__(self) -> str:
         op = "matmul" if len(self.shape) == 3 else f"conv, stride {self.stride},"
-        return f"{op} {self.shape}, {self.lhs} by {self.rhs}, to {self.stage}"
+        lhs, rhs = (
+            f"{kind} in blocks of {size}" if size else str(kind)
+            for kind, size in ((self.lhs, self.lhs_block_size), (self.rhs, self.block_size))
+        )
+        parts = f" with {' and '.join(self.parts)}" if self.parts else ""
+        return f"{op} {self.shape}, {lhs} by {rhs}{parts}, to {self.stage}"
 
 
 # Ragged, and several tiles and pipeline steps long. Few rows reach other kernels than many do.
@@ -60,6 +69,13 @@ CASES = (
     Case((2, 9, 10, 35, 40), "float32"),
     Case((2, 300, 70), rhs=_TERNARY),
     Case((3, 2100, 300), "uint8", _INT4),
+    Case((1, 4200, 530), "int8", block_size=128),
+    Case((3, 2100, 300), "int8", _UINT4, block_size=32, parts=("offset",), lhs_block_size=32),
+    Case((150, 1100, 270), "int8", _TERNARY, "floats", block_size=256, lhs_block_size=64),
+    Case((70, 700, 130), rhs=_UINT4, stage="bits", block_size=16, parts=("zero_point",)),
+    Case((2, 2100, 300), "float32", _UINT4, block_size=96, parts=("zero_point", "offset")),
+    Case((150, 1100, 270), "bfloat16", _INT4, block_size=32),
+    Case((2, 9, 10, 70, 40), "int8", _INT4, stride=2, pad_value=-3, block_size=32),
 )
 # Only these fill a GPU or a TPU, and so get its largest tiles. They are too slow to interpret.
 LARGE_CASES = (
@@ -70,6 +86,8 @@ LARGE_CASES = (
     Case((8, 5000, 8500), "int8", _TERNARY),
     Case((130, 9, 9, 256, 256), stage="bits"),
     Case((2, 70, 45, 140, 270), "int8"),
+    Case((2100, 1100, 2100), "int8", _INT4, block_size=128),
+    Case((8, 5000, 8500), "bfloat16", _UINT4, block_size=32, parts=("zero_point",)),
 )
 
 
@@ -117,6 +135,10 @@ def _comparison(case: Case) -> Callable[[Any], bool]:
     is_conv = len(positions) > 1
     a_values, a = _random(rng, (*positions, depth), case.lhs, -1)
     b_values, b = _random(rng, (*[3, 3] * is_conv, depth, columns), case.rhs, -2)
+    if case.lhs_block_size:
+        a_values, a = _in_blocks(rng, a_values, a, -1, case.lhs_block_size)
+    if case.block_size:
+        b_values, b = _in_blocks(rng, b_values, b, -2, case.block_size, case.parts)
     product: Any = staged_matmul
     expect: Any = np.matmul
     if is_conv:
@@ -131,7 +153,7 @@ def _comparison(case: Case) -> Callable[[Any], bool]:
     expected = sums
     if case.stage == "bits":
         threshold, flip = sums.reshape(-1, columns)[0], rng.random(columns) < 0.5
-        stage = Threshold.of(threshold.astype(np.int32), flip)
+        stage = Threshold.of(threshold.astype(np.float32 if case.block_size else np.int32), flip)
         expected = (sums >= threshold) != flip
     elif case.stage == "floats":  # with halves and whole numbers, so that nothing is rounded
         scale, bias = rng.choice([-0.5, 1], columns), rng.integers(-9, 9, columns)
@@ -158,6 +180,26 @@ def _random(
     plain = rng.normal(size=shape) if "float" in kind else rng.integers(256, size=shape)
     plain = plain.astype(jnp.dtype(kind))
     return plain.astype(np.float64), plain
+
+
+def _in_blocks(
+    rng: np.random.Generator,
+    values: np.ndarray,
+    codes: Any,
+    axis: int,
+    size: int,
+    parts: tuple[str, ...] = (),
+) -> tuple[np.ndarray, QuantizedArray]:
+    """Real values, and their array. The parts are small halves, so that no integer sum rounds."""
+    shape = Blocking(size, axis).shape_of_parts(values.shape)
+    scale, offset = (rng.integers(-3, 4, (2, *shape)) / 2).astype(np.float16)
+    zero_point = rng.integers(values.min(), values.max() + 1, shape)
+    given = {"scale": scale, "zero_point": zero_point, "offset": offset}
+    given = {name: given[name] for name in ("scale", *parts)}
+    blocks = np.arange(values.shape[axis]) // size
+    spread = {name: part.take(blocks, axis) for name, part in given.items()}
+    real = spread["scale"] * (values - spread.get("zero_point", 0)) + spread.get("offset", 0)
+    return real, QuantizedArray(codes, block_size=size, **given)
 
 
 def _bits_of(words: Any, axis: int) -> np.ndarray:

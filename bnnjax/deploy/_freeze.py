@@ -172,8 +172,8 @@ def _warn_if_float(layer: str, quantizer: _quantizers.AnyQuantizer, kernel: Froz
         warnings.warn(
             f"The kernel of {layer} holds its quantized values in float, and is no smaller or "
             f"faster for freezing: its {_quantizers.why_no_codes('kernel_quantizer', quantizer)}. "
-            "To pack it, use a quant.Quantizer whose encode gives at most one scale per output "
-            "channel.",
+            "To pack it, use a quant.Quantizer whose encode gives a scale per output channel, "
+            "or per block along axis -2.",
             stacklevel=4,
         )
 

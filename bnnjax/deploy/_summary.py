@@ -149,7 +149,10 @@ def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
     if implementation is None and backend == "xla":
         for name in _backends.PREFERRED.get(target.platform, ())[:1]:
             notes.append(f"not {name}: {_backends.BACKENDS[name].refusal(problem, target, shapes)}")
-    return _Product(layer, str(problem.lhs), str(problem.rhs), count, backend, "; ".join(notes))
+    kernel = str(problem.rhs)
+    if problem.blocks and problem.blocks.rhs_size < problem.depth:
+        kernel += f", blocks of {problem.blocks.rhs_size}"
+    return _Product(layer, str(problem.lhs), kernel, count, backend, "; ".join(notes))
 
 
 def _render(products: list[_Product], sizes: dict[str, int]) -> str:

@@ -1,14 +1,15 @@
 """The form in which a frozen layer keeps its kernel."""
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx, struct
+from flax import nnx, serialization
 
 from bnnjax._core import _scales
+from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import Code, code_of
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, pack_held, unchecked_quantized
@@ -21,6 +22,7 @@ _WHY_UNREADABLE = (
     "Compute what depends on the latent weights in the kernel_quantizer, as quant.XnorSign does, "
     "or before you freeze the model. nnx.state gives the words."
 )
+_ARRAYS = ("data", "scale", "zero_point", "offset")
 _BINARY_OPERATORS = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow")
 _READERS = (
     *(side + name for name in _BINARY_OPERATORS for side in ("", "r")),
@@ -54,17 +56,40 @@ class KernelFormat:
     quantizer: str  # the `name_of` what made it
     settings: str  # the `settings_of` its layer
     input_codes: str = ""  # the `input_codes_of` its layer
+    block_size: int | None = None  # along axis -2
+    has_offset: bool = False
 
 
-@struct.dataclass
+@dataclasses.dataclass(frozen=True)
 class FrozenKernel(Unreadable):
-    """Quantized weights with no latent copy. Leading axes, if any, stack layers."""
+    """Quantized weights with no latent copy. Leading axes, if any, stack layers. A pytree.
+
+    The offset is a child only where there is one. Even as None it would change the tree, and
+    released checkpoints would no longer fit.
+    """
 
     data: jax.Array  # packed words, or else the quantized values in float
     scale: jax.Array | None
     zero_point: jax.Array | None
-    format: KernelFormat = struct.field(pytree_node=False)
-    implementation: Implementation | None = struct.field(pytree_node=False, default=None)
+    format: KernelFormat
+    implementation: Implementation | None = None
+    offset: jax.Array | None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        _register(cls)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        names = (field.name for field in dataclasses.fields(self))
+        static = tuple((name, getattr(self, name)) for name in names if name not in _ARRAYS)
+        return [(jax.tree_util.GetAttrKey(name), x) for name, x in _arrays(self).items()], static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Any) -> Self:
+        return cls(**dict(zip(_ARRAYS, children, strict=False)), **dict(static))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,9 +117,33 @@ class FrozenKernel(Unreadable):
     def encoded(self) -> Weights | None:
         if (codes := self.codes) is None or self.scale is None:
             return codes
-        return unchecked_quantized(
-            codes, self.scale, 0 if self.zero_point is None else self.zero_point
-        )
+        parts = (0 if part is None else part for part in (self.zero_point, self.offset))
+        blocking = Blocking(size, -2) if (size := self.format.block_size) else None
+        return unchecked_quantized(codes, self.scale, *parts, blocking=blocking)
+
+
+def _arrays(kernel: FrozenKernel) -> dict[str, Any]:
+    names = _ARRAYS if kernel.format.has_offset else _ARRAYS[:-1]
+    return {name: getattr(kernel, name) for name in names}
+
+
+def _register(cls: type[FrozenKernel]) -> None:
+    def from_state(kernel: FrozenKernel, state: dict[str, Any]) -> FrozenKernel:
+        if set(state) != set(arrays := _arrays(kernel)):
+            raise ValueError(
+                f"The checkpoint has {sorted(state)} at {serialization.current_path()}, but the "
+                f"frozen kernel there has {sorted(arrays)}. Restore it into variables that were "
+                "frozen with the same quantizer."
+            )
+        return kernel.replace(**serialization.from_state_dict(arrays, state))
+
+    jax.tree_util.register_pytree_with_keys_class(cls)
+    serialization.register_serialization_state(
+        cls, lambda kernel: serialization.to_state_dict(_arrays(kernel)), from_state
+    )
+
+
+_register(FrozenKernel)
 
 
 def freeze_kernel(
@@ -113,13 +162,24 @@ def freeze_kernel(
         if (code := code_of(codes.dtype)) is None:
             raise TypeError(f"A kernel's codes must be packed, int8 or uint8, got {codes.dtype}.")
         codes = pack_held(codes, code, -2)
-    code = checked_code(codes, "kernel", axis=-2)
-    scale = zero_point = None
-    if isinstance(encoded, QuantizedArray):
-        scale = _leaf(encoded.scale, np.float32, rank)
-        if not _scales.is_zero(encoded.zero_point):
-            zero_point = _leaf(encoded.zero_point, np.int32, rank)
-    return FrozenKernel(codes.words, scale, zero_point, dataclasses.replace(in_float, code=code))
+    packed = dataclasses.replace(in_float, code=checked_code(codes, "kernel", axis=-2))
+    if not isinstance(encoded, QuantizedArray):
+        return FrozenKernel(codes.words, None, None, packed)
+
+    def leaf(part: Any, dtype: type) -> jax.Array:
+        """Even a static number becomes an array, so that checkpoints hold it."""
+        keeps_dtype = encoded.block_size and not _scales.is_static(part)  # which may be narrow
+        return _scales.with_rank(jnp.asarray(part, None if keeps_dtype else dtype), rank)
+
+    zero_point, offset = (
+        None if _scales.is_zero(part) else leaf(part, dtype)
+        for part, dtype in ((encoded.zero_point, np.int32), (encoded.offset, np.float32))
+    )
+    packed = dataclasses.replace(
+        packed, block_size=encoded.block_size, has_offset=offset is not None
+    )
+    scale = leaf(encoded.scale, np.float32)
+    return FrozenKernel(codes.words, scale, zero_point, packed, offset=offset)
 
 
 def _encoded_as_called(quantizer: AnyQuantizer, kernel: jax.Array) -> Weights | None:
@@ -134,8 +194,3 @@ def _encoded_as_called(quantizer: AnyQuantizer, kernel: jax.Array) -> Weights | 
     after: Any = _quantizers.encode_kernel(quantizer, kernel, None)
     errors = [abs(codes._values() - values.astype(jnp.float32)).sum() for codes in (before, after)]
     return jax.tree.map(lambda old, new: jnp.where(errors[0] <= errors[1], old, new), before, after)
-
-
-def _leaf(part: Any, dtype: type, rank: int) -> jax.Array:
-    """Even a static number becomes an array, so that checkpoints hold it."""
-    return _scales.with_rank(jnp.asarray(part, dtype), rank)

@@ -3,20 +3,21 @@
 The variable itself stays in the layer, so Flax and `nnx.state` never see these stand-ins.
 """
 
+import dataclasses
 import functools
 import inspect
 import math
 from typing import Any
 
 import jax
-from flax import nnx, struct
+from flax import nnx
 
 from bnnjax.layers._frozen import FrozenKernel, KernelFormat, Unreadable
 
 _ABOUT_STORAGE = ("sharding", "device", "devices", "block_until_ready", "delete", "is_deleted")
 
 
-@struct.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Words(FrozenKernel):
     """Stands for `layer.kernel[...]`. It has the shape of the weights."""
 

@@ -20,13 +20,14 @@ from bnnjax.layers._settings import input_codes_of, settings_of
 from bnnjax.ops._conv import one_pad_value
 from bnnjax.quant import SteSign
 
+_PARTS = ("scale", "zero_point", "offset")  # a frozen layer has each as `kernel_<name>`
 _SIGN = SteSign()
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 _jitted_freeze_kernel = jax.jit(freeze_kernel, static_argnums=(0, 2, 3, 4))
 
 
 class FrozenWeight(nnx.Variable):
-    """Packed words, or their scale or zero point. Not a `Param`, so optimizers pass it by."""
+    """Packed words, or what makes them real numbers. Not a `Param`, so optimizers pass it by."""
 
 
 class QuantizedLayer(nnx.Module):
@@ -87,8 +88,8 @@ class QuantizedLayer(nnx.Module):
 def kernel_of(layer: QuantizedLayer) -> jax.Array | FrozenKernel:
     if layer.kernel_format is None:
         return _value(layer, "kernel")
-    parts = (_value(layer, name) for name in ("kernel", "kernel_scale", "kernel_zero_point"))
-    return FrozenKernel(*parts, format=layer.kernel_format)  # type: ignore[misc]
+    parts = {name: _value(layer, f"kernel_{name}") for name in _PARTS}
+    return FrozenKernel(_value(layer, "kernel"), format=layer.kernel_format, **parts)
 
 
 def _value(layer: QuantizedLayer, name: str) -> Any:
@@ -118,10 +119,28 @@ def freeze_layer(layer: QuantizedLayer, abstract: bool = False) -> FrozenKernel:
     # The words have the kernel's rank, so its sharding annotations still apply.
     metadata = _internals.metadata_for_copy(layer.kernel)
     layer.kernel_format, layer.kernel = frozen.format, variable(frozen.data, **metadata)
-    for name, part in (("kernel_scale", frozen.scale), ("kernel_zero_point", frozen.zero_point)):
-        if part is not None:
-            setattr(layer, name, FrozenWeight(part))
+    for name in _PARTS:
+        if (part := getattr(frozen, name)) is not None:
+            own = _sharded_with_kernel(part.shape, metadata) if frozen.format.block_size else {}
+            setattr(layer, f"kernel_{name}", FrozenWeight(part, **own))
     return frozen
+
+
+def _sharded_with_kernel(shape: tuple[int, ...], metadata: dict[str, Any]) -> dict[str, Any]:
+    """The metadata for scales per block, which are too big to copy to every device.
+
+    The summed axis stays whole, since the number of blocks may not divide among the devices.
+    """
+    if not (sharding := metadata.get("out_sharding")):
+        return {}
+    names = sharding.spec if isinstance(sharding, jax.NamedSharding) else sharding
+    kept = tuple(
+        name if length > 1 and axis != len(shape) - 2 else None
+        for axis, (name, length) in enumerate(zip(names, shape, strict=False))
+    )
+    if isinstance(sharding, jax.NamedSharding):
+        return metadata | {"out_sharding": sharding.update(spec=jax.P(*kept))}
+    return metadata | {"out_sharding": jax.P(*kept) if isinstance(sharding, jax.P) else kept}
 
 
 class Linear(QuantizedLayer):

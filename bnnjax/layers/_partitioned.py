@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import jax
 from flax import linen as nn
-from flax import struct
 from flax.core.meta import AxisMetadata
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -14,11 +13,11 @@ from bnnjax._core._bits import WORD_BITS
 from bnnjax.layers._frozen import FrozenKernel
 
 
-@struct.dataclass
+@dataclasses.dataclass(frozen=True)
 class PartitionedKernel(FrozenKernel, AxisMetadata):
     """It is a box itself. Inside one of Flax's, its leaves would get other paths in checkpoints."""
 
-    box: Any = struct.field(pytree_node=False, default=None)  # the latent kernel's, emptied
+    box: Any = None  # the latent kernel's, emptied
 
     @classmethod
     def like(cls, box: nn.Partitioned, kernel: FrozenKernel) -> Self:
@@ -51,9 +50,11 @@ class PartitionedKernel(FrozenKernel, AxisMetadata):
         return jax.tree.map(lambda spec: NamedSharding(mesh, spec), self._specs(shards))
 
     def _specs(self, shards: int) -> Any:
-        """The summed axis keeps its name only if it can be cut into `shards` between words."""
-        code, names = self.format.code, dict(enumerate(self.names))
-        if code and (code.bits > 1 or self.format.size % (WORD_BITS * shards)):
+        """The summed axis keeps its name only if it can be cut between words and blocks."""
+        code, size, names = self.format.code, self.format.size, dict(enumerate(self.names))
+        block_size = self.format.block_size or size
+        unit = math.lcm(WORD_BITS, block_size) if block_size < size else WORD_BITS
+        if code and (code.bits > 1 or size % (unit * shards)):
             names[self.ndim - 2] = None
 
         def spec(leaf: Any) -> PartitionSpec:

@@ -49,8 +49,10 @@ def input_codes_of(layer: Any, kernel_shape: tuple[int, ...]) -> str:
         encoded = jax.eval_shape(encode, jax.ShapeDtypeStruct((1, *window, channels), np.float32))
     except Exception:  # it takes inputs of a shape that the layer does not know
         return ""
-    codes = encoded.codes if isinstance(encoded, QuantizedArray) else encoded
-    return f", input codes {kind_of(codes)}"
+    if not isinstance(encoded, QuantizedArray):
+        return f", input codes {kind_of(encoded)}"
+    blocks = f" in blocks of {encoded.block_size}" if encoded.block_size else ""
+    return f", input codes {kind_of(encoded.codes)}{blocks}"
 
 
 def _joined(values: Iterable[Any]) -> str:

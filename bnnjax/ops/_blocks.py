@@ -47,7 +47,7 @@ def run(call: Call, outer: BoundStage | None, x: Any, kernel: Any, pad_value: fl
     parts = _kernel_parts(call, kernel, rhs_size)
     row_scale: Any = None
     if isinstance(x, QuantizedArray):
-        if _factors_out(problem, x):
+        if _factors_out(problem, x) and (outer is None or isinstance(outer.stage, Scale)):
             row_scale = x.scale
         else:
             parts |= _activation_parts(problem, x, size)

@@ -96,12 +96,12 @@ def split_pad_value(pad_value: float, x: Any, kernel: Any) -> tuple[float, float
 
 
 def run(call: Call, outer: BoundStage | None, factors: Factors) -> jax.Array:
-    """The product's real values. An `outer` stage must be a `Scale`, and applies on top of them."""
+    """The product's real values. An `outer` stage applies on top: without blocks, a `Scale`."""
     problem = call.problem
-    if outer and not isinstance(outer.stage, Scale):
-        raise TypeError("A Threshold compares the sums of codes: pass those, not a QuantizedArray.")
     if _blocks.are_needed(factors.x, factors.kernel):
         return _blocks.run(call, outer, *factors)
+    if outer and not isinstance(outer.stage, Scale):
+        raise TypeError("A Threshold compares the sums of codes: pass those, not a QuantizedArray.")
     outer = outer or Scale.of(dtype=np.float32 if problem.lhs_code else call.lhs.dtype)
     if 0 in problem.sums_shape({"lhs": call.lhs, "rhs": call.rhs}):
         return call.run(outer)

@@ -69,11 +69,13 @@ class Slots:
         if isinstance(value, QuantizedArray):
             slots: dict[str, Slot] = {}
             for part in self._stored_parts(value):
-                slots |= self._slots(_joined(name, part), getattr(value, part))
-            return {
-                own: slot._replace(holds_integers=own != _joined(name, "scale"))
-                for own, slot in slots.items()
-            }
+                for own, slot in self._slots(_joined(name, part), getattr(value, part)).items():
+                    slots[own] = slot._replace(holds_integers=part in ("codes", "zero_point"))
+            if blocking := value._blocking:
+                scale = slots[_joined(name, "scale")]
+                text = f"{scale.description}, blocks of {blocking.size}, axis {blocking.axis}"
+                slots[_joined(name, "scale")] = scale._replace(description=text)
+            return slots
         if isinstance(value, PackedArray):
             name = _joined(name, "words")
             if self._version == 1:
@@ -87,14 +89,16 @@ class Slots:
         text = describe(kernel_format.code or value.dtype, kernel.shape) + kernel_format.settings
         if self._version > 1:
             text += kernel_format.input_codes
+        if kernel_format.block_size:
+            text += f", blocks of {kernel_format.block_size}"
         return {name: Slot(value, text, kernel.codes)}
 
     def _stored_parts(self, q: QuantizedArray) -> list[str]:
-        """Version 1 left out a scale or zero point that is a number."""
-        parts = ("codes", "scale", "zero_point")
-        return [
-            part for part in parts if self._version > 1 or not _scales.is_static(getattr(q, part))
-        ]
+        """An offset of 0 is left out. So was, in version 1, a number for scale or zero point."""
+        parts = ["codes", "scale", "zero_point"]
+        if self._version == 1 and not q.block_size:
+            parts = [part for part in parts if not _scales.is_static(getattr(q, part))]
+        return parts if _scales.is_zero(q.offset) else [*parts, "offset"]
 
     def _filled(self, name: str, like: Any, arrays: Mapping[str, Any]) -> Any:
         if isinstance(like, PackedArray):
@@ -107,7 +111,7 @@ class Slots:
             own = getattr(like, part)
             value = self._filled(_joined(name, part), own, arrays)
             parts[part] = value.item() if _scales.is_static(own) else value
-        return unchecked_quantized(**parts)
+        return unchecked_quantized(**parts, blocking=like._blocking)
 
 
 def _is_coded(node: Any) -> bool:

@@ -52,6 +52,11 @@ class Chain:
         return [operands[name] for name in self.problem.without_stage().operands]
 
     @property
+    def has_float_sums(self) -> bool:
+        """They do with float activations, and with block scales."""
+        return self.problem.accumulator == np.float32
+
+    @property
     def channels(self) -> int:
         return self.product.outputs[0].shape[-1]
 

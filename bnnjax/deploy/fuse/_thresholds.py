@@ -53,7 +53,7 @@ def _key(chain: Chain) -> Hashable:
 
 def _reach(chain: Chain) -> int:
     """The rank of the largest sum: its place in the order of all sums, counting from zero."""
-    if code := chain.problem.lhs_code:
+    if (code := chain.problem.lhs_code) and not chain.has_float_sums:
         return chain.problem.terms * code.magnitude * chain.problem.rhs.magnitude
     return int(_FLOAT_REACH.view(np.int32))
 
@@ -63,7 +63,7 @@ def _search(chains: list[Chain]) -> list[Thresholds | None]:
     found: list[Thresholds | None] = [None] * len(chains)
     if chains[0].is_monotone:
         found = _Trial(chains).bisect()
-    if not chains[0].problem.lhs_code:
+    if chains[0].has_float_sums:
         return found
     # The rest are tried on every sum, as many at a time as the limit allows.
     left = sorted((i for i, one in enumerate(found) if not one), key=lambda i: _reach(chains[i]))
@@ -83,7 +83,7 @@ class _Trial:
 
     def __init__(self, chains: list[Chain]) -> None:
         first, widths = chains[0], [chain.channels for chain in chains]
-        self._is_float = not first.problem.lhs_code
+        self._is_float = first.has_float_sums
         self._ends = np.cumsum(widths)
         self._reach = np.repeat([_reach(chain) for chain in chains], widths)
         each_constant = zip(*(chain.constants for chain in chains), strict=True)
