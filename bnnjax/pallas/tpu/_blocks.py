@@ -85,7 +85,7 @@ def _integer_runs(
     ones = []
     if centred:
         run = lax.broadcasted_iota(jnp.int32, (round_up(count, SUBLANES), piece.a.shape[1]), 0)
-        ones = [(run == piece.run).astype(piece.a.dtype)]
+        ones = [jnp.where(run == piece.run, 1, 0).astype(piece.a.dtype)]
     stacked = jnp.concatenate([*bands.values(), *ones]).astype(unit)
     # float32 holds a.w and z A, and rounds their difference once. Three terms need int32.
     dots = _step.dot(stacked, _unpack.for_unit(piece.b, problem.rhs, unit))

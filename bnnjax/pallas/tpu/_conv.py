@@ -41,8 +41,13 @@ def conv(problem: Conv, target: Target, operands: Operands) -> jax.Array:
     assert tile is not None
     if not isinstance(problem.lhs, Code):
         x = x.astype(_tiles.plain_dtype(problem))
+    sums = problem.sums_shape({"lhs": x, "rhs": kernel})
+    overhangs = [span.overhang for span in tile.spans]
+    if problem.blocks:  # a TPU may not clamp a copy that overhangs an axis that has no tiles
+        x = jnp.pad(x, [(0, overhangs[0]), (0, overhangs[1]), (0, 0), (0, 0)])
+        overhangs[:2] = 0, 0
     kernel = _in_step_order(problem, tile, kernel, problem.rhs.bits, WORD_BITS)
-    inputs = [(x, _image_spec(problem, tile, shape[-1], patch)) for patch in range(tile.patches)]
+    inputs = [(x, _image_spec(problem, tile, overhangs, shape[-1], i)) for i in range(tile.patches)]
     inputs.append((kernel, _step_spec(tile, kernel)))
     if problem.blocks:
         for part in parts.values():
@@ -56,7 +61,7 @@ def conv(problem: Conv, target: Target, operands: Operands) -> jax.Array:
         inputs,
         operands,
         name="bnn_block_conv" if problem.blocks else "bnn_conv",
-        shape=problem.sums_shape({"lhs": x, "rhs": kernel}),
+        shape=sums,
         tile=(*(span.outputs for span in tile.spans), tile.columns),
         steps=len(kernel),
         scratch=[pltpu.VMEM((*pixels, LANES), _tiles.wide_dtype(problem, chip))] * tile.patches,
@@ -83,15 +88,17 @@ def _step_spec(tile: ConvTile, x: jax.Array) -> pl.BlockSpec:
     return pl.BlockSpec((None, *whole, tile.columns), lambda *i: (i[-1], *[0] * len(whole), i[-2]))
 
 
-def _image_spec(problem: Conv, tile: ConvTile, stored: int, patch: int) -> pl.BlockSpec:
+def _image_spec(
+    problem: Conv, tile: ConvTile, overhangs: Sequence[int], stored: int, patch: int
+) -> pl.BlockSpec:
     """Blocks that overlap, with all the `stored` words of a pixel or one patch's plain channels."""
     packed = isinstance(problem.lhs, Code)
 
     def starts(*index: jax.Array) -> tuple[jax.Array | int, ...]:
-        corner = (
+        corner = [
             pl.multiple_of(jnp.minimum(_first_pixel(span, i), span.last_start), span.alignment)
             for span, i in zip(tile.spans, index, strict=False)
-        )
+        ]
         if packed:
             return (*corner, 0)
         register = _register(tile, _channel_step(problem, tile, index[-1]), patch)
@@ -99,9 +106,7 @@ def _image_spec(problem: Conv, tile: ConvTile, stored: int, patch: int) -> pl.Bl
             register = jnp.minimum(register, (stored - 1) // LANES)
         return (*corner, register * LANES)
 
-    pixels = (
-        pl.Element(s.block, (0, max(s.last_start + s.block - s.length, 0))) for s in tile.spans
-    )
+    pixels = (pl.Element(s.block, (0, n)) for s, n in zip(tile.spans, overhangs, strict=True))
     lanes = pl.Element(round_up(stored, LANES) if packed else LANES, (0, -stored % LANES))
     return pl.BlockSpec((*pixels, lanes), starts)
 

@@ -83,7 +83,7 @@ def load(problem: Product, part_refs: Sequence[Any], used: jax.Array | None) -> 
     for name in filter(is_of_weights, refs):
         part = values[name]
         if name == "rhs_zero_point":
-            part = part.astype(jnp.int32).astype(jnp.float32)
+            part = part.astype(jnp.float32)
         elif part.dtype == jnp.int16:
             part = from_float16_bits(part)
         if used is not None:

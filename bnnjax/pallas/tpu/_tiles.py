@@ -193,6 +193,11 @@ class Span(NamedTuple):
     block: int
     patch: int
 
+    @property
+    def overhang(self) -> int:
+        """How far the last block reaches past the image."""
+        return max(self.last_start + self.block - self.length, 0)
+
 
 class ConvTile(NamedTuple):
     spans: tuple[Span, ...]
