@@ -16,7 +16,7 @@ from jax import lax
 
 import bnnjax as bnn
 from bench import harness
-from bench.tpu_compiler import BINARY, TERNARY, Kind
+from bench.tpu_compiler import BINARY, FOUR_BITS, TERNARY, Kind
 
 Shape = tuple[int, ...]
 
@@ -25,6 +25,17 @@ MATMULS: list[tuple[Shape, Kind, Kind]] = [
     ((rows, 4096, 4096), lhs, rhs)
     for rows in (8, 1024)
     for lhs, rhs in [(BINARY, BINARY), ("int8", BINARY), ("int8", TERNARY), ("bfloat16", TERNARY)]
+]
+# The same, and the size of the weights' blocks, which have float16 scales.
+BLOCK_MATMULS: list[tuple[Shape, Kind, Kind, int]] = [
+    ((rows, 4096, 4096), lhs, rhs, size)
+    for rows in (8, 1024)
+    for lhs, rhs, size in [
+        ("int8", BINARY, 128),
+        ("int8", TERNARY, 256),
+        ("int8", FOUR_BITS, 32),
+        ("bfloat16", FOUR_BITS, 32),
+    ]
 ]
 # Image and kernel, both 1-bit: the 3x3 convolutions of a ResNet.
 CONVS: list[tuple[Shape, Shape]] = [
@@ -38,7 +49,9 @@ _rng = np.random.default_rng(0)
 
 
 def describe(kind: Kind) -> str:
-    return kind if isinstance(kind, str) else {BINARY: "1-bit", TERNARY: "ternary"}[kind]
+    if isinstance(kind, str):
+        return kind
+    return "ternary" if kind == TERNARY else f"{kind[0]}-bit"
 
 
 def _random(kind: Kind, shape: Shape, axis: int) -> tuple[np.ndarray, Any]:
@@ -46,11 +59,18 @@ def _random(kind: Kind, shape: Shape, axis: int) -> tuple[np.ndarray, Any]:
     if kind == BINARY:
         values = 2 * _rng.integers(0, 2, shape, np.int8) - 1
     else:
-        most = 1 if kind == TERNARY else 127
+        most = 127 if isinstance(kind, str) else 2 ** (kind[0] - 1) - 1
         values = _rng.integers(-most, most + 1, shape, np.int8)
     if isinstance(kind, str):
         return values, jnp.asarray(values, kind)
     return values, bnn.pack(values, *kind, axis)
+
+
+def _with_blocks(values: np.ndarray, codes: Any, size: int) -> tuple[np.ndarray, Any]:
+    """The scales are small integers, so that the dense int8 product has the same result."""
+    scale = _rng.integers(-2, 3, (len(values) // size, values.shape[1]), np.int8)
+    weights = bnn.QuantizedArray(codes, scale.astype(np.float16), block_size=size)
+    return values * scale.repeat(size, 0), weights
 
 
 def _dense(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -69,8 +89,14 @@ def _layers(product: Callable[..., jax.Array], x: Any, w: Any, count: int) -> Ca
     return functools.partial(jax.jit(lambda x, ws: [product(x, w) for w in ws]), x, copies)
 
 
-def measure(x_shape: Shape, w_shape: Shape, lhs: Kind, rhs: Kind, layers: int) -> list[str]:
+def measure(
+    x_shape: Shape, w_shape: Shape, lhs: Kind, rhs: Kind, layers: int, block_size: int | None = None
+) -> list[str]:
     (x_values, x), (w_values, w) = _random(lhs, x_shape, -1), _random(rhs, w_shape, -2)
+    kinds = f"{describe(lhs)} by {describe(rhs)}"
+    if block_size:
+        w_values, w = _with_blocks(w_values, w, block_size)
+        kinds += f" in blocks of {block_size}"
     op = bnn.matmul if len(w_shape) == 2 else bnn.conv
     contenders = {
         "bnnjax": _layers(functools.partial(op, implementation="pallas_tpu"), x, w, layers)
@@ -82,20 +108,22 @@ def measure(x_shape: Shape, w_shape: Shape, lhs: Kind, rhs: Kind, layers: int) -
     for expected in others:  # every sum is an integer that float32 holds
         np.testing.assert_array_equal(got, expected.astype(got.dtype))
     ours, *theirs = harness.race(contenders).values()
-    work = [f"{x_shape} by {w_shape}", f"{describe(lhs)} by {describe(rhs)}"]
+    work = [f"{x_shape} by {w_shape}", kinds]
     return [*work, f"{1e6 * ours / layers:.1f}", *(f"{time / ours:.2f}x" for time in theirs)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.tpu", description=__doc__)
     parser.add_argument("--small", action="store_true", help="tiny shapes, for any device")
-    matmuls, convs, layers = MATMULS, CONVS, LAYERS
+    matmuls, blocks, convs, layers = MATMULS, BLOCK_MATMULS, CONVS, LAYERS
     if parser.parse_args().small:
         matmuls = [((2, 70, 9), BINARY, BINARY), ((9, 70, 9), "bfloat16", TERNARY)]
+        blocks = [((2, 64, 9), "int8", FOUR_BITS, 32)]
         convs, layers = [((1, 4, 4, 8), (3, 3, 8, 8))], 1
     elif jax.default_backend() != "tpu":
         parser.error(f"JAX found no TPU, only {jax.default_backend()}. Install the tpu extra.")
     rows = [measure(shape[:2], shape[1:], lhs, rhs, layers) for shape, lhs, rhs in matmuls]
+    rows += [measure(s[:2], s[1:], lhs, rhs, layers, size) for s, lhs, rhs, size in blocks]
     rows += [measure(image, kernel, BINARY, BINARY, layers) for image, kernel in convs]
     header = ["Shapes", "Kinds", "us per layer", "Speed over int8", "Speed over bfloat16"]
     harness.print_table(f"pallas_tpu on {harness.describe_machine()}", header, rows)

@@ -20,7 +20,7 @@ TOPOLOGIES = {
 
 # (bits, encoding) if packed, and the name of a dtype if plain.
 Kind = tuple[int, str] | str
-BINARY, TERNARY = (1, "bipolar"), (2, "signed")
+BINARY, TERNARY, FOUR_BITS = (1, "bipolar"), (2, "signed"), (4, "signed")
 
 
 def devices(chip: str) -> list[Any]:

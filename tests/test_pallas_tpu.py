@@ -5,7 +5,9 @@ The kernels run in the TPU interpreter. checks/tpu compiles them.
 
 import subprocess
 import sys
+from unittest import mock
 
+import blocks
 import chex
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 import reference
 from harness import BINARY, CODES, TERNARY, check_conv, check_matmul, kind_id
+from jax.experimental import pallas as pl
 from jax.sharding import PartitionSpec as P
 
 import bnnjax as bnn
@@ -20,10 +23,11 @@ from bnnjax._core._code import Code
 from bnnjax._core._problem import Matmul, Target
 from bnnjax._core._stages import Sums
 from bnnjax._dispatch import _backends, _internals
-from bnnjax.pallas.tpu import _tiles, _unpack
+from bnnjax.pallas.tpu import _parts, _tiles, _unpack
 
 TPU = "pallas_tpu"
-V4, V5E = "TPU v4", "TPU v5 lite"
+V4, V5E, V6E = "TPU v4", "TPU v5 lite", "TPU v6 lite"
+ALL_PARTS = ("float16", "zero_point", "offset")
 
 
 @pytest.fixture
@@ -105,6 +109,80 @@ def test_every_code_unpacks_to_its_values(kind, monkeypatch):
     words = reference.words(values, *kind, axis=-2).reshape(code.bits, 8, 1)
     got = _unpack.for_unit(_unpack.weights_in_order(words, code), code, np.dtype(np.float32))
     np.testing.assert_array_equal(got, values * 2 ** _unpack.headroom(code))
+
+
+@pytest.mark.parametrize(
+    ("chip", "shape", "lhs", "rhs", "size", "parts", "options"),
+    [
+        (V5E, (130, 600, 9), "int8", BINARY, 512, ALL_PARTS, {"lhs_size": 128}),
+        (V4, (3, 600, 260), "float32", BINARY, 32, ["float16"], {}),
+        (V6E, (3, 70, 9), (2, "bipolar"), BINARY, None, ["zero_point"], {"lhs_size": 32}),
+        # These scale the weights, into three terms and into two.
+        (V6E, (64, 100, 9), "float32", TERNARY, 96, ALL_PARTS, {}),
+        (V4, (40, 100, 9), "float32", (5, "unsigned"), 16, ["float16", "zero_point"], {}),
+    ],
+    ids=["tiles", "last-step", "one-block", "three-terms", "two-terms"],
+)
+def test_matmul_with_blocks(play, chip, shape, lhs, rhs, size, parts, options):
+    play(chip, step_work=0)
+    blocks.check("matmul", TPU, shape[:2], shape[1:], lhs, rhs, size, parts, **options)
+
+
+@pytest.mark.parametrize(
+    ("chip", "image", "kernel", "lhs", "size"),
+    [(V5E, (1, 2, 3, 300), (2, 1, 300, 3), "int8", 256), (V6E, (1, 9, 5), (17, 5, 3), BINARY, 16)],
+    ids=["two-patches", "taps"],
+)
+def test_conv_with_blocks_in_several_steps(play, chip, image, kernel, lhs, size):
+    play(chip, step_work=0)
+    blocks.check("conv", TPU, image, kernel, lhs, TERNARY, size, ["zero_point"], pad_value=1)
+
+
+def test_a_run_of_the_widest_codes_less_their_zero_points_is_exact():
+    """The run's sum is small, but float32 cannot hold it until both zero points are taken off."""
+    a, b = np.full((1, 255), 255), np.full((255, 1), 255)
+    x = bnn.QuantizedArray(bnn.pack(a, 8, "bipolar"), 1.0, -254)
+    w = bnn.QuantizedArray(bnn.pack(b, 8, "bipolar", -2), [[1.0]], 254, block_size=256)
+    np.testing.assert_array_equal(bnn.matmul(x, w, TPU), (a + 254) @ (b - 254))
+
+
+def test_floats_meet_weights_that_bfloat16_cannot_hold():
+    x, codes = np.float32([[1.5], [np.inf]]), np.array([[255, -255, 1]])
+    w = bnn.QuantizedArray(bnn.pack(codes, 8, "bipolar", -2), 1.0, -254)
+    np.testing.assert_array_equal(bnn.matmul(x, w, TPU), x * (codes + 254))
+
+
+def test_every_float16_is_widened():
+    bits = np.arange(-(2**15), 2**15).astype(np.int16)
+    got = jax.jit(_parts.from_float16_bits)(bits)
+    np.testing.assert_array_equal(got, bits.view(np.float16).astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "w"),
+    [
+        (bnn.matmul, ((8, 512), "int8"), (512, 256)),
+        (bnn.matmul, ((256, 512), "float32"), (512, 256)),
+        (bnn.conv, ((8, 56, 56, 64), "int8"), (3, 3, 64, 64)),
+    ],
+    ids=["integers", "floats", "conv"],
+)
+def test_blocks_lower_to_one_mosaic_kernel(op, x, w):
+    """The interpreter takes any primitive and any shape of block. Mosaic does not."""
+
+    def call(x, codes, part):
+        codes = bnn.pack(codes, 4, "unsigned", -2)
+        return op(x, bnn.QuantizedArray(codes, part, 3, 32, part), implementation=TPU)
+
+    shapes = x, (w, "int8"), ((*w[:-2], w[-2] // 32, w[-1]), "float16")
+    arguments = (jax.ShapeDtypeStruct(*shape) for shape in shapes)
+    with mock.patch.object(pl, "pallas_call", wraps=pl.pallas_call) as pallas_call:
+        module = jax.export.export(jax.jit(call), platforms=["tpu"])(*arguments).mlir_module()
+    assert module.count("@tpu_custom_call") == 1
+    untiled = [
+        n for spec in pallas_call.call_args.kwargs["in_specs"] for n in spec.block_shape[:-2]
+    ]
+    assert all(n.padding == (0, 0) for n in untiled if isinstance(n, pl.Element))
 
 
 def test_each_shard_runs_the_kernel_in_strict_modes():

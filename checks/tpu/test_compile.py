@@ -16,7 +16,16 @@ from jax.sharding import PartitionSpec as P
 
 import bnnjax as bnn
 from bench.tpu import CONVS, MATMULS
-from bench.tpu_compiler import BINARY, TERNARY, TOPOLOGIES, compile_for, devices, kernels, operand
+from bench.tpu_compiler import (
+    BINARY,
+    FOUR_BITS,
+    TERNARY,
+    TOPOLOGIES,
+    compile_for,
+    devices,
+    kernels,
+    operand,
+)
 from bnnjax._core._stages import Scale, Threshold
 from bnnjax.ops._conv import staged_conv
 from bnnjax.ops._matmul import staged_matmul
@@ -30,6 +39,7 @@ STAGES = {
     "threshold": Threshold.of(1, True),
 }
 POPCOUNT, MATMUL, CONV = "bnn_popcount_matmul", "bnn_matmul", "bnn_conv"
+ALL_PARTS = {"scale": "float16", "zero_point": "int32", "offset": "float32"}
 
 
 def brief(value):
@@ -98,6 +108,39 @@ def test_ragged_and_large_matmul(chip, shape, lhs, rhs, stage, expected):
 )
 def test_ragged_and_large_conv(chip, image, kernel, lhs, rhs, stage, options):
     assert conv_kernels(chip, image, kernel, lhs, rhs, stage, **options) == [CONV]
+
+
+def with_blocks(kind, shape, axis, size, **dtypes):
+    """An operand without data, that has the named parts for each block."""
+    of_parts = list(shape)
+    of_parts[axis] = -(-shape[axis] // size)
+    parts = {name: operand(dtype, tuple(of_parts)) for name, dtype in dtypes.items()}
+    quantized = functools.partial(bnn.QuantizedArray, block_size=size)
+    return jax.eval_shape(quantized, operand(kind, shape, axis), **parts)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "lhs", "lhs_size", "rhs", "size", "parts"),
+    [
+        ((8, 4096), (4096, 4096), "int8", None, FOUR_BITS, 32, {"scale": "float16"}),
+        ((1, 4100), (4100, 130), "float32", None, (4, "unsigned"), 96, ALL_PARTS),
+        ((9, 77), (77, 300), "float16", None, (8, "bipolar"), 256, ALL_PARTS),
+        ((19, 600), (600, 37), (8, "bipolar"), 128, TERNARY, 256, ALL_PARTS),
+        # Short runs with every part, and many rows, need the most VMEM.
+        ((512, 65_536), (65_536, 2048), "int8", 16, BINARY, 16, ALL_PARTS),
+        ((512, 65_536), (65_536, 2048), "bfloat16", None, FOUR_BITS, 32, ALL_PARTS),
+        ((8, 14, 14, 300), (3, 3, 300, 256), "int8", None, TERNARY, 256, ALL_PARTS),
+        ((3, 7, 6, 30), (3, 3, 30, 37), BINARY, None, FOUR_BITS, 16, ALL_PARTS),
+        ((2, 56, 56, 70), (3, 3, 70, 64), "uint8", 32, FOUR_BITS, 16, {"scale": "float32"}),
+    ],
+    ids=brief,
+)
+def test_block_scales(chip, x, w, lhs, lhs_size, rhs, size, parts):
+    op, expected = (bnn.matmul, "bnn_block_matmul") if len(w) == 2 else (bnn.conv, "bnn_block_conv")
+    a, b = operand(lhs, x), with_blocks(rhs, w, -2, size, **parts)
+    if lhs_size:
+        a = with_blocks(lhs, x, -1, lhs_size, scale="float32", zero_point="int32")
+    assert kernels(compile_for(chip, lambda a, b: op(a, b), a, b)) == [expected]
 
 
 def test_64_bit_mode(chip):
