@@ -6,6 +6,8 @@ _kernel    the pipeline that matmul and convolution share
 _unpacked  its inner step on the int8 and 16-bit tensor cores
 _few_rows  its inner step for up to 16 rows of integers
 _one_bit   its inner step on the 1-bit tensor cores
+_scaled    its inner step for block scales
+_blocks    the layout of those scales, and how they apply to a run's sums
 _stages    its output stages
 """
 

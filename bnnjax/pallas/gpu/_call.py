@@ -9,19 +9,19 @@ from dataclasses import fields, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from bnnjax._core import _arithmetic
 from bnnjax._core._bits import word_count
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Conv, Operands, Product
+from bnnjax._core._problem import Blocks, Conv, Operands, Product
 from bnnjax._core._window import Window
-from bnnjax.pallas._shared import ceil_div, round_up
-from bnnjax.pallas.gpu import _kernel, _tiles
+from bnnjax.pallas._shared import ceil_div
+from bnnjax.pallas.gpu import _blocks, _kernel, _tiles
 from bnnjax.pallas.gpu._few_rows import FewRows
 from bnnjax.pallas.gpu._one_bit import OneBit
-from bnnjax.pallas.gpu._plan import Method, Plan, Vectors
-from bnnjax.pallas.gpu._tiles import FEW_ROWS, MOST_ROWS, ROW_GROUP
+from bnnjax.pallas.gpu._plan import Method, Part, Plan, Vectors, pad_pixels, pad_to
+from bnnjax.pallas.gpu._scaled import Scaled
+from bnnjax.pallas.gpu._tiles import COPY_BYTES, FEW_ROWS, MOST_ROWS, ROW_GROUP
 from bnnjax.pallas.gpu._unpacked import Unpacked
 
 _POINT = Window(shape=(1,), strides=(1,), dilation=(1,), padding=((0, 0),))
@@ -34,12 +34,27 @@ def compute(problem: Product, operands: Operands, one_bit: bool, interpret: bool
         problem = Conv(**common, window=_POINT, groups=1, pad_value=0)
         x = x.reshape(-1, 1, x.shape[-1])
     batch, height = x.shape[0], problem.window.output_shape(x.shape[1:-1])[0]
-    method = _method(problem, batch, one_bit)
-    problem, u = method.encode(problem, x)
-    problem, u = _cut_into_strips(problem, method, u)
-    y = _convolve(problem, method, u, operands, interpret).astype(result.dtype)
-    joined = y.reshape(batch, -1, result.size // (batch * height))
+    if problem.blocks:
+        y = _with_blocks(problem, problem.blocks, x, operands, interpret)
+    else:
+        method = _method(problem, batch, one_bit)
+        problem, u = method.encode(problem, x)
+        problem, u = _cut_into_strips(problem, method, u)
+        y = _convolve(problem, method, u, operands, {}, interpret)
+    joined = y.astype(result.dtype).reshape(batch, -1, result.size // (batch * height))
     return joined[:, :height].reshape(result.shape)
+
+
+def _with_blocks(
+    problem: Conv, blocks: Blocks, x: jax.Array, operands: Operands, interpret: bool
+) -> jax.Array:
+    method = Scaled.of(problem, blocks)
+    whole, x, of_pixels = _blocks.centred_activations(problem, x, operands, method.run)
+    problem, u = _cut_into_strips(whole, method, method.encode(whole, x)[1])
+    of_pixels = {name: _cut_into_strips(whole, method, x)[1] for name, x in of_pixels.items()}
+    parts = _blocks.row_parts(problem, of_pixels, method.run)
+    parts |= _blocks.column_parts(problem, blocks, operands)
+    return _convolve(problem, method, u, operands, parts, interpret)
 
 
 def _method(problem: Conv, rows: int, one_bit: bool) -> Method:
@@ -57,7 +72,7 @@ def _is_pointwise(window: Window) -> bool:
 def _cut_into_strips(problem: Conv, method: Method, u: jax.Array) -> tuple[Conv, jax.Array]:
     """Fills the rows of a tile from a small batch, by cutting images into overlapping strips."""
     window, (batch, length) = problem.window, u.shape[:2]
-    height = window.output_shape(u.shape[1:-2])[0]
+    height = window.output_shape(u.shape[1 : 1 + window.rank])[0]
     strip_height = ceil_div(height, max(1, MOST_ROWS // batch))
     # One correction for padding serves all the rows of a tile, but only the outer strips are
     # padded. So an image that needs one stays whole.
@@ -84,6 +99,7 @@ def _convolve(
     method: Method,
     u: jax.Array,
     operands: Operands,
+    parts: dict[str, Part],
     interpret: bool,
 ) -> jax.Array:
     """The result as [rows, positions, N], or with words for N."""
@@ -94,24 +110,23 @@ def _convolve(
     tiles = _tiles.choose(method.footprint, rows, positions, taps, words, columns)
     plan = Plan(problem, method, tiles, image, rows, columns, interpret)
     row_terms, column_terms = _corrections(plan, u, weights)
-    # The copy engine needs rows of a multiple of 16 bytes.
-    weights = _pad(weights.reshape(taps, problem.rhs.bits, words, columns), -1, 4)
+    weights = pad_to(weights.reshape(taps, problem.rhs.bits, words, columns), -1, COPY_BYTES // 4)
     activations = _stack_planes(plan, u)
 
     if tiles.splits > 1:
         partial = replace(plan, problem=problem.without_stage())
-        parts = _kernel.launch(partial, activations, weights, Vectors())
-        sums = parts.sum(1, problem.accumulator, keepdims=True)
+        shares = _kernel.launch(partial, activations, weights, Vectors(), parts)
+        sums = shares.sum(1, problem.accumulator, keepdims=True)
         sums += 0 if row_terms is None else row_terms.T[..., None]
         sums += 0 if column_terms is None else column_terms
         return problem.stage.apply(sums, operands)[0]
 
     vectors = Vectors(
-        None if row_terms is None else _pad(row_terms, -1, tiles.rows),
-        None if column_terms is None else _pad(column_terms, -1, tiles.columns),
-        tuple(_pad(operands[name], -1, tiles.columns) for name in problem.stage.vectors),
+        None if row_terms is None else pad_to(row_terms, -1, tiles.rows),
+        None if column_terms is None else pad_to(column_terms, -1, tiles.columns),
+        tuple(pad_to(operands[name], -1, tiles.columns) for name in problem.stage.vectors),
     )
-    return _kernel.launch(plan, activations, weights, vectors)
+    return _kernel.launch(plan, activations, weights, vectors, parts)
 
 
 def _corrections(
@@ -138,17 +153,9 @@ def _corrections(
 def _stack_planes(plan: Plan, u: jax.Array) -> jax.Array:
     """From [rows, *image, planes, depth] to [rows, pixels, depth], a tile's planes in turn."""
     planes, depth = u.shape[-2:]
-    u = u.reshape(plan.rows, -1, planes, depth)
-    if plan.problem.window.is_padded and u.shape[1] == 1:
-        u = _pad(u, 1, 2)  # Mosaic drops an axis of length 1, and would not read zeros beyond it
-    u = _pad(u, -1, plan.swizzle // u.dtype.itemsize)
+    u = pad_pixels(plan.problem, u.reshape(plan.rows, -1, planes, depth))
+    u = pad_to(u, -1, plan.swizzle // u.dtype.itemsize)
     if planes == 1:
-        return _pad(u[:, :, 0], 0, ROW_GROUP)
-    u = _pad(u, 0, plan.tiles.rows).reshape(-1, plan.tiles.rows, *u.shape[1:])
+        return pad_to(u[:, :, 0], 0, ROW_GROUP)
+    u = pad_to(u, 0, plan.tiles.rows).reshape(-1, plan.tiles.rows, *u.shape[1:])
     return jnp.moveaxis(u, 3, 1).reshape(-1, u.shape[2], u.shape[4])
-
-
-def _pad(x: jax.Array, axis: int, multiple: int) -> jax.Array:
-    edges = [(0, 0, 0)] * x.ndim
-    edges[axis] = (0, round_up(x.shape[axis], multiple) - x.shape[axis], 0)
-    return lax.pad(x, np.zeros((), x.dtype), edges)

@@ -15,6 +15,7 @@ Nothing is masked. The copy engine reads zeros beyond the end of any axis, and d
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -23,24 +24,31 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from bnnjax.pallas._shared import ceil_div
+from bnnjax._core._bits import WORD_BITS
+from bnnjax.pallas._shared import ceil_div, round_up
 from bnnjax.pallas.gpu import _interpreter, _stages
 from bnnjax.pallas.gpu._fragments import swizzled
-from bnnjax.pallas.gpu._plan import Block, Plan, Ref, Vectors
+from bnnjax.pallas.gpu._plan import Block, Part, Plan, Ref, Vectors
+
+_BOX_BYTES = 128  # Pallas copies a multiple of this into shared memory
 
 
-def launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors) -> jax.Array:
+def launch(
+    plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors, parts: dict[str, Part]
+) -> jax.Array:
     """Takes activations [rows, pixels, depth] and weights [taps, planes, words, N].
 
     The result is [rows, positions or splits, N], or with words for N.
     """
     with jax.enable_x64(False):  # indices are 32 bits wide
         if plan.interpret:
-            return _interpreter.run(_launch, plan, activations, weights, vectors)
-        return _launch(plan, activations, weights, vectors)
+            return _interpreter.run(_launch, plan, activations, weights, vectors, parts)
+        return _launch(plan, activations, weights, vectors, parts)
 
 
-def _launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors) -> jax.Array:
+def _launch(
+    plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors, parts: dict[str, Part]
+) -> jax.Array:
     tiles = plan.tiles
     # Columns vary fastest, so that blocks which run together read the same activations.
     grid = (
@@ -50,9 +58,11 @@ def _launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vec
         ceil_div(plan.columns, tiles.columns),
     )
 
-    def product(activations: Ref, weights: Ref, vectors: Vectors, result: Ref) -> None:
+    def product(
+        activations: Ref, weights: Ref, vectors: Vectors, parts: dict[str, Part], result: Ref
+    ) -> None:
         block = Block(*_unravel(lax.axis_index("block"), grid))
-        pipeline = functools.partial(_pipeline, plan, block, activations, weights)
+        pipeline = functools.partial(_pipeline, plan, block, activations, weights, parts)
         _stages.store(plan, block, plan.method.dots(plan, pipeline), vectors, result)
 
     result = plgpu.kernel(
@@ -62,7 +72,7 @@ def _launch(plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vec
         grid_names=("block",),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if plan.interpret else None,
-    )(activations, weights, vectors)
+    )(activations, weights, vectors, parts)
     return _stages.trim(plan, result)
 
 
@@ -71,8 +81,10 @@ def _pipeline(
     block: Block,
     activations: Ref,
     weights: Ref,
-    step: Callable[[Ref, Ref, Any], Any],
+    parts: dict[str, Part],
+    step: Callable[..., Any],
     carry: Any,
+    period: int | None = None,
 ) -> Any:
     """Folds `step` over the block's tiles. It must await its wgmmas: its tiles are then reused."""
     tiles, footprint = plan.tiles, plan.method.footprint
@@ -80,7 +92,9 @@ def _pipeline(
     depth = plan.step_bytes // activations.dtype.itemsize
     width = tiles.columns + footprint.margin
 
-    def run(weight_slots: Ref, activation_slots: Ref, arrived: Ref) -> Any:
+    def run(
+        weight_slots: Ref, activation_slots: Ref, part_slots: dict[str, Ref], arrived: Ref
+    ) -> Any:
         def fetch(index: jax.Array, slot: jax.Array) -> None:
             tap, chunk = _unravel(index, (plan.problem.window.taps, tiles.steps))
             chunk += block.split * tiles.steps
@@ -93,11 +107,18 @@ def _pipeline(
                 (activations.at[rows, pixel, pl.ds(chunk * depth, depth)], activation_slots),
             ):
                 plgpu.copy_gmem_to_smem(source, slots.at[slot], arrived.at[slot])
+            for name, part in parts.items():
+                source = _share(plan, block, part, pixel if part.of_rows else tap, chunk)
+                plgpu.copy_gmem_to_smem(source, part_slots[name].at[slot], arrived.at[slot])
 
         def advance(index: jax.Array, carry: Any) -> Any:
             slot = lax.rem(index, jnp.int32(tiles.slots))
             plgpu.barrier_wait(arrived.at[slot])
-            carry = step(weight_slots.at[slot], activation_slots.at[slot], carry)
+            shares = {
+                name: replace(part, values=part_slots[name].at[slot])
+                for name, part in parts.items()
+            }
+            carry = step(weight_slots.at[slot], activation_slots.at[slot], carry, **shares)
             if steps > tiles.slots:
 
                 @pl.when(index + tiles.slots < steps)
@@ -108,7 +129,14 @@ def _pipeline(
             return carry
 
         lax.fori_loop(0, tiles.slots, lambda index, _: fetch(index, index), None)
-        return lax.fori_loop(0, steps, advance, carry)
+        if period is None or period >= steps:
+            return lax.fori_loop(0, steps, advance, carry)
+
+        def add_period(index: jax.Array, total: jax.Array) -> jax.Array:
+            first = index * period
+            return total + lax.fori_loop(first, jnp.minimum(first + period, steps), advance, carry)
+
+        return lax.fori_loop(0, ceil_div(steps, period), add_period, carry)
 
     return pl.run_scoped(
         run,
@@ -118,8 +146,27 @@ def _pipeline(
             activations.dtype,
             transforms=swizzled(plan.swizzle, activations.dtype),
         ),
-        plgpu.Barrier(num_arrivals=2, num_barriers=tiles.slots),
+        {
+            name: plgpu.SMEM((tiles.slots, *_box(plan, part)), part.values.dtype)
+            for name, part in parts.items()
+        },
+        plgpu.Barrier(num_arrivals=2 + len(parts), num_barriers=tiles.slots),
     )
+
+
+def _box(plan: Plan, part: Part) -> tuple[int, int]:
+    """At least the entries that one step reads, by the tile's rows or columns."""
+    entries = ceil_div(plan.tiles.words * WORD_BITS, part.span)
+    width = plan.tiles.rows if part.of_rows else plan.tiles.columns
+    return round_up(entries, ceil_div(_BOX_BYTES, width * part.values.dtype.itemsize)), width
+
+
+def _share(plan: Plan, block: Block, part: Part, outer: jax.Array, chunk: jax.Array) -> Ref:
+    """What step `chunk` of a tap or pixel reads of `part`, in global memory."""
+    (entries, width), depth = _box(plan, part), plan.tiles.words * WORD_BITS
+    first = lax.div(chunk, jnp.int32(ceil_div(part.span, depth))) * ceil_div(depth, part.span)
+    tile = block.row_tile if part.of_rows else block.column_tile
+    return part.values.at[outer, pl.ds(first, entries), pl.ds(tile * width, width)]
 
 
 def _pixel(plan: Plan, position: jax.Array, tap: jax.Array, outside: int) -> jax.Array:

@@ -2,18 +2,26 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jax import lax
 
 from bnnjax._core._problem import Conv
+from bnnjax.pallas._shared import round_up
 from bnnjax.pallas.gpu._tiles import Footprint, Tiles
 
 Ref = Any  # a Pallas reference to global or shared memory
-# `pipeline(step, carry)` calls `carry = step(weights, activations, carry)` on each step's tiles.
-Pipeline = Callable[[Callable[[Ref, Ref, Any], Any], Any], Any]
+
+
+class Pipeline(Protocol):
+    def __call__(self, step: Callable[..., Any], carry: Any, period: int | None = None) -> Any:
+        """Calls `carry = step(weights, activations, carry, **parts)` on each step's tiles.
+
+        With a `period`, the carry is a sum: it starts afresh that often, and the results are added.
+        """
 
 
 class Method(Protocol):
@@ -64,7 +72,7 @@ class Plan:
 
     @property
     def swizzle(self) -> int:
-        return min(self.step_bytes, 128)
+        return min(self.step_bytes, self.method.footprint.widest_product)
 
     @property
     def stacked_rows(self) -> int:
@@ -95,6 +103,27 @@ class Vectors(NamedTuple):
     of_stage: tuple[Any, ...] = ()  # the stage's own operands, [columns] each
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Part:
+    """Scales, zero points, offsets or sums of blocks, which go through the pipeline."""
+
+    values: Any  # [taps, entries, columns] or [pixels, entries, rows]; a step's lack the first axis
+    span: int = field(metadata={"static": True})  # the depth of one entry: a power of two
+    of_rows: bool = field(metadata={"static": True})
+
+
 def without_padding(problem: Conv) -> Conv:
     """The problem for an image that has been padded already."""
     return replace(problem, window=problem.window.without_padding())
+
+
+def pad_to(x: jax.Array, axis: int, multiple: int) -> jax.Array:
+    edges = [(0, 0, 0)] * x.ndim
+    edges[axis] = (0, round_up(x.shape[axis], multiple) - x.shape[axis], 0)
+    return lax.pad(x, np.zeros((), x.dtype), edges)
+
+
+def pad_pixels(problem: Conv, x: jax.Array) -> jax.Array:
+    """Takes [rows, pixels, ...]. Mosaic drops an axis of length 1, and reads no zeros beyond it."""
+    return pad_to(x, 1, 2) if problem.window.is_padded and x.shape[1] == 1 else x

@@ -3,7 +3,8 @@
 A register of the tensor cores' left operand holds L consecutive elements, 4 of int8 or 2 of a
 16-bit float. `(word >> q) & 0x01010101` fills all four bytes at once, with bits q, q + 8, q + 16
 and q + 24. So element `L q + i` of the operand is bit `q + 32 i / L` of the word, and the
-activations are put in the same order beforehand.
+activations are put in the same order beforehand. Runs of 16 take half a word at a time, with 16
+for 32 in that formula.
 
 Only Pallas's own primitives are used. They cannot view a word as four bytes, so each element
 repeats its register's arithmetic and keeps its own field; the compiler shares the common part.
@@ -11,7 +12,9 @@ repeats its register's arithmetic and keeps its own field; the compiler shares t
 
 import functools
 import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +39,7 @@ _MOST_UNROLLED = 32  # weight words per column and step, over all planes
 class Unpacked:
     lhs: Code | np.dtype  # the values of integer activations, or the dtype of float ones
     rhs: Code
+    group: int = WORD_BITS  # the elements that are unpacked together, and change their order
 
     @property
     def dtype(self) -> np.dtype:
@@ -43,6 +47,11 @@ class Unpacked:
         if isinstance(self.lhs, Code):
             return np.dtype(np.int8)
         return np.dtype(np.float16 if self.lhs == np.float16 else jnp.bfloat16)
+
+    @property
+    def layout(self) -> Any:
+        """Of the unpacked weights."""
+        return plgpu.Layout.WGMMA_8BIT if isinstance(self.lhs, Code) else plgpu.Layout.WGMMA
 
     @property
     def is_split(self) -> bool:
@@ -74,10 +83,14 @@ class Unpacked:
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
         problem, x = dense_activations(problem, x, WORD_BITS)
+        return problem, self.in_order(x)
+
+    def in_order(self, x: jax.Array) -> jax.Array:
+        """From [..., depth] to [..., planes, depth], in the order of the unpacked weights."""
         u = jnp.stack(bfloat16_parts(x, 3) if self.is_split else [x], -2).astype(self.dtype)
         per_register = 4 // self.dtype.itemsize
-        fields = u.reshape(*u.shape[:-1], -1, per_register, WORD_BITS // per_register)
-        return problem, fields.swapaxes(-1, -2).reshape(u.shape)
+        fields = u.reshape(*u.shape[:-1], -1, per_register, self.group // per_register)
+        return fields.swapaxes(-1, -2).reshape(u.shape)
 
     def row_terms(self, u: jax.Array) -> jax.Array | None:
         _, shift = self.rhs_affine
@@ -104,24 +117,48 @@ class Unpacked:
         return self.rhs_affine[0] * pl.run_scoped(in_tensor_cores, plgpu.ACC(shape, dtype))
 
     def _multiply(self, plan: Plan, sums: Ref, weights: Ref, u: Ref) -> None:
-        """Adds one step to `sums`, unpacking each run of words while the last is multiplied."""
-        is_integer = isinstance(self.lhs, Code)
-        layout = plgpu.Layout.WGMMA_8BIT if is_integer else plgpu.Layout.WGMMA
-        as_values = self._as_bytes if is_integer else self._as_floats
-        shape, per_register = (plan.tiles.columns, WORD_BITS), 4 // self.dtype.itemsize
-        element = indices(shape, 1, layout).astype(jnp.uint32)
-        register = element >> (per_register.bit_length() - 1)
-        field = (element & (per_register - 1)) * (WORD_BITS // per_register)
-        words = plgpu.load(weights, layout=layout.reduce(1), optimized=False)
+        """Adds one step to `sums`, unpacking a few words while the last few are multiplied."""
+        unpack = self.unpacker(plan.tiles.columns)
+        words = plgpu.load(weights, layout=self.layout.reduce(1), optimized=False)
 
-        def unpack(index: int) -> jax.Array:
-            planes = (spread(words[p, index], shape, 0, layout) for p in range(self.rhs.bits))
-            return as_values([plane >> register for plane in planes], field)
+        def values(index: int) -> jax.Array:
+            return unpack(words[p, index] for p in range(self.rhs.bits)).astype(self.dtype)
 
-        run = plan.swizzle // self.footprint.word_bytes
-        for start in range(0, plan.tiles.words, run):
-            left = jnp.concatenate([unpack(start + i) for i in range(run)], 1)
+        count = plan.swizzle // self.footprint.word_bytes
+        for start in range(0, plan.tiles.words, count):
+            left = jnp.concatenate([values(start + i) for i in range(count)], 1)
             multiply(plan, sums, left, u, start * WORD_BITS)
+
+    def unpacker(
+        self, columns: int, zero_point: jax.Array | None = None
+    ) -> Callable[[Iterable[jax.Array]], jax.Array]:
+        """A function from a word [columns] of each plane to the values [columns, group].
+
+        They are less `zero_point` [columns], and in float32 if `dtype` cannot count that high.
+        """
+        shape, per_register = (columns, self.group), 4 // self.dtype.itemsize
+        element = indices(shape, 1, self.layout).astype(jnp.uint32)
+        register = element >> (per_register.bit_length() - 1)
+        field = (element & (per_register - 1)) * (self.group // per_register)
+        centre = None
+        if zero_point is not None:
+            centre = spread(self._centre(zero_point.astype(jnp.int32)), shape, 0, self.layout)
+
+        def unpack(words: Iterable[jax.Array]) -> jax.Array:
+            planes = [spread(word, shape, 0, self.layout) >> register for word in words]
+            if not isinstance(self.lhs, Code):
+                return self._as_floats(planes, field, centre)
+            if centre is None:
+                return self._as_bytes(planes, field)
+            return self._as_centred_bytes(planes, field, centre)
+
+        return unpack
+
+    def _centre(self, zero_point: jax.Array) -> jax.Array:
+        """What `_as_centred_bytes` or `_as_floats` adds to take off a zero point."""
+        if isinstance(self.lhs, Code):
+            return (128 + self.rhs.offset - zero_point).astype(jnp.uint32) * _BYTES
+        return (self.rhs.lowest - zero_point).astype(jnp.float32)
 
     def _as_bytes(self, planes: list[jax.Array], field: jax.Array) -> jax.Array:
         """Each plane flips its own bits of the byte for code 0, so no sum carries."""
@@ -136,7 +173,19 @@ class Unpacked:
         )
         return ((sum(rest, first) ^ np.uint32(zero * _BYTES)) >> field).astype(jnp.int8)
 
-    def _as_floats(self, planes: list[jax.Array], field: jax.Array) -> jax.Array:
+    def _as_centred_bytes(
+        self, planes: list[jax.Array], field: jax.Array, centre: jax.Array
+    ) -> jax.Array:
+        """Each value plus 128 lies from 0 to 255, so in the end no byte has borrowed or carried."""
+        first, *rest = (
+            (plane & _BYTES) * np.uint32(weight % 2**32)
+            for plane, weight in zip(planes, self.rhs.plane_weights, strict=True)
+        )
+        return ((sum(rest, first) + centre) >> field).astype(jnp.int8) ^ np.int8(-128)
+
+    def _as_floats(
+        self, planes: list[jax.Array], field: jax.Array, centre: jax.Array | None
+    ) -> jax.Array:
         """An integer in the fraction of the float 2**nmant adds to it, with no conversion."""
         code = self.rhs
         bits = (
@@ -150,7 +199,8 @@ class Unpacked:
             carrier, steps = np.dtype(np.float32), steps.astype(jnp.uint32)
         base = np.array(2 ** jnp.finfo(carrier).nmant, carrier)
         floats = lax.bitcast_convert_type(steps | int(base.view(steps.dtype)), carrier)
-        return ((floats - base) * code.step + code.lowest).astype(self.dtype)
+        lowest = code.lowest if centre is None else centre.astype(carrier)
+        return (floats - base) * code.step + lowest
 
 
 def dense_activations(problem: Conv, x: jax.Array, multiple: int) -> tuple[Conv, jax.Array]:

@@ -1,0 +1,165 @@
+"""The inner step for block scales: it multiplies one run at a time, and `_blocks` scales the sums.
+
+The weights are unpacked as in `_unpacked`, less their zero point. The tensor cores multiply:
+
+| Activations                                                  | Operands                  |
+| integers, if both factors fit int8 and a run is a word long  | int8                      |
+| other integers, which reach 510 with a zero point            | float16, which holds them |
+| floats                                                       | as without blocks         |
+
+Mosaic has no int8 product of fewer than 64 elements, so a run of 32 is filled up with zero weights.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from bnnjax._core._bits import WORD_BITS
+from bnnjax._core._code import INT8, Code
+from bnnjax._core._problem import Blocks, Conv
+from bnnjax.pallas.gpu import _blocks
+from bnnjax.pallas.gpu._fragments import merge_planes, multiply, zero_sums
+from bnnjax.pallas.gpu._plan import Part, Pipeline, Plan, Ref, pad_to
+from bnnjax.pallas.gpu._tiles import MOST_ROWS, Footprint, Runs
+from bnnjax.pallas.gpu._unpacked import Unpacked
+
+_SHORTEST_INT8_PRODUCT = 64
+_LONGEST_FLOAT_RUN = 128  # float sums need not be exact, and shorter runs allow shorter steps
+_MOST_UNROLLED_RUNS = 16
+_SHORT_CHAIN = 16  # so many float additions in a row round too little to matter
+_EXACT_IN_BFLOAT16, _EXACT_IN_FLOAT32 = 2**8, 2**24
+
+
+@dataclass(frozen=True)
+class Scaled:
+    unpacked: Unpacked
+    parts: tuple[str, ...]  # as in `Blocks`
+    run: int  # the elements that are summed before they are scaled
+    exact_run: int  # the elements of which the tensor cores' sum cannot round
+
+    @classmethod
+    def of(cls, problem: Conv, blocks: Blocks) -> Self:
+        run = min(blocks.size, max(WORD_BITS, 1 << (problem.depth - 1).bit_length()))
+        unpacked = functools.partial(Unpacked, rhs=problem.rhs, group=min(run, WORD_BITS))
+        if problem.lhs_code is None:
+            run = min(run, _LONGEST_FLOAT_RUN)
+            return cls(unpacked(problem.lhs), blocks.parts, run, run)
+        lhs = _centred_range(problem.lhs_code, "lhs_zero_point" in blocks.parts)
+        rhs = _centred_range(problem.rhs, "rhs_zero_point" in blocks.parts)
+        if run >= WORD_BITS and INT8.holds([*lhs, *rhs]).all():
+            return cls(unpacked(INT8), blocks.parts, run, run)
+        most = _EXACT_IN_FLOAT32 // (max(map(abs, lhs)) * max(map(abs, rhs)))
+        exact_run = min(run, 1 << (most.bit_length() - 1))
+        return cls(unpacked(np.dtype(np.float16)), blocks.parts, run, exact_run)
+
+    @property
+    def footprint(self) -> Footprint:
+        plain, itemsize = self.unpacked.footprint, self.unpacked.dtype.itemsize
+        column_parts = sum(name.startswith("rhs") for name in self.parts)
+        row_parts = ("lhs_scale" in self.parts) + ("rhs_offset" in self.parts)
+        least = max(self.run // WORD_BITS, plain.word_choices[0])
+        most = _MOST_UNROLLED_RUNS * self.run // WORD_BITS
+        product = max(self.run, _SHORTEST_INT8_PRODUCT) if itemsize == 1 else self.run
+        return replace(
+            plain,
+            word_choices=(least, *(n for n in plain.word_choices if least < n <= most)),
+            several_sums=True,
+            most_rows=MOST_ROWS // 2 if row_parts and plain.planes == 1 else MOST_ROWS,
+            widest_product=min(product * itemsize, plain.widest_product),
+            runs=Runs(self.run, column_bytes=4 * column_parts, row_bytes=4 * row_parts),
+        )
+
+    @property
+    def lhs_affine(self) -> tuple[int, int]:
+        return 1, 0
+
+    def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
+        """Takes what `_blocks.centred_activations` gives."""
+        return problem, self.unpacked.in_order(pad_to(x, -1, WORD_BITS))
+
+    def row_terms(self, u: jax.Array) -> None:
+        return None
+
+    def dots(self, plan: Plan, pipeline: Pipeline) -> jax.Array:
+        starts = range(0, plan.tiles.words * WORD_BITS, self.run)
+
+        def step(weights: Ref, u: Ref, total: jax.Array, **parts: Part) -> jax.Array:
+            for start in starts:
+                sums = self._run_sums(plan, weights, u, parts, start)
+                total += _blocks.scaled(sums, parts, start, plgpu.Layout.WGMMA)
+            return total
+
+        # A chain of n float additions would drift. Two chains of about sqrt(n) do not.
+        steps = plan.problem.window.taps * plan.tiles.steps
+        chain = max(math.isqrt(steps * len(starts)), _SHORT_CHAIN)
+        zeros = zero_sums((plan.tiles.columns, plan.tiles.rows), jnp.float32)
+        return pipeline(step, zeros, period=chain // len(starts))
+
+    def _run_sums(
+        self, plan: Plan, weights: Ref, u: Ref, parts: Mapping[str, Part], start: int
+    ) -> jax.Array:
+        """[columns, rows], for the run that begins `start` elements into the step."""
+        unpacked, zero_point = self.unpacked, None
+        if "rhs_zero_point" in parts:
+            zero_point = _blocks.entry(parts["rhs_zero_point"], start, unpacked.layout)
+        unpack = unpacked.unpacker(plan.tiles.columns, zero_point)
+        length = plan.swizzle // unpacked.dtype.itemsize  # of one product
+
+        def group(first: int) -> jax.Array:
+            if not start <= first < start + self.run:
+                zeros = jnp.zeros((plan.tiles.columns, unpacked.group), unpacked.dtype)
+                return plgpu.layout_cast(zeros, unpacked.layout)
+            word, shift = divmod(first, WORD_BITS)
+            words = plgpu.load(
+                weights.at[:, word], layout=unpacked.layout.reduce(1), optimized=False
+            )
+            return unpack([words[p] >> shift for p in range(unpacked.rhs.bits)])
+
+        def accumulate(begin: int, sums: Ref) -> jax.Array:
+            for first in range(begin - begin % length, begin + self.exact_run, length):
+                groups = map(group, range(first, first + length, unpacked.group))
+                for left in self._exact_terms(jnp.concatenate(list(groups), 1)):
+                    multiply(plan, sums, left, u, first)
+            return sums[...]
+
+        dtype = jnp.int32 if unpacked.dtype == np.int8 else jnp.float32
+        accumulator = plgpu.ACC((plan.tiles.columns, plan.stacked_rows), dtype)
+        pieces = (
+            pl.run_scoped(functools.partial(accumulate, begin), accumulator)
+            for begin in range(start, start + self.run, self.exact_run)
+        )
+        if self.exact_run < self.run:
+            return _added(piece.astype(jnp.int32) for piece in pieces)
+        return merge_planes(next(pieces), (1,) * unpacked.footprint.planes)
+
+    def _exact_terms(self, values: jax.Array) -> list[jax.Array]:
+        """The weights in the tensor cores' dtype: as two terms, where one would round.
+
+        The terms are about half each. If one were 0, an infinite activation would give NaN.
+        """
+        dtype = self.unpacked.dtype
+        _, highest = _centred_range(self.unpacked.rhs, "rhs_zero_point" in self.parts)
+        if dtype != jnp.bfloat16 or highest <= _EXACT_IN_BFLOAT16:
+            return [values.astype(dtype)]
+        half = (values * 0.5).astype(dtype)
+        return [half, (values - half.astype(values.dtype)).astype(dtype)]
+
+
+def _centred_range(code: Code, has_zero_point: bool) -> tuple[int, int]:
+    """The ends of `code - zero_point`. A zero point lies within the code's own range."""
+    width = code.highest - code.lowest
+    return (-width, width) if has_zero_point else (code.lowest, code.highest)
+
+
+def _added(terms: Iterable[jax.Array]) -> jax.Array:
+    """Adds each term before it makes the next, so that only one takes registers."""
+    return functools.reduce(operator.add, terms)
