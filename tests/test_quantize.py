@@ -261,7 +261,7 @@ def test_gradients_pass_straight_through(options):
 def test_calibrating_in_slabs_changes_nothing(calibration, scale_axes, monkeypatch):
     x = np.random.default_rng(0).integers(-99, 50, (7, 4)).astype(np.float32)
     whole = quant.quantize(x, 4, calibration=calibration, scale_axes=scale_axes)
-    monkeypatch.setattr("bnnjax.quant._calibration._SLAB_ELEMENTS", 9)
+    monkeypatch.setattr("bnnjax.quant._slabs._SLAB_ELEMENTS", 9)
     assert quant.quantize(x, 4, calibration=calibration, scale_axes=scale_axes) == whole
 
 

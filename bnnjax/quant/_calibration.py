@@ -8,16 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax._core import _inputs, _scales
+from bnnjax._core import _scales
 from bnnjax._core._bits import Shape, with_length
-from bnnjax._core._blocks import Blocking, block_count, zero_point_dtype
+from bnnjax._core._blocks import Blocking, zero_point_dtype
 from bnnjax.arrays import straight_through
+from bnnjax.quant import _slabs
 from bnnjax.quant._numeric import ROUNDINGS, divide, saturate
 
 Calibration = Literal["absmax", "minmax", "absmean"]
-
-# XLA's CPU reductions write out what they reduce, so big weights are calibrated in slabs this big.
-_SLAB_ELEMENTS = 2**22
 
 
 class Sharing(NamedTuple):
@@ -111,19 +109,13 @@ def _mean_magnitude(x: jax.Array, sharing: Sharing) -> jax.Array:
 
 def _reduce(how: str, x: Any, sharing: Sharing, magnitudes: bool = False) -> jax.Array:
     """The "min", "max" or "sum" for each scale, in float32. A range of values includes 0."""
-    is_local = isinstance(x, np.ndarray) or (not _inputs.is_traced(x) and len(x.devices()) == 1)
-    if not is_local or x.size <= _SLAB_ELEMENTS:
+    # XLA's CPU reductions write out what they reduce.
+    if not _slabs.are_needed(x):
         return _reduce_whole(how, x, sharing, magnitudes)
-    axis = int(np.argmax(x.shape))
-    step = max(x.shape[axis] * _SLAB_ELEMENTS // x.size, 1)
-    if (blocking := sharing.blocking) and axis == x.ndim + blocking.axis:
-        step = blocking.size * block_count(step, blocking.size)
-    slabs = (
-        x[(slice(None),) * axis + (slice(i, i + step),)] for i in range(0, x.shape[axis], step)
-    )
-    # Waiting for each keeps the slabs from piling up in the queue.
-    parts = [jax.block_until_ready(_reduce_whole(how, slab, sharing, magnitudes)) for slab in slabs]
-    return _reduce_whole(how, jnp.concatenate(parts, axis), Sharing(sharing.axes), magnitudes)
+    axis, blocking = int(np.argmax(x.shape)), sharing.blocking
+    unit = blocking.size if blocking and axis == x.ndim + blocking.axis else 1
+    found = _slabs.mapped(lambda x: _reduce_whole(how, x, sharing, magnitudes), axis, x, unit=unit)
+    return _reduce_whole(how, found, Sharing(sharing.axes), magnitudes)
 
 
 @jax.jit(static_argnums=(0, 2, 3))

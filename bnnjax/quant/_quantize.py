@@ -14,6 +14,7 @@ from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code, Encoding, range_of
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax.arrays import QuantizedArray, Unrounded, pack_held, real_values, unchecked_quantized
+from bnnjax.quant import _slabs
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._numeric import (
     ROUNDINGS,
@@ -126,13 +127,20 @@ def quantize(
     is_differentiable = _inputs.is_traced(values) and _inputs.is_float(values)
     unrounded = Unrounded(values, scale is not None) if is_differentiable else None
     may_be_negative = blocking is not None and scale is not None
-    stored: Any
-    if kind == BINARY and mode == "away" and not may_be_negative:
-        signed = lax.stop_gradient(values) if is_differentiable else values
-        stored = ops.binarize(signed if _inputs.is_float(signed) else floats(signed), axis)
+
+    def encode(x: Any, step: Any, zero: Any) -> Any:
+        if kind == BINARY and mode == "away" and not may_be_negative:
+            x = lax.stop_gradient(x) if is_differentiable else x
+            return ops.binarize(x if _inputs.is_float(x) else floats(x), axis)
+        codes = _rounded(x, step, zero, kind, mode, limits, blocking)
+        return pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
+
+    if _slabs.are_needed(values) and values.ndim > 1:  # no slab may cut a word or a block
+        across = set(range(values.ndim)) - {_inputs.as_int(axis, "axis") % values.ndim}
+        longest = max(across, key=lambda i: values.shape[i])
+        stored = _slabs.mapped(encode, longest, values, step, zero)
     else:
-        codes = _rounded(values, step, zero, kind, mode, limits, blocking)
-        stored = pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
+        stored = encode(values, step, zero)
     return unchecked_quantized(stored, step, zero, blocking=blocking, unrounded=unrounded)
 
 
