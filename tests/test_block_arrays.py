@@ -134,12 +134,12 @@ def test_tiny_weights_survive_float16_scales():
 def test_calibrating_in_slabs_changes_nothing(options, monkeypatch):
     x = np.rint(8 * W)
     whole = quant.quantize(x, block_size=16, **options)
-    monkeypatch.setattr("bnnjax.quant._calibration._SLAB_ELEMENTS", 150)
+    monkeypatch.setattr("bnnjax.quant._slabs._SLAB_ELEMENTS", 150)
     assert quant.quantize(x, block_size=16, **options) == whole
 
 
 def in_blocks(x=W, **options):
-    return quant.quantize(x, 4, **{"axis": -2, "block_size": 32} | options)
+    return quant.quantize(x, **{"bits": 4, "axis": -2, "block_size": 32} | options)
 
 
 CODES = np.zeros((75, 6), np.int8)
@@ -167,6 +167,7 @@ CODES = np.zeros((75, 6), np.int8)
         (lambda: quant.quantize(W, scale_dtype="float16"), "pass a block_size"),
         (lambda: W.T @ quant.quantize(np.tile(W, 6), block_size=16), "varies along the sum"),
         (lambda: in_blocks(block_size=64)[32:], "would cut through blocks of 64"),
+        (lambda: jax.vmap(quant.dequantize, 1)(in_blocks(bits=None)), "cannot be mapped"),
         (lambda: quant.requantize(in_blocks(), 1.0), "q has block_size=32, which LiteRT"),
         (lambda: quant.add(*[QuantizedArray(CODES, 1, offset=2)] * 2, 1.0), "a has an offset"),
         (lambda: quant.ascend_dequantize(in_blocks(), 1.0), "got QuantizedArray"),
@@ -227,11 +228,10 @@ def test_a_zero_point_costs_no_second_call():
     assert len(products(bnn.matmul, a, b)) == 1
 
 
-@pytest.mark.parametrize("activations", [{}, {"block_size": 32}], ids=["rows", "blocks"])
-def test_export_with_a_symbolic_batch(activations):
+def test_export_with_a_symbolic_batch():
     values, q = blocked((600, 6))
     x = np.random.default_rng(0).normal(size=(5, 600)).astype(np.float32)
-    encode = functools.partial(quant.quantize, scale_axes=0, **activations)
+    encode = functools.partial(quant.quantize, block_size=32)
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 600"), np.float32)
     exported = jax.export.export(jax.jit(lambda x: (x @ q, encode(x) @ q)))(spec)
     got = jax.export.deserialize(exported.serialize()).call(x)
@@ -304,3 +304,25 @@ def test_a_shard_must_be_whole_blocks():
         a = jax.device_put(np.ones((2, 192), np.int8), P(None, "k"))
         with pytest.raises(ValueError, match="each shard needs whole blocks of 64"):
             bnn.matmul(a, b)
+        with pytest.raises(ValueError, match=r"axis -1, of length 192, 2 ways.*blocks of 64"):
+            quant.quantize(a, block_size=64)
+
+
+def test_gradients_through_a_sharded_sum():
+    (x, _), (w, b) = blocked((4, 128), "int8", -1), blocked((128, 6), BINARY, parts=())
+
+    def loss(x, b):
+        return (x @ b).sum() + (quant.quantize(x, block_size=32) @ b).sum()
+
+    with jax.set_mesh(jax.make_mesh((2,), ("k",))):
+        got = jax.jit(jax.grad(loss))(*jax.device_put((np.float32(x), b), (P(None, "k"), P("k"))))
+    np.testing.assert_array_equal(got, np.full((4, 6), 2) @ w.T)
+
+
+def test_a_sum_of_many_blocks_under_shard_map():
+    (a_values, a), (b_values, b) = blocked((4, 300), "int8", -1, parts=()), blocked((300, 6))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("i", "j"))):
+        matmul = functools.partial(bnn.matmul, implementation="xla")
+        run = jax.jit(jax.shard_map(matmul, out_specs=P("i", "j")))
+        got = run(*jax.device_put((a, b), SPLITS["rows and columns"]))
+    np.testing.assert_array_equal(got, a_values @ b_values)

@@ -52,9 +52,14 @@ class Blocked:
 AFFINE, ACTIVATIONS = Blocked(calibration="minmax", shift=0.125), Blocked(-1, 8)
 
 
+def normal(key, shape, dtype):
+    """In NumPy, which has nothing to compile."""
+    return jnp.asarray(np.random.default_rng(shape).normal(0, 0.1, shape), dtype)
+
+
 def linear(kernel_quantizer=AFFINE, input_quantizer=None, features=(80, 6), **options):
     options |= {"kernel_quantizer": kernel_quantizer, "input_quantizer": input_quantizer}
-    return bnn.layers.Linear(*features, rngs=nnx.Rngs(0), **options)
+    return bnn.layers.Linear(*features, kernel_init=normal, rngs=nnx.Rngs(0), **options)
 
 
 @pytest.mark.parametrize(
@@ -79,16 +84,15 @@ def test_values_and_gradients_are_those_of_the_float_formula(quantizer, input_qu
 
 
 def test_a_convolution_freezes_and_round_trips(tmp_path):
-    def conv(quantizer=AFFINE):
-        options = {"input_quantizer": ACTIVATIONS, "kernel_quantizer": quantizer}
-        return bnn.layers.Conv(80, 6, (2, 2), rngs=nnx.Rngs(0), **options)
+    def conv():
+        options = {"input_quantizer": ACTIVATIONS, "kernel_quantizer": AFFINE}
+        return bnn.layers.Conv(80, 6, (2, 2), kernel_init=normal, rngs=nnx.Rngs(0), **options)
 
     layer, path = conv(), tmp_path / "conv"
-    frozen = bnn.freeze(layer)
-    bnn.save(frozen, path)
+    bnn.save(jax.jit(bnn.freeze)(layer), path)
     loaded = bnn.load(path, nnx.eval_shape(conv))
-    expected = reference.conv(*map(np.asarray, (ACTIVATIONS(X), AFFINE(layer.kernel[...]))))
-    assert_close(bnn.fuse(loaded)(X), expected)
+    real = jax.jit(lambda x, kernel: (ACTIVATIONS(x), AFFINE(kernel)))(X, layer.kernel[...])
+    assert_close(bnn.fuse(loaded)(X), reference.conv(*map(np.asarray, real)))
     with safetensors.safe_open(path, "numpy") as file:
         assert file.metadata()["version"] == "2"
         assert file.metadata()["kernel"] == (
@@ -104,7 +108,7 @@ def test_a_file_knows_its_block_size_where_the_shapes_agree(tmp_path):
     """Blocks of 64 and of 96 both make two of 100 weights."""
 
     def layer(size):
-        return bnn.freeze(linear(Blocked(size=size), features=(100, 6)))
+        return jax.jit(bnn.freeze)(linear(Blocked(size=size), features=(100, 6)))
 
     def array(size):
         return {"w": bnn.QuantizedArray(np.ones((100, 6), np.int8), np.ones((2, 6)), 0, size)}
@@ -152,8 +156,8 @@ def test_a_linen_stack_freezes_and_round_trips(tmp_path):
 
 @pytest.mark.parametrize("input_quantizer", [quant.SteSign(), ACTIVATIONS], ids=["signs", "blocks"])
 def test_fuse_finds_thresholds_between_whole_numbers(input_quantizer):
-    first = linear(Blocked(), input_quantizer, (80, 40), bias_init=nnx.initializers.normal(0.5))
-    layers = first, bnn.layers.Linear(40, 6, rngs=nnx.Rngs(0))
+    first = linear(Blocked(), input_quantizer, (80, 40), bias_init=normal)
+    layers = first, bnn.layers.Linear(40, 6, kernel_init=normal, rngs=nnx.Rngs(0))
     model = jax.jit(lambda: bnn.freeze(nnx.Sequential(*layers)))()
     fused = bnn.fuse(model)
     np.testing.assert_array_equal(fused(X), nnx.jit(lambda model: model(X))(model))
@@ -182,4 +186,5 @@ def test_nnx_scales_are_sharded_with_their_columns():
         frozen = jax.jit(bnn.freeze)(layer)
         assert nnx.get_partition_spec(nnx.state(frozen))["kernel_scale"].get_value()[-1] == "m"
         assert frozen.kernel_scale.sharding.spec == jax.P(None, "m")
-        assert_close(nnx.jit(lambda f: f(x))(frozen), x @ np.asarray(Blocked()(layer.kernel[...])))
+        expected = reference.matmul(x, jax.jit(Blocked())(layer.kernel[...]))
+        assert_close(nnx.jit(lambda frozen: frozen(x))(frozen), expected)

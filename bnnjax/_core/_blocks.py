@@ -1,5 +1,6 @@
 """Blocks: runs of neighbours along one axis that share a scale, a zero point and an offset."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -22,9 +23,10 @@ class Blocking(NamedTuple):
 
     def spread(self, part: jax.Array, shape: Shape) -> jax.Array:
         """From an entry per block to one per element. A single entry stays to be broadcast."""
-        if part.shape[self.axis] == 1:
+        has_axis = -self.axis <= len(shape)
+        if has_axis and part.shape[self.axis] == 1:
             return part
-        if part.shape[self.axis] != self.shape_of_parts(shape)[self.axis]:
+        if not has_axis or part.shape[self.axis] != self.shape_of_parts(shape)[self.axis]:
             raise ValueError(
                 f"A scale, zero point or offset of shape {part.shape} does not fit blocks of "
                 f"{self.size} along axis {self.axis} of shape {shape}. That axis cannot be mapped "
@@ -34,7 +36,11 @@ class Blocking(NamedTuple):
 
     def split(self, x: jax.Array, fill: float) -> jax.Array:
         """`x` with the axis as two, [blocks, size]. `fill` completes the last block."""
-        length = x.shape[self.axis]
+        length, sharding = x.shape[self.axis], jax.typeof(x).sharding
+        if self.size < length:
+            names = jax.tree.leaves(sharding.spec[self.axis])
+            shards = math.prod(sharding.mesh.shape[name] for name in names)
+            require_whole_blocks(length, self.size, shards, f"axis {self.axis}")
         return cut(x, self.axis, block_count(length, self.size), min(self.size, length), fill)
 
 
@@ -45,6 +51,14 @@ def cut(x: jax.Array, axis: int, count: int, length: int, fill: float = 0) -> ja
         padding[axis] = (0, missing)
         x = jnp.pad(x, padding, constant_values=fill)
     return x.reshape(with_length(x.shape, axis, count, length))
+
+
+def require_whole_blocks(length: int, size: int, shards: int, what: str) -> None:
+    if shards > 1 and length % (size * shards):
+        raise ValueError(
+            f"Cannot shard {what}, of length {length}, {shards} ways: each shard needs whole "
+            f"blocks of {size} elements. Replicate that axis with jax.sharding.reshard."
+        )
 
 
 def block_count(length: int, size: int) -> int:

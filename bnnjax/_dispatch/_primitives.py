@@ -131,11 +131,15 @@ def _jvp(
         )
     operands = problem.named(primals)
     moving = {name: t for name, t in problem.named(tangents).items() if not isinstance(t, ad.Zero)}
-    _, result_tangents = jax.jvp(
-        lambda moved: _run("xla", _ANY_DEVICE, problem, operands | moved),
-        ({name: operands[name] for name in moving},),
-        (moving,),
-    )
+    split = _sharding.split_of(problem, problem.named(map(jax.typeof, primals)))
+    run = functools.partial(_run, "xla", _ANY_DEVICE)
+
+    def function(moved: dict[str, jax.Array]) -> list[jax.Array]:
+        if split.summed:  # a plain dot would not know how to shard its result
+            return _sharding.per_shard(run, problem, split, operands | moved)
+        return run(problem, operands | moved)
+
+    _, result_tangents = jax.jvp(function, ({name: operands[name] for name in moving},), (moving,))
     return bind(problem, implementation, operands), result_tangents
 
 

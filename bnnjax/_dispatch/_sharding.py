@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from bnnjax._core._axes import Axes, Axis, is_batched, labels
 from bnnjax._core._bits import WORD_BITS
+from bnnjax._core._blocks import require_whole_blocks
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Binarize, Conv, FloatConv, Operands, Problem, Product, Shaped
 
@@ -135,7 +136,10 @@ def _check_product(
         if problem.rhs.bits > 1 or (isinstance(problem.lhs, Code) and problem.lhs.bits > 1):
             raise _refusal("the packed axis of several bit planes cannot be sharded", avals)
         _require_whole_words(problem.depth, mesh, summed, "the summed axis")
-        _require_whole_blocks(problem, _count(mesh, summed))
+        if blocks := problem.blocks:
+            size = blocks.size if "lhs_scale" in blocks.parts else 1
+            size = blocks.rhs_size if blocks.rhs_size < problem.depth else size
+            require_whole_blocks(problem.depth, size, _count(mesh, summed), "the summed axis")
     if any(result.is_packed for result in problem.stage.results):
         _require_whole_words(avals["rhs"].shape[-1], mesh, columns, "a packed result's last axis")
 
@@ -154,19 +158,6 @@ def _require_whole_words(length: int, mesh: AbstractMesh, names: MeshAxes, what:
         raise ValueError(
             f"Cannot shard {what}, of length {length}, {shards} ways: each shard needs a multiple "
             f"of {WORD_BITS} elements. Replicate that axis with jax.sharding.reshard."
-        )
-
-
-def _require_whole_blocks(problem: Product, shards: int) -> None:
-    if (blocks := problem.blocks) is None or shards == 1:
-        return
-    unit = blocks.size if "lhs_scale" in blocks.parts else 1
-    unit = blocks.rhs_size if blocks.rhs_size < problem.depth else unit
-    if problem.depth % (unit * shards):
-        raise ValueError(
-            f"Cannot shard the summed axis, of length {problem.depth}, {shards} ways: each shard "
-            f"needs whole blocks of {unit} elements. Replicate that axis with "
-            "jax.sharding.reshard."
         )
 
 

@@ -38,11 +38,12 @@ def sums(problem: Product, target: Target, operands: Operands) -> jax.Array:
     @jax.checkpoint  # or a gradient with respect to the scales would keep every run's sums
     def add(carry: tuple[jax.Array, jax.Array], chunk: Operands) -> tuple[tuple, None]:
         total, lost = carry
-        term = _scaled_sums(problem, chunk).reshape(total.shape)
+        term = _scaled_sums(problem, chunk)
         return (total + term, lost + lax.stop_gradient(_rounding_error(total, term))), None
 
     chunks = {name: cut(x, 0, steps, block_count(runs, steps)) for name, x in by_run.items()}
-    zeros = jnp.zeros((rows, shape[-1]), jnp.float32)
+    # Under shard_map, the total must vary over the same mesh axes as the terms.
+    zeros = jnp.zeros_like(_scaled_sums(problem, {name: x[0] for name, x in chunks.items()}))
     total, lost = lax.scan(add, (zeros, zeros), chunks)[0]
     return (total + jnp.where(jnp.isfinite(lost), lost, 0)).reshape(shape)
 

@@ -34,7 +34,9 @@ def matmul(a: Activations, b: Weights, implementation: Implementation | None = N
     y = staged_matmul(a, b, None, implementation)
     if not (is_straight_through(a) or is_straight_through(b)):
         return y
-    return _derivative.with_real_derivative(_derivative.FloatDot(), y, a, b)
+    sharding = jax.typeof(y).sharding  # a dot over a sharded sum has to be told this
+    dot = _derivative.FloatDot(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+    return _derivative.with_real_derivative(dot, y, a, b)
 
 
 def staged_matmul(
