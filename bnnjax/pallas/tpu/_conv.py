@@ -7,7 +7,7 @@ pad it than the convolution takes. A step covers up to 128 channels of some taps
    to a 32-bit lane, since only those can be loaded at any offset and stride.
 2. The taps' views of the patch, side by side, are the rows of a matmul.
 
-A run of 256 integers is summed within one step, which then has two patches.
+With blocks, a run of 256 integers is summed within one step, which then has two patches.
 """
 
 import functools
@@ -154,10 +154,8 @@ def _conv_step(
             )
         )
         pixels = patch_ref[:, rows, columns, :].reshape(-1, LANES)
-        if (
-            _tiles.bfloat16_terms(problem) == 1 and not problem.blocks
-        ):  # narrow lanes are cheaper to move
-            pixels = pixels.astype(unit)
+        if _tiles.bfloat16_terms(problem) == 1 and not problem.blocks:
+            pixels = pixels.astype(unit)  # narrow lanes are cheaper to move
         return pixels[:, : tile.channels]
 
     views = [view(first_tap + i, patch_ref) for i in range(tile.taps) for patch_ref in patch_refs]

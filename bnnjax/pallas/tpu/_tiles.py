@@ -117,7 +117,7 @@ def fitted(problem: P) -> P:
         return dataclasses.replace(problem, blocks=dataclasses.replace(blocks, rhs_size=size))
     if "lhs_scale" in blocks.parts:
         problem = dataclasses.replace(problem, lhs=np.dtype(np.float32))
-    # The runs of floats have no exact sums to keep, so they may be as long or short as suits.
+    # Floats have no exact sums to keep, so their runs can be cut to fit one patch.
     size = blocks.size if problem.lhs_code else math.gcd(blocks.rhs_size, LANES)
     size = min(size, _power_of_two(problem.depth))
     parts = tuple(filter(is_of_weights, blocks.parts))
@@ -147,9 +147,9 @@ def _rows_by_runs(problem: Product, chip: Chip, rows: int) -> int:
     return rows * bfloat16_terms(problem) * slice_depth(problem, chip) // problem.blocks.size
 
 
-def _rows_by_scaled_weights(problem: Product, rows: int) -> int:
+def _rows_by_scaled_weights(problem: Product, rows: int, least: int = _LOAD_ROWS) -> int:
     """The same for weights of three terms, which meet up to three, two and one of the rows'."""
-    return sum(max(rows * min(bfloat16_terms(problem), most), _LOAD_ROWS) for most in (3, 2, 1))
+    return sum(max(rows * min(bfloat16_terms(problem), most), least) for most in (3, 2, 1))
 
 
 class MatmulTile(NamedTuple):
@@ -317,7 +317,7 @@ def _bytes_for_blocks(problem: Product, chip: Chip, rows: int, depth: int, colum
         for name in problem.blocks.parts
     )
     if scales_weights(problem, chip, rows):
-        rows, weights = _rows_by_scaled_weights(problem, rows), 2 * 2 * depth * columns
+        rows, weights = _rows_by_scaled_weights(problem, rows, least=0), 2 * 2 * depth * columns
     else:
         rows, weights = _rows_by_runs(problem, chip, rows), 0
     slices = ceil_div(depth, slice_depth(problem, chip))
