@@ -27,7 +27,7 @@ from bnnjax.ops._conv import staged_conv
 from bnnjax.ops._matmul import staged_matmul
 
 IMPLEMENTATIONS = ("pallas_gpu", "pallas_gpu_b1")
-CODES = {"1-bit": (1, "bipolar"), "ternary": (2, "signed")}
+CODES = {"1-bit": (1, "bipolar"), "ternary": (2, "signed"), "4-bit": (4, "signed")}
 ROTATED_BYTES = 200e6  # four times an H100's L2 cache
 ROUNDS = 3
 
@@ -41,10 +41,12 @@ class Workload:
     peer: str  # the dtype that XLA multiplies
     packed_output: bool = False
     target: int | None = None  # the least speed-up wanted on an H100
+    block_size: int | None = None  # of the weights, with a float16 scale for each block
 
     def __str__(self) -> str:
         shapes = " by ".join("x".join(map(str, s)) for s in (self.lhs_shape, self.rhs_shape))
-        return f"{self.lhs} by {self.rhs}, {shapes}" + ", packed output" * self.packed_output
+        rhs = f"{self.rhs} in blocks of {self.block_size}" if self.block_size else self.rhs
+        return f"{self.lhs} by {rhs}, {shapes}" + ", packed output" * self.packed_output
 
     @property
     def implementations(self) -> Sequence[str]:
@@ -59,20 +61,23 @@ class Workload:
 
     def operands(self, key: jax.Array) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The same random values as the arguments of `packed` and of `dense`."""
-        lhs_key, rhs_key = jax.random.split(key)
+        lhs_key, rhs_key, scale_key = jax.random.split(key, 3)
         x, w = (
             _values(lhs_key, self.lhs, self.lhs_shape),
             _values(rhs_key, self.rhs, self.rhs_shape),
         )
         lhs = bnn.pack(x, *CODES[self.lhs]) if self.lhs in CODES else x.astype(self.lhs)
+        rhs: Any = bnn.pack(w, *CODES[self.rhs], axis=-2)
+        if self.block_size:
+            shape = (*w.shape[:-2], math.ceil(w.shape[-2] / self.block_size), w.shape[-1])
+            scale = jax.random.randint(scale_key, shape, -2, 3).astype(jnp.float16)
+            rhs = bnn.QuantizedArray(rhs, scale, block_size=self.block_size)
+            w *= jnp.repeat(scale, self.block_size, -2)[..., : w.shape[-2], :].astype(w.dtype)
         # Sums of binary products are even here, so the peer's rounding cannot cross 1.
         threshold, flip = (jnp.full(w.shape[-1], value, jnp.int32) for value in (1, 0))
         stage = Threshold.of(threshold, flip) if self.packed_output else None
         dense_w = w.T if w.ndim == 2 else jnp.moveaxis(w, -1, 0)  # as the tensor cores like it
-        return (
-            (lhs, bnn.pack(w, *CODES[self.rhs], axis=-2), stage),
-            (x.astype(self.peer), dense_w.astype(self.peer)),
-        )
+        return (lhs, rhs, stage), (x.astype(self.peer), dense_w.astype(self.peer))
 
     def packed(self, implementation: str | None, *operands: Any) -> jax.Array:
         product = staged_matmul if len(self.rhs_shape) == 2 else staged_conv
@@ -98,13 +103,19 @@ WORKLOADS = (
     Workload("1-bit", "1-bit", (8, 16384), (16384, 16384), "bfloat16"),
     Workload("bfloat16", "ternary", (8, 16384), (16384, 16384), "bfloat16"),
     Workload("int8", "ternary", (4096, 4096), (4096, 4096), "int8"),
+    Workload("int8", "1-bit", (8, 16384), (16384, 16384), "bfloat16", block_size=128),
+    Workload("int8", "ternary", (8, 16384), (16384, 16384), "bfloat16", block_size=256),
+    Workload("int8", "4-bit", (8, 16384), (16384, 16384), "bfloat16", block_size=32),
+    Workload("bfloat16", "4-bit", (8, 16384), (16384, 16384), "bfloat16", block_size=32),
+    Workload("int8", "ternary", (4096, 4096), (4096, 4096), "int8", block_size=256),
+    Workload("int8", "4-bit", (4096, 4096), (4096, 4096), "int8", block_size=32),
 )
 
 
 def _values(key: jax.Array, kind: str, shape: tuple[int, ...]) -> jax.Array:
     if kind == "1-bit":
         return 2 * jax.random.randint(key, shape, 0, 2, jnp.int8) - 1
-    lowest, highest = (-1, 1) if kind == "ternary" else (-127, 126)
+    lowest, highest = {"ternary": (-1, 1), "4-bit": (-8, 7)}.get(kind, (-127, 126))
     return jax.random.randint(key, shape, lowest, highest + 1, jnp.int8)
 
 

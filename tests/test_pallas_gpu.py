@@ -1,19 +1,21 @@
 """The GPU kernels beyond the shared suite: every path through them, in the interpreter."""
 
+import itertools
 import types
 
+import blocks
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from harness import BINARY, TERNARY, check_conv, check_matmul, kind_id
+from harness import BINARY, FLOAT_TOLERANCE, TERNARY, check_conv, check_matmul, kind_id
 from hypothesis import given
 from hypothesis import strategies as st
 
 import bnnjax as bnn
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Matmul, Target
+from bnnjax._core._problem import Blocks, Matmul, Target
 from bnnjax._core._stages import Sums
 from bnnjax._dispatch import _backends
 from bnnjax.pallas.gpu import _tiles
@@ -144,6 +146,69 @@ def test_float32_keeps_every_bit_and_its_special_values():
 
 
 @needs_mosaic
+@pytest.mark.usefixtures("small_chip")
+@pytest.mark.parametrize(
+    ("shape", "case", "dtype"),
+    [
+        ((130, 1250), {"rhs": (7, "signed"), "size": 64, "parts": ["zero_point"]}, "int8"),
+        ((70, 700), {"lhs": "uint8", "rhs": BINARY, "size": 192, "parts": ["offset"]}, "float16"),
+    ],
+    ids=kind_id,
+)
+def test_blocks_over_several_tiles_and_steps(plans, shape, case, dtype):
+    blocks.check("matmul", "pallas_gpu", shape, (shape[1], 70), **case)
+    (plan,) = plans
+    assert plan.method.unpacked.dtype == dtype
+    assert plan.rows > plan.tiles.rows
+    assert plan.columns > plan.tiles.columns
+    assert plan.tiles.steps > plan.tiles.slots > 1
+
+
+@needs_mosaic
+def test_a_long_sum_of_blocks_is_split(plans):
+    case = {"rhs": (3, "bipolar"), "size": 1024, "parts": ["zero_point", "offset"], "lhs_size": 128}
+    blocks.check("matmul", "pallas_gpu", (2, 2100), (2100, 9), dtype="float32", **case)
+    assert [plan.tiles.splits > 1 for plan in plans] == [True]
+
+
+@needs_mosaic
+def test_scales_of_pixels_are_cut_into_strips(plans):
+    case = {"lhs_size": 32, "parts": ["offset"], "strides": 2, "dilation": 3}
+    with jax.enable_x64():
+        blocks.check("conv", "pallas_gpu", (2, 200, 35), (2, 35, 9), **case)
+    assert [(plan.rows, plan.positions) for plan in plans] == [(100, 2)]
+
+
+@needs_mosaic
+def test_centred_weights_beyond_bfloat16_keep_every_bit():
+    codes = reference.levels(8, "bipolar")[None]
+    weights = bnn.QuantizedArray(bnn.pack(codes, 8, "bipolar", -2), 1.0, zero_point=-254)
+    x = np.float32([[1], [-np.inf]])
+    y = jax.jit(bnn.matmul, static_argnums=2)(x, weights, "pallas_gpu")
+    np.testing.assert_array_equal(y, x * np.float32(codes + 254), strict=True)
+
+
+@needs_mosaic
+def test_a_run_beyond_float32_is_rounded_once():
+    rng = np.random.default_rng(0)
+    a, b = (2 * rng.integers(100, 128, shape) + 1 for shape in [(8, 255), (255, 20)])
+    x = bnn.QuantizedArray(bnn.pack(a, 8, "bipolar"), 1.0, -254)
+    weights = bnn.QuantizedArray(bnn.pack(b, 8, "bipolar", -2), np.ones((1, 20)), -254, 256)
+    y = jax.jit(bnn.matmul, static_argnums=2)(x, weights, "pallas_gpu")
+    np.testing.assert_array_equal(y, np.float32((a + 254) @ (b + 254)), strict=True)
+
+
+@needs_mosaic
+@pytest.mark.usefixtures("small_chip")
+def test_small_blocks_after_a_large_one_are_not_lost():
+    """Added to the first one by one, each of the others would round away."""
+    scale = np.float32([[1]] + [[2**-26]] * 99)
+    weights = bnn.QuantizedArray(bnn.pack(np.ones((3200, 1)), axis=-2), scale, block_size=32)
+    y = jax.jit(bnn.matmul, static_argnums=2)(np.ones((1, 3200), np.int8), weights, "pallas_gpu")
+    np.testing.assert_allclose(y, 32 * scale.sum(dtype=np.float64), rtol=FLOAT_TOLERANCE)
+
+
+@needs_mosaic
 @both
 def test_under_x64(implementation):
     with jax.enable_x64():
@@ -243,3 +308,26 @@ def test_tiles_cover_the_sum_and_fit_twice_on_a_multiprocessor(footprint, length
         footprint.planes * tiles.rows * 4 + footprint.weight_planes * (tiles.columns + 8) * 4
     )
     assert 0 < tiles.slots * tiles.words * row_bytes <= 110 * 1024
+
+
+@needs_mosaic
+def test_every_step_with_blocks_has_two_slots_and_fits_twice_on_a_multiprocessor():
+    from bnnjax.pallas.gpu._scaled import Scaled
+
+    kinds = map(np.dtype, ["int8", "uint8", "bfloat16", "float32"])
+    parts = "rhs_scale", "rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point"
+    for lhs, bits, size, count, rows in itertools.product(
+        kinds, [1, 4, 8], [16, 32, 64, 128, 256], range(1, 6), [8, 32, 4096]
+    ):
+        of_blocks = Blocks(size, size, parts[:count])
+        rhs, stage = Code(bits, "signed"), Sums(np.dtype(np.float32))
+        method = Scaled.of(Matmul(lhs=lhs, rhs=rhs, depth=4096, stage=stage), of_blocks)
+        footprint = method.footprint
+        tiles = _tiles.choose(footprint, rows, 1, 1, 128, 2**16)
+        per_word = footprint.planes * tiles.rows * footprint.word_bytes + 4 * bits * tiles.columns
+        runs = 32 * tiles.words // method.run
+        of_rows = (count > 2) + (count > 3)
+        per_step = tiles.words * per_word + 4 * runs * min(count, 3) * tiles.columns
+        per_step += of_rows * max(4 * runs * tiles.rows, 128)
+        assert tiles.slots > 1
+        assert tiles.slots * per_step <= 110 * 1024

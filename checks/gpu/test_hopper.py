@@ -1,6 +1,7 @@
 """Every kernel compiles for an H100, to the intended instructions."""
 
 import functools
+import math
 import re
 from typing import Any
 
@@ -16,7 +17,9 @@ from bnnjax.ops._conv import staged_conv
 from bnnjax.ops._matmul import staged_matmul
 
 BINARY, TERNARY = (1, "bipolar"), (2, "signed")
+FOUR_BITS, WIDEST = (4, "unsigned"), (8, "bipolar")
 LARGE = (4096, 4096), (4096, 4096)
+PARTS = {"scale": "float16", "zero_point": "int8", "offset": "float16"}
 
 
 def assert_sound(kernel: Kernel, instruction: str) -> None:
@@ -40,6 +43,17 @@ def operand(shape: tuple[int, ...], kind: Any, axis: int) -> Any:
     if isinstance(kind, str):
         return jax.ShapeDtypeStruct(shape, kind)
     return jax.eval_shape(lambda: bnn.pack(jnp.ones(shape), *kind, axis))
+
+
+def in_blocks(shape: tuple[int, ...], kind: Any, axis: int, size: int | None, parts: int) -> Any:
+    """An operand with the first `parts` of PARTS; plain codes if that is none."""
+    codes = operand(shape, kind, axis)
+    if not parts:
+        return codes
+    of_parts = list(shape)
+    of_parts[axis] = math.ceil(shape[axis] / size) if size else 1
+    given = {name: operand(tuple(of_parts), PARTS[name], -1) for name in list(PARTS)[:parts]}
+    return jax.eval_shape(functools.partial(bnn.QuantizedArray, block_size=size), codes, **given)
 
 
 @pytest.mark.parametrize(
@@ -91,6 +105,45 @@ def test_other_kinds(implementation: str, shapes: Any, lhs: Any, rhs: Any, stage
     x, weights = operand(shapes[0], lhs, -1), operand(shapes[1], rhs, -2)
     _, (kernel,) = compile_for(H100, function, x, weights, operand(shapes[1][-1:], "float32", -1))
     assert_sound(kernel, instruction_for(implementation, lhs))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "lhs", "lhs_parts", "rhs", "rhs_parts", "size", "instruction"),
+    [
+        # The most registers.
+        (LARGE, "int8", 0, (7, "unsigned"), 2, 32, "IGMMA"),
+        (LARGE, "int8", 1, FOUR_BITS, 3, 32, "IGMMA"),
+        (LARGE, "uint8", 0, FOUR_BITS, 2, 16, "HGMMA"),
+        (LARGE, "bfloat16", 0, WIDEST, 2, 128, "HGMMA"),
+        (LARGE, "float32", 0, WIDEST, 3, 16, "HGMMA"),
+        # The most shared memory.
+        (LARGE, WIDEST, 2, WIDEST, 3, 256, "HGMMA"),
+        # The smallest boxes, ragged, split and strided.
+        (((1, 1), (1, 1)), "float16", 0, TERNARY, 2, None, "HGMMA"),
+        (((3, 9000), (9000, 41)), "int8", 1, TERNARY, 3, 96, "IGMMA"),
+        (((2, 1, 1, 35), (3, 3, 35, 67)), "uint8", 2, BINARY, 3, 16, "HGMMA"),
+        (((1, 57, 55, 70), (3, 2, 70, 67)), BINARY, 1, FOUR_BITS, 3, 64, "IGMMA"),
+    ],
+    ids=str,
+)
+def test_blocks(
+    shapes: Any, lhs: Any, lhs_parts: int, rhs: Any, rhs_parts: int, size: int, instruction: str
+) -> None:
+    x = in_blocks(shapes[0], lhs, -1, size, lhs_parts)
+    weights = in_blocks(shapes[1], rhs, -2, size, rhs_parts)
+    product = bnn.matmul if len(shapes[1]) == 2 else functools.partial(bnn.conv, strides=2)
+    hlo, (kernel,) = compile_for(H100, product, x, weights)
+    assert hlo.count('custom_call_target="mosaic_gpu') == 1
+    assert_sound(kernel, instruction)
+
+
+def test_weights_in_blocks_are_not_copied() -> None:
+    x, weights = operand((8, 4096), "bfloat16", -1), in_blocks((4096, 8192), FOUR_BITS, -2, 32, 3)
+    hlo, _ = compile_for(H100, bnn.matmul, x, weights)
+    arrays = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", hlo)
+    smallest_part = 4096 // 32 * 8192
+    large = {op for shape, op in arrays if math.prod(map(int, shape.split(","))) >= smallest_part}
+    assert large == {"parameter", "bitcast"}
 
 
 @pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu_b1"])

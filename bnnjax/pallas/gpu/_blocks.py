@@ -13,20 +13,26 @@ Every part is laid out as [taps or pixels, entries along the depth, columns or r
 step's share of it is one box.
 """
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from bnnjax._core._bits import unpack_values
+from bnnjax._core._bits import WORD_BITS, unpack_values
 from bnnjax._core._blocks import block_count, repeated
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Blocks, Conv, Operands
 from bnnjax.pallas.gpu._fragments import spread
-from bnnjax.pallas.gpu._plan import Part, pad_pixels, pad_to, without_padding
+from bnnjax.pallas.gpu._plan import Part, Plan, pad_pixels, pad_to, without_padding
 from bnnjax.pallas.gpu._tiles import COPY_BYTES
+
+_SHORT_CHAIN = 16  # so many float additions in a row round too little to matter
 
 
 def centred_activations(
@@ -85,8 +91,28 @@ def _part(x: jax.Array, span: int, of_rows: bool) -> Part:
     return Part(pad_to(x, -1, COPY_BYTES // x.dtype.itemsize), span, of_rows)
 
 
+def period(plan: Plan, run: int) -> int:
+    """The steps whose runs are added up before they join the total.
+
+    One chain of n float additions would drift. Two chains of about sqrt(n) do not.
+    """
+    per_step = plan.tiles.words * WORD_BITS // run
+    runs = plan.problem.window.taps * plan.tiles.steps * per_step
+    return block_count(max(math.isqrt(runs), _SHORT_CHAIN), per_step)
+
+
+def stretch(parts: Mapping[str, Part], start: jax.Array, depth: int) -> dict[str, Part]:
+    """In the kernel: the entries for `depth` elements of a step, from `start`."""
+
+    def own(part: Part) -> Part:
+        entries = pl.ds(lax.div(start, jnp.int32(part.span)), block_count(depth, part.span))
+        return replace(part, values=part.values.at[entries])
+
+    return {name: own(part) for name, part in parts.items()}
+
+
 def entry(part: Part, start: int, layout: Any) -> jax.Array:
-    """In the kernel: the vector for the run that begins `start` elements into the step."""
+    """In the kernel: the vector for the run that begins `start` elements into `part`."""
     along = layout.reduce(0 if part.of_rows else 1)
     return plgpu.load(part.values.at[start // part.span], layout=along, optimized=False)
 

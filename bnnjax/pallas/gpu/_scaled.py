@@ -3,7 +3,7 @@
 The weights are unpacked as in `_unpacked`, less their zero point. The tensor cores multiply:
 
 | Activations                                                  | Operands                  |
-| integers, if both factors fit int8 and a run is a word long  | int8                      |
+| integers, if both factors fit int8 and runs are 32 or more   | int8                      |
 | other integers, which reach 510 with a zero point            | float16, which holds them |
 | floats                                                       | as without blocks         |
 
@@ -11,15 +11,14 @@ Mosaic has no int8 product of fewer than 64 elements, so a run of 32 is filled u
 """
 
 import functools
-import math
-import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -34,8 +33,7 @@ from bnnjax.pallas.gpu._unpacked import Unpacked
 
 _SHORTEST_INT8_PRODUCT = 64
 _LONGEST_FLOAT_RUN = 128  # float sums need not be exact, and shorter runs allow shorter steps
-_MOST_UNROLLED_RUNS = 16
-_SHORT_CHAIN = 16  # so many float additions in a row round too little to matter
+_MOST_RUN_BYTES = 256  # of one row, if two steps of the most rows are to fit in shared memory
 _EXACT_IN_BFLOAT16, _EXACT_IN_FLOAT32 = 2**8, 2**24
 
 
@@ -62,18 +60,26 @@ class Scaled:
         return cls(unpacked(np.dtype(np.float16)), blocks.parts, run, exact_run)
 
     @property
+    def has_two_terms(self) -> bool:
+        """Whether the weights go in as two terms, because bfloat16 would round them."""
+        _, highest = _centred_range(self.unpacked.rhs, "rhs_zero_point" in self.parts)
+        return self.unpacked.dtype == jnp.bfloat16 and highest > _EXACT_IN_BFLOAT16
+
+    @property
     def footprint(self) -> Footprint:
         plain, itemsize = self.unpacked.footprint, self.unpacked.dtype.itemsize
         column_parts = sum(name.startswith("rhs") for name in self.parts)
         row_parts = ("lhs_scale" in self.parts) + ("rhs_offset" in self.parts)
         least = max(self.run // WORD_BITS, plain.word_choices[0])
-        most = _MOST_UNROLLED_RUNS * self.run // WORD_BITS
         product = max(self.run, _SHORTEST_INT8_PRODUCT) if itemsize == 1 else self.run
+        # Three sets of sums for the most rows leave no registers for more than the weights.
+        lacks_registers = plain.planes == 1 and (row_parts > 0 or self.has_two_terms)
+        lacks_memory = self.run * itemsize > _MOST_RUN_BYTES
         return replace(
             plain,
-            word_choices=(least, *(n for n in plain.word_choices if least < n <= most)),
+            word_choices=(least, *(n for n in plain.word_choices if n > least)),
             several_sums=True,
-            most_rows=MOST_ROWS // 2 if row_parts and plain.planes == 1 else MOST_ROWS,
+            most_rows=MOST_ROWS // 2 if lacks_registers or lacks_memory else MOST_ROWS,
             widest_product=min(product * itemsize, plain.widest_product),
             runs=Runs(self.run, column_bytes=4 * column_parts, row_bytes=4 * row_parts),
         )
@@ -90,24 +96,30 @@ class Scaled:
         return None
 
     def dots(self, plan: Plan, pipeline: Pipeline) -> jax.Array:
-        starts = range(0, plan.tiles.words * WORD_BITS, self.run)
+        # A step loops over its shortest stretches of whole words, runs and products. Unrolled, the
+        # compiler would keep the sums of several runs in registers, and spill.
+        words = self.footprint.word_choices[0]
+        depth = words * WORD_BITS
 
         def step(weights: Ref, u: Ref, total: jax.Array, **parts: Part) -> jax.Array:
-            for start in starts:
-                sums = self._run_sums(plan, weights, u, parts, start)
-                total += _blocks.scaled(sums, parts, start, plgpu.Layout.WGMMA)
-            return total
+            def add_stretch(index: jax.Array, total: jax.Array) -> jax.Array:
+                own_weights = weights.at[:, pl.ds(index * words, words)]
+                own_u = u.at[:, pl.ds(index * depth, depth)]
+                own_parts = _blocks.stretch(parts, index * depth, depth)
+                for start in range(0, depth, self.run):
+                    sums = self._run_sums(plan, own_weights, own_u, own_parts, start)
+                    total += _blocks.scaled(sums, own_parts, start, plgpu.Layout.WGMMA)
+                return total
 
-        # A chain of n float additions would drift. Two chains of about sqrt(n) do not.
-        steps = plan.problem.window.taps * plan.tiles.steps
-        chain = max(math.isqrt(steps * len(starts)), _SHORT_CHAIN)
+            return lax.fori_loop(0, plan.tiles.words // words, add_stretch, total)
+
         zeros = zero_sums((plan.tiles.columns, plan.tiles.rows), jnp.float32)
-        return pipeline(step, zeros, period=chain // len(starts))
+        return pipeline(step, zeros, _blocks.period(plan, self.run))
 
     def _run_sums(
         self, plan: Plan, weights: Ref, u: Ref, parts: Mapping[str, Part], start: int
     ) -> jax.Array:
-        """[columns, rows], for the run that begins `start` elements into the step."""
+        """[columns, rows], for the run that begins `start` elements into these tiles."""
         unpacked, zero_point = self.unpacked, None
         if "rhs_zero_point" in parts:
             zero_point = _blocks.entry(parts["rhs_zero_point"], start, unpacked.layout)
@@ -133,22 +145,18 @@ class Scaled:
 
         dtype = jnp.int32 if unpacked.dtype == np.int8 else jnp.float32
         accumulator = plgpu.ACC((plan.tiles.columns, plan.stacked_rows), dtype)
-        pieces = (
+        first, *rest = (
             pl.run_scoped(functools.partial(accumulate, begin), accumulator)
             for begin in range(start, start + self.run, self.exact_run)
         )
-        if self.exact_run < self.run:
-            return _added(piece.astype(jnp.int32) for piece in pieces)
-        return merge_planes(next(pieces), (1,) * unpacked.footprint.planes)
+        if rest:
+            return sum((piece.astype(jnp.int32) for piece in rest), first.astype(jnp.int32))
+        return merge_planes(first, (1,) * unpacked.footprint.planes)
 
     def _exact_terms(self, values: jax.Array) -> list[jax.Array]:
-        """The weights in the tensor cores' dtype: as two terms, where one would round.
-
-        The terms are about half each. If one were 0, an infinite activation would give NaN.
-        """
+        """One term, or two of about half each: with a 0, an infinite activation would give NaN."""
         dtype = self.unpacked.dtype
-        _, highest = _centred_range(self.unpacked.rhs, "rhs_zero_point" in self.parts)
-        if dtype != jnp.bfloat16 or highest <= _EXACT_IN_BFLOAT16:
+        if not self.has_two_terms:
             return [values.astype(dtype)]
         half = (values * 0.5).astype(dtype)
         return [half, (values - half.astype(values.dtype)).astype(dtype)]
@@ -158,8 +166,3 @@ def _centred_range(code: Code, has_zero_point: bool) -> tuple[int, int]:
     """The ends of `code - zero_point`. A zero point lies within the code's own range."""
     width = code.highest - code.lowest
     return (-width, width) if has_zero_point else (code.lowest, code.highest)
-
-
-def _added(terms: Iterable[jax.Array]) -> jax.Array:
-    """Adds each term before it makes the next, so that only one takes registers."""
-    return functools.reduce(operator.add, terms)
