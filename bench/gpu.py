@@ -104,11 +104,9 @@ WORKLOADS = (
     Workload("bfloat16", "ternary", (8, 16384), (16384, 16384), "bfloat16"),
     Workload("int8", "ternary", (4096, 4096), (4096, 4096), "int8"),
     Workload("int8", "1-bit", (8, 16384), (16384, 16384), "bfloat16", block_size=128),
-    Workload("int8", "ternary", (8, 16384), (16384, 16384), "bfloat16", block_size=256),
     Workload("int8", "4-bit", (8, 16384), (16384, 16384), "bfloat16", block_size=32),
     Workload("bfloat16", "4-bit", (8, 16384), (16384, 16384), "bfloat16", block_size=32),
     Workload("int8", "ternary", (4096, 4096), (4096, 4096), "int8", block_size=256),
-    Workload("int8", "4-bit", (4096, 4096), (4096, 4096), "int8", block_size=32),
 )
 
 

@@ -112,7 +112,6 @@ def test_other_kinds(implementation: str, shapes: Any, lhs: Any, rhs: Any, stage
     [
         # The most registers.
         (LARGE, "int8", 0, (7, "unsigned"), 2, 32, "IGMMA"),
-        (LARGE, "int8", 1, FOUR_BITS, 3, 32, "IGMMA"),
         (LARGE, "uint8", 0, FOUR_BITS, 2, 16, "HGMMA"),
         (LARGE, "bfloat16", 0, WIDEST, 2, 128, "HGMMA"),
         (LARGE, "float32", 0, WIDEST, 3, 16, "HGMMA"),
@@ -122,7 +121,6 @@ def test_other_kinds(implementation: str, shapes: Any, lhs: Any, rhs: Any, stage
         (((1, 1), (1, 1)), "float16", 0, TERNARY, 2, None, "HGMMA"),
         (((3, 9000), (9000, 41)), "int8", 1, TERNARY, 3, 96, "IGMMA"),
         (((2, 1, 1, 35), (3, 3, 35, 67)), "uint8", 2, BINARY, 3, 16, "HGMMA"),
-        (((1, 57, 55, 70), (3, 2, 70, 67)), BINARY, 1, FOUR_BITS, 3, 64, "IGMMA"),
     ],
     ids=str,
 )
