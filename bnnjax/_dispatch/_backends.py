@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from bnnjax import _xla, cpu
-from bnnjax._core._problem import Backend, Binarize, Problem, Shaped, Target
+from bnnjax._core._problem import Backend, Binarize, Problem, Product, Shaped, Target
 from bnnjax._dispatch import _internals
 from bnnjax.pallas import gpu, tpu
 
@@ -46,6 +46,14 @@ def choose(implementation: str | None, problem: Problem, target: Target, operand
     return implementation
 
 
+def why_not_default(name: str, problem: Problem, target: Target, operands: Shaped) -> str | None:
+    """Why a call that names no back end does not get this one, or None if it may."""
+    # To lift this, see `make check-tpu` pass: only libtpu finds what a chip cannot do.
+    if name == "pallas_tpu" and isinstance(problem, Product) and problem.blocks:
+        return "its block kernels have not been compiled for a chip, so they run only when named"
+    return BACKENDS[name].refusal(problem, target, operands)
+
+
 def usable(target: Target) -> list[str]:
     """The back ends that run on this device without an interpreter, best first."""
     return _covering(Binarize(-1), target, {"lhs": jax.ShapeDtypeStruct((1, 1), np.float32)})
@@ -66,4 +74,4 @@ def refused(implementation: str, reason: str) -> NotImplementedError:
 
 def _covering(problem: Problem, target: Target, operands: Shaped) -> list[str]:
     names = (*PREFERRED.get(target.platform, ()), "xla")
-    return [name for name in names if not BACKENDS[name].refusal(problem, target, operands)]
+    return [name for name in names if not why_not_default(name, problem, target, operands)]

@@ -148,7 +148,7 @@ def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
     notes = [f"float activations: {reason}"] if reason else []
     if implementation is None and backend == "xla":
         for name in _backends.PREFERRED.get(target.platform, ())[:1]:
-            notes.append(f"not {name}: {_backends.BACKENDS[name].refusal(problem, target, shapes)}")
+            notes.append(f"not {name}: {_backends.why_not_default(name, problem, target, shapes)}")
     kernel = str(problem.rhs)
     if problem.blocks and problem.blocks.rhs_size < problem.depth:
         kernel += f", blocks of {problem.blocks.rhs_size}"

@@ -140,7 +140,9 @@ def test_block_scales(chip, x, w, lhs, lhs_size, rhs, size, parts):
     a, b = operand(lhs, x), with_blocks(rhs, w, -2, size, **parts)
     if lhs_size:
         a = with_blocks(lhs, x, -1, lhs_size, scale="float32", zero_point="int32")
-    assert kernels(compile_for(chip, lambda a, b: op(a, b), a, b)) == [expected]
+    assert kernels(compile_for(chip, functools.partial(op, implementation="pallas_tpu"), a, b)) == [
+        expected
+    ]
 
 
 def test_64_bit_mode(chip):
