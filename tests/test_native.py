@@ -14,7 +14,8 @@ import bnnjax as bnn
 from bnnjax.cpu import _library
 
 ARM = platform.machine() in ("aarch64", "arm64")
-INSTRUCTION_SETS = ["portable", *(["neon", "neon_dot"] if ARM else ["avx2", "avx512"])]
+# `make check-cpu` covers those that add only VNNI to one of these.
+LESSER_SETS = ["portable", *(["neon"] if ARM else ["avx2", "avx512bw"])]
 
 
 def python(*arguments, **environment):
@@ -35,13 +36,14 @@ def test_is_the_default():
     assert "custom_call @bnnjax_product" in program
 
 
-@pytest.mark.parametrize("isa", INSTRUCTION_SETS[:-1])
+@pytest.mark.parametrize("isa", LESSER_SETS)
 def test_shared_suite_on_a_lesser_instruction_set(isa):
-    if INSTRUCTION_SETS.index(isa) >= INSTRUCTION_SETS.index(_library.load().isa):
-        pytest.skip(f"{isa} is not below this processor's best")
     report = "from bnnjax.cpu import _library; print(_library.load().isa)"
-    assert python("-c", report, BNNJAX_MAX_ISA=isa).stdout.strip() == isa
-    suite = [f"tests/test_{op}.py" for op in ("binarize", "matmul", "conv")]
+    chosen = python("-c", report, BNNJAX_MAX_ISA=isa).stdout.strip()
+    if chosen == _library.load().isa:
+        pytest.skip(f"{isa} is not below this processor's best")
+    assert chosen == isa
+    suite = [f"tests/test_{op}.py" for op in ("binarize", "matmul", "conv", "block_products")]
     result = python("-m", "pytest", "-q", "-k", "native", *suite, BNNJAX_MAX_ISA=isa)
     assert result.returncode == 0, result.stdout
 
@@ -85,10 +87,11 @@ def words(*shape):
 
 
 def call_product(operands=None, result=(2, 5), dtype=np.int32, **changes):
+    handler = "bnnjax_block_product" if "blocks" in changes else "bnnjax_product"
     attributes = {"lhs_code": [1, 0], "rhs_code": [1, 0], "depth": 64, "groups": 1, "window": []}
     attributes |= {"stage": 0, **changes}
     _library.load()
-    return jax.ffi.ffi_call("bnnjax_product", jax.ShapeDtypeStruct(result, dtype))(
+    return jax.ffi.ffi_call(handler, jax.ShapeDtypeStruct(result, dtype))(
         *(operands or (words(2, 2), words(2, 5))),
         pad_value=np.float64(0),
         **{name: np.array(value, np.int64)[()] for name, value in attributes.items()},
@@ -123,6 +126,27 @@ def test_product_checks_its_buffers(changes, message):
     assert (call_product() == 64).all()
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
         call_product(**changes)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "parts", "message"),
+    [
+        ([48, 48, 0, 0, 0, 0], [], "a power of two from 16 to 256"),
+        ([32, 48, 0, 0, 0, 0], [], "and divide the block"),
+        ([32, 32], [], "two sizes and four flags"),
+        ([32, 64, 0, 0, 0, 0], [], r"rhs_scale must be F16\[1,5\], got F16\[2,5\]"),
+        ([32, 32, 1, 0, 0, 0], [], "an operand is missing"),
+        ([32, 32, 1, 0, 0, 0], [np.zeros((2, 5), np.int32)], "rhs_zero_point must be S8"),
+        ([32, 32, 0, 0, 1, 0], [np.ones((2, 1), np.float32)], r"lhs_scale must be F32\[2,2\]"),
+        ([32, 32, 0, 0, 0, 1], [np.zeros((2, 2), np.int32)], "lhs_zero_point needs lhs_scale"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_block_product_checks_its_buffers(blocks, parts, message):
+    operands = words(2, 2), words(2, 5), np.full((2, 5), 0.5, np.float16)
+    assert (call_product(operands, dtype=np.float32, blocks=[32, 32, 0, 0, 0, 0]) == 32).all()
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=message):
+        call_product((*operands, *parts), dtype=np.float32, blocks=blocks)
 
 
 def test_binarize_checks_its_buffers():

@@ -29,6 +29,7 @@ from bnnjax._core._stages import Scale, Stage, Sums, Threshold
 from bnnjax.cpu import _library
 
 _STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold)  # in the order of kernels.h
+_OPTIONAL_PARTS = ("rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point")  # of ffi.cc
 
 
 def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
@@ -41,8 +42,6 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
             return "its float convolution is for float32, without groups or depthwise"
         if problem.window.crops:
             return "its float convolution takes no negative padding"
-    if isinstance(problem, Product) and problem.blocks:
-        return "it has no block scales"
     return _library.load().failure
 
 
@@ -76,6 +75,8 @@ def _grouped_conv(problem: Conv, operands: dict[str, jax.Array]) -> jax.Array:
     x, outputs = operands["lhs"], operands["rhs"].shape[-1]
     columns = outputs // problem.groups
     if problem.depth == 1:  # the depthwise kernel makes one output of each channel
+        if problem.blocks and problem.lhs_code:
+            problem, x = _with_real_activations(problem, operands)
         x = _repeat_channels(x, problem, columns) if columns > 1 else x
         return _product(dataclasses.replace(problem, groups=outputs), operands | {"lhs": x})
     if isinstance(problem.lhs, Code) and problem.depth % _bits.WORD_BITS:
@@ -113,7 +114,11 @@ def _call_product(
         groups, pad_value, geometry = problem.groups, problem.pad_value, problem.window
         for axis, edges in enumerate(geometry.padding):
             window += [geometry.strides[axis], geometry.dilation[axis], *edges]
-    return jax.ffi.ffi_call("bnnjax_product", result)(
+    handler, more = "bnnjax_product", {}
+    if isinstance(problem, Product) and (blocks := problem.blocks):
+        numbers = [blocks.size, blocks.rhs_size, *(p in blocks.parts for p in _OPTIONAL_PARTS)]
+        handler, more = "bnnjax_block_product", {"blocks": np.array(numbers, np.int64)}
+    return jax.ffi.ffi_call(handler, result)(
         *(operands[name] for name in problem.operands),
         lhs_code=np.array(codes[0], np.int64),
         rhs_code=np.array(codes[1], np.int64),
@@ -122,6 +127,7 @@ def _call_product(
         window=np.array(window, np.int64),
         pad_value=np.float64(pad_value),
         stage=np.int64(stage),
+        **more,
     )
 
 
@@ -134,6 +140,19 @@ def _start_groups_on_words(x: jax.Array, code: Code, groups: int, depth: int) ->
     planes = x.reshape(*pixels, code.bits, -1)
     bits = _bits.unpack_plane(planes, groups * depth, -1).reshape(*pixels, -1, depth)
     return _bits.pack_plane(bits, -1).reshape(*pixels, -1)
+
+
+def _with_real_activations(problem: Conv, operands: Operands) -> tuple[Conv, jax.Array]:
+    """For a depthwise convolution, whose runs hold one product and so have no sum to keep exact."""
+    assert problem.blocks is not None
+    x = operands["lhs"]
+    if isinstance(problem.lhs, Code):
+        x = _bits.unpack_values(x, problem.lhs, problem.groups, -1)
+    x = x.astype(jnp.int32) - operands.get("lhs_zero_point", 0)
+    parts = tuple(name for name in problem.blocks.parts if name.startswith("rhs"))
+    blocks = dataclasses.replace(problem.blocks, parts=parts)
+    real = dataclasses.replace(problem, lhs=np.dtype(np.float32), blocks=blocks)
+    return real, x.astype(jnp.float32) * operands.get("lhs_scale", 1)
 
 
 def _repeat_channels(x: jax.Array, problem: Conv, times: int) -> jax.Array:

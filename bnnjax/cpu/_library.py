@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-_HANDLERS = ("bnnjax_binarize", "bnnjax_product")
+_HANDLERS = ("bnnjax_binarize", "bnnjax_product", "bnnjax_block_product")
 
 
 class Status(NamedTuple):
@@ -56,7 +56,7 @@ def _register() -> Status:
     library.bnnjax_isa.restype = ctypes.c_char_p
     if (isa := library.bnnjax_isa()) is None:
         raise ValueError(
-            "BNNJAX_MAX_ISA must be portable, avx2 or avx512 on x86, and portable, neon or "
-            f"neon_dot on Arm, got {os.environ.get('BNNJAX_MAX_ISA')!r}."
+            "BNNJAX_MAX_ISA must be portable, avx2, avx2_vnni, avx512bw, avx512_vnni or avx512 on "
+            f"x86, and portable, neon or neon_dot on Arm, got {os.environ.get('BNNJAX_MAX_ISA')!r}."
         )
     return Status(isa.decode(), None)

@@ -96,11 +96,60 @@ void read_geometry(Product& p, Numbers image, Numbers kernel, Numbers window) {
   require(pixels < 0x1p44, "the padded image is too large");
 }
 
-// `vectors` have an entry per column: the zero points, if there are any, and then the stage's two.
-ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
-                   ffi::RemainingArgs vectors, ffi::Result<ffi::AnyBuffer> out, Numbers lhs_code,
-                   Numbers rhs_code, int64_t depth, int64_t groups, Numbers window,
-                   double pad_value, int64_t stage) {
+// The operands after the two factors, in order.
+class Operands {
+ public:
+  explicit Operands(ffi::RemainingArgs buffers) : buffers_(buffers) {}
+
+  size_t left() const { return buffers_.size() - taken_; }
+
+  // It may have either type.
+  Array take(const char* name, const std::vector<int64_t>& shape, ffi::DataType type,
+             ffi::DataType other = ffi::DataType::INVALID) {
+    require(left() > 0, "an operand is missing");
+    const auto buffer = buffers_.get<ffi::AnyBuffer>(taken_++);
+    require(buffer.has_value(), "the operands must be arrays");
+    if (buffer->element_type() == other) type = other;
+    require_buffer(name, *buffer, type, shape);
+    return {static_cast<const std::byte*>(buffer->untyped_data()), int(ffi::ByteWidth(type))};
+  }
+
+ private:
+  ffi::RemainingArgs buffers_;
+  size_t taken_ = 0;
+};
+
+// `blocks` holds the two sizes of `Blocks` in _problem.py, and then for each of its four optional
+// operands whether it is there.
+void read_blocks(Product& p, Numbers blocks, Numbers image, Numbers kernel, Operands& operands) {
+  require(blocks.size() == 6, "blocks must be two sizes and four flags");
+  const int64_t size = blocks[0], rhs_size = blocks[1];
+  require(16 <= size && size <= kMostRunWords * kWordBits && !(size & (size - 1)) && 0 < rhs_size &&
+              rhs_size < int64_t{1} << 41 && rhs_size % size == 0,
+          "a run must be a power of two from 16 to 256, and divide the block");
+  const bool is_float = p.storage == Storage::kFloats;
+  require(!p.has_float_weights, "blocks need packed weights");
+  require(!blocks[4] || !is_float, "lhs_scale needs integer activations");
+  require(!blocks[5] || blocks[4], "lhs_zero_point needs lhs_scale");
+  require(is_float || !p.is_depthwise(), "a depthwise convolution with blocks needs floats");
+  Blocks& b = p.blocks;
+  b.size = size, b.rhs_size = rhs_size;
+  std::vector<int64_t> shape(kernel.begin(), kernel.end());
+  shape[shape.size() - 2] = ceil_div(p.depth, rhs_size);
+  b.scale = operands.take("rhs_scale", shape, ffi::F32, ffi::F16);
+  if (blocks[2]) b.zero_point = operands.take("rhs_zero_point", shape, ffi::S8, ffi::S16);
+  if (blocks[3]) b.offset = operands.take("rhs_offset", shape, ffi::F32, ffi::F16);
+  shape.assign(image.begin(), image.end());
+  shape.back() = p.groups * ceil_div(p.depth, size);
+  if (blocks[4]) b.lhs_scale = operands.take("lhs_scale", shape, ffi::F32).as<float>();
+  if (blocks[5]) b.lhs_zero_point = operands.take("lhs_zero_point", shape, ffi::S32).as<int32_t>();
+}
+
+// `rest` holds the operands of the blocks, if there are any, and then the stage's two vectors.
+ffi::Error block_product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
+                         ffi::RemainingArgs rest, ffi::Result<ffi::AnyBuffer> out, Numbers lhs_code,
+                         Numbers rhs_code, int64_t depth, int64_t groups, Numbers window,
+                         double pad_value, int64_t stage, Numbers blocks) {
   return run_checked(pool, *out, [&] {
     Product p = {};
     const Numbers image = lhs.dimensions(), kernel = rhs.dimensions();
@@ -117,10 +166,6 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
     p.depth = depth;
     p.groups = groups;
     p.columns = channels_out / groups;
-    const bool has_zero_points = is_float && !p.has_float_weights && vectors.size() % 2;
-    require(0 <= stage && stage <= 2 && vectors.size() - has_zero_points == (stage ? 2 : 0),
-            "the stage must be 0 with no more operands, or 1 or 2 with two");
-    p.stage = Stage(stage);
 
     p.storage = type == ffi::U32 ? Storage::kPacked : is_float ? Storage::kFloats : Storage::kBytes;
     if (p.storage == Storage::kBytes) {
@@ -128,7 +173,12 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
           p.lhs.bits == 8 && !p.lhs.is_bipolar() && type == (p.lhs.is_signed() ? ffi::S8 : ffi::U8),
           "activations must be words, float32, or bytes with their own 8-bit code");
     }
-    require(is_float || std::abs(pad_value) <= 255, "pad_value is out of range");
+    Operands operands(rest);
+    if (blocks.size()) read_blocks(p, blocks, image, kernel, operands);
+    require(0 <= stage && stage <= 2 && operands.left() == (stage ? 2 : 0),
+            "the stage must be 0 with no more operands, or 1 or 2 with two");
+    p.stage = Stage(stage);
+    require(p.has_float_sums() || std::abs(pad_value) <= 255, "pad_value is out of range");
     p.pad_value = pad_value;
 
     std::vector<int64_t> shape(image.begin(), image.end());
@@ -136,7 +186,7 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
     shape.back() = p.storage == Storage::kPacked ? p.lhs.bits * words : groups * depth;
     require_buffer("the activations", lhs, type, shape);
     for (size_t i = 1; i + 1 < shape.size(); ++i) shape[i] = p.axes[4 + i - shape.size()].output;
-    const ffi::DataType sums = is_float ? ffi::F32 : ffi::S32;
+    const ffi::DataType sums = p.has_float_sums() ? ffi::F32 : ffi::S32;
     const bool to_bits = p.stage == Stage::kThreshold, scales = p.stage == Stage::kScale;
     require(!to_bits || groups == 1 || p.is_depthwise() || p.columns % kWordBits == 0,
             "a packed result needs whole words per group");
@@ -145,19 +195,12 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
     shape.assign(kernel.begin(), kernel.end());
     shape[shape.size() - 2] = p.has_float_weights ? depth : p.rhs.bits * p.words();
     require_buffer("the weights", rhs, p.has_float_weights ? ffi::F32 : ffi::U32, shape);
-    size_t taken = 0;
-    const auto next_vector = [&](const char* name, ffi::DataType element) {
-      const auto vector = vectors.get<ffi::AnyBuffer>(taken++);
-      require(vector.has_value(), "the operands must be arrays");
-      require_buffer(name, *vector, element, {channels_out});
-      return static_cast<const uint32_t*>(vector->untyped_data());
-    };
-    if (has_zero_points) {
-      p.zero_points = reinterpret_cast<const int32_t*>(next_vector("the zero points", ffi::S32));
-    }
     if (p.stage != Stage::kSums) {
-      p.first = next_vector("a stage's operand", scales ? ffi::F32 : sums);
-      p.second = next_vector("a stage's operand", scales ? ffi::F32 : ffi::S32);
+      const auto vector = [&](ffi::DataType element) {
+        return operands.take("a stage's operand", {channels_out}, element).as<uint32_t>();
+      };
+      p.first = vector(scales ? ffi::F32 : sums);
+      p.second = vector(scales ? ffi::F32 : ffi::S32);
     }
     p.activations = static_cast<const std::byte*>(lhs.untyped_data());
     p.weights = static_cast<const uint32_t*>(rhs.untyped_data());
@@ -167,6 +210,30 @@ ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
     }
     return p;
   });
+}
+
+ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
+                   ffi::RemainingArgs rest, ffi::Result<ffi::AnyBuffer> out, Numbers lhs_code,
+                   Numbers rhs_code, int64_t depth, int64_t groups, Numbers window,
+                   double pad_value, int64_t stage) {
+  return block_product(pool, lhs, rhs, rest, out, lhs_code, rhs_code, depth, groups, window,
+                       pad_value, stage, {});
+}
+
+auto bind_product() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<ffi::AnyBuffer>()
+      .Arg<ffi::AnyBuffer>()
+      .RemainingArgs()
+      .Ret<ffi::AnyBuffer>()
+      .Attr<Numbers>("lhs_code")
+      .Attr<Numbers>("rhs_code")
+      .Attr<int64_t>("depth")
+      .Attr<int64_t>("groups")
+      .Attr<Numbers>("window")
+      .Attr<double>("pad_value")
+      .Attr<int64_t>("stage");
 }
 
 ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> out) {
@@ -195,20 +262,10 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
 // Null if BNNJAX_MAX_ISA names no instruction set.
 extern "C" const char* bnnjax_isa() { return bnnjax::kKernels ? bnnjax::kKernels->name : nullptr; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_product, bnnjax::product,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .RemainingArgs()
-                                  .Ret<xla::ffi::AnyBuffer>()
-                                  .Attr<bnnjax::Numbers>("lhs_code")
-                                  .Attr<bnnjax::Numbers>("rhs_code")
-                                  .Attr<int64_t>("depth")
-                                  .Attr<int64_t>("groups")
-                                  .Attr<bnnjax::Numbers>("window")
-                                  .Attr<double>("pad_value")
-                                  .Attr<int64_t>("stage"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_product, bnnjax::product, bnnjax::bind_product());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_block_product, bnnjax::block_product,
+                              bnnjax::bind_product().Attr<bnnjax::Numbers>("blocks"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_binarize, bnnjax::binarize,
                               xla::ffi::Ffi::Bind()

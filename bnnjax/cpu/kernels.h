@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 namespace bnnjax {
 
@@ -14,8 +15,38 @@ constexpr int kStripColumns = 64;  // every tile's width divides this
 // Rounding errors add up along a float32 sum, so a register sums at most this many steps.
 constexpr int kFloatRunSteps = 64;
 
-// Weights in the stored layout. A weight is `step * u + lowest[column]` for the unsigned code u
-// that the planes spell once the top one is xored with `flip`.
+// With block scales the depth is cut into runs, each with scales of its own. For a staged signed
+// byte b and an unsigned code u, a run adds to the result of one row and column
+//
+//   row.scale * scale * sum((b + row.shift) * (u + lowest)) + row.scaled_sum * offset
+//
+// times the block's multiplier, where `lowest` takes in the zero point. A float activation stands
+// for `b + row.shift`, and the kernels' own sums hold `lowest` already.
+struct RowTerms {
+  float sum;  // of b + shift
+  float shift, scale, scaled_sum;
+};
+
+struct Run {
+  int64_t steps;
+  int64_t row_terms;  // bytes from a row's start to its RowTerms
+  // By column. All but the scale may be null.
+  const std::byte *scale, *offset;
+  const float* lowest;     // null if it is that of Runs for all
+  const float* code_sums;  // of u; only needed if some row has a shift
+};
+
+struct Runs {
+  const Run* first;
+  int64_t count;
+  int size;                       // the elements in a whole run; 0 without scales
+  int scale_bytes, offset_bytes;  // per column
+  bool has_row_scales;
+  float lowest;
+};
+
+// Weights in the stored layout. A weight is `step * u + lowest` for the unsigned code u that the
+// planes spell once the top one is xored with `flip`.
 struct Weights {
   const uint32_t* words;
   int64_t word_stride, plane_stride;
@@ -24,7 +55,9 @@ struct Weights {
   int planes;
   uint32_t flip;
   float step;
-  const float* lowest;  // for float activations: of each column, less its zero point
+  Runs runs;  // without scales, only `lowest` is set
+  // Words from the first of these to the first that will be read after them. Prefetches go there.
+  int64_t next;
 };
 
 // A run of pixels, and where their staged form goes. Strides are in bytes.
@@ -41,11 +74,13 @@ struct Pixels {
   int planes;  // 0 for plain bytes
   int64_t plane_stride;
   uint8_t plane_bytes[8], byte_bias;
+  int run_size;  // 0 without scales
   // Staging as tables: a weight is `step * u + lowest`.
   float step, lowest;
 };
 
-// sums[r][c] (+)= multiplier * the product of row r with column c. Float sums take no multiplier.
+// sums[r][c] (+)= multiplier * the product of row r with column c. Unscaled floats take no
+// multiplier.
 struct Block {
   const std::byte* staged;
   const int64_t* row_offsets;  // bytes from `staged`
@@ -54,6 +89,9 @@ struct Block {
   int64_t sums_stride;
   int32_t multiplier;
   bool accumulate;
+  std::byte* workspace;  // for row tables
+  // For a scaled stream of one run: null, or the integer sums of its first part, laid out as above.
+  const uint32_t* begun;
 };
 
 // Weights unpacked for reuse by many rows: [column tile][step][the tile's columns].
@@ -62,17 +100,24 @@ struct Panel {
   const int64_t* step_offsets;  // bytes from a row's start to each step's activations
   int64_t steps;
   int64_t columns;
-  int64_t first_step, end_step;  // the steps to multiply; for integers, always all of them
+  int64_t first_step, end_step;  // the steps to multiply; for integer sums, always all of them
+  Runs runs;                     // that cover those steps
+  int64_t most_steps;            // as in Method
 };
 
 // One way to multiply. A word of weights is consumed in `steps_per_word` steps, each of which
 // meets `step_bytes` of staged activations per row.
 struct Method {
   int steps_per_word, step_bytes;
-  int panel_bytes;  // per step and column
+  int panel_bytes;     // per step and column
+  int64_t most_steps;  // that a register can sum
   int tile_rows, tile_columns;
   int (*steps_for)(int elements);  // the steps that cover a partly used word
   void (*stage)(const Pixels&);
+  // For bytes: the sum of each staged pixel.
+  void (*sum_pixels)(const Pixels&, uint32_t* sums);
+  // For bytes and floats: sets `sum` in the RowTerms that start `terms` bytes into each pixel.
+  void (*sum_runs)(const Pixels&, int64_t terms);
   // Either these two,
   void (*unpack)(const Weights&, const Panel&, int64_t first_step, int64_t steps);
   void (*multiply)(const Block&, const Panel&);
@@ -82,8 +127,20 @@ struct Method {
 
 // kFloats looks up tables of partial sums where that is faster. kFloatProducts never does.
 enum class Arithmetic { kXor, kAnd, kBytes, kFloats, kFloatProducts };
-enum class Form { kStream, kNarrowPanel, kWidePanel };  // panels of half a strip, or a whole one
-enum class Stage { kSums, kScale, kThreshold };         // as in _stages.py
+// Panels are half a strip wide, or a whole one. Row tables are for one plane of weights.
+enum class Form { kStream, kNarrowPanel, kWidePanel, kRowTables };
+enum class Stage { kSums, kScale, kThreshold };  // as in _stages.py
+
+// The workspace of row tables, in cache lines: the tables, and then some for each column.
+constexpr int kLineBytes = 64, kTableLines = 256, kLinesPerColumn = 3;
+
+// Which method is wanted.
+struct Request {
+  Arithmetic arithmetic;
+  int weight_planes;
+  Form form;
+  bool is_scaled;  // not for popcounts, nor for narrow panels
+};
 
 // Turns a block of sums into results. Integer sums first gain `terms[edges[r]][c] + row_terms[r]`.
 struct Finish {
@@ -123,16 +180,19 @@ struct Kernels {
   const char* name;
   int lanes;
   int most_plane_pairs;  // beyond these, bytes multiply faster than bit planes
-  Method (*method)(Arithmetic, int weight_planes, Form);
+  int dot_bits;          // the widest code that one byte dot product takes
+  Method (*method)(Request);
   void (*finish)(const Finish&);
-  void (*sum_bytes)(const Pixels&, uint32_t* sums);  // of each staged pixel
+  // lowest[i] = start + per_zero_point * zero_points[i], for integers of one or two bytes
+  void (*find_lowest)(const std::byte* zero_points, int bytes, int64_t count, float start,
+                      float per_zero_point, float* lowest);
   void (*widen)(const Pixels&, const int32_t* plane_weights, int32_t offset);  // to int32
   void (*depthwise)(const Depthwise&);
   void (*pack_rows)(const Signs&);
   void (*pack_columns)(const Signs&);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kNeon, kNeonDot;
+extern const Kernels kPortable, kAvx2, kAvx2Vnni, kAvx512Bw, kAvx512Vnni, kAvx512, kNeon, kNeonDot;
 
 // The best kernels for this processor, no better than `cap` if that is not empty. Null if `cap`
 // names no instruction set of this architecture.

@@ -1,7 +1,7 @@
 // Holds the native kernels to plain loops on seeded, ragged problems, without JAX, so that they
 // can run under sanitizers and emulators. Every buffer has its exact size.
 //
-// Usage: ragged ISA PROBLEMS
+// Usage: ragged ISA PROBLEMS, where ISA may be "best"
 #include <atomic>
 #include <chrono>
 #include <cmath>
@@ -66,6 +66,10 @@ Product any_product() {
   p.columns = between(1, large == 1 ? (rank ? 300 : 2500) : 100);
   if (rank == 0) {
     p.axes[2].input = p.axes[2].output = between(1, large == 2 ? 900 : between(0, 1) ? 40 : 7);
+    if (large >= 10) {  // for row tables
+      p.rhs.bits = 1, p.columns += 250, p.depth = between(128, between(0, 3) ? 600 : 4500);
+      p.axes[2].input = p.axes[2].output = 32 * between(1, 2) - between(0, 7);
+    }
     return p;
   }
   p.batch = between(1, 3);
@@ -90,6 +94,73 @@ Product any_product() {
   return p;
 }
 
+// One operand of the blocks: small numbers, and their bytes.
+struct Numbers {
+  std::vector<double> values;
+  std::vector<std::byte> stored;
+
+  template <class T>
+  void add(double value, T element) {
+    values.push_back(value);
+    stored.resize(stored.size() + sizeof element);
+    std::memcpy(&stored[stored.size() - sizeof element], &element, sizeof element);
+  }
+  Array array() {
+    stored.shrink_to_fit();
+    return {stored.data(), values.empty() ? 0 : int(stored.size() / values.size())};
+  }
+  double at(int64_t i, double otherwise) const { return values.empty() ? otherwise : values[i]; }
+};
+
+Numbers any_reals(int64_t count, bool as_float16) {
+  const std::pair<float, uint16_t> choices[] = {
+      {0, 0}, {1, 0x3C00}, {-1, 0xBC00}, {0.5, 0x3800}, {-3, 0xC200}};
+  Numbers reals;
+  while (count--) {
+    const auto [value, bits] = choices[between(0, 4)];
+    as_float16 ? reals.add(value, bits) : reals.add(value, value);
+  }
+  return reals;
+}
+
+Numbers any_zero_points(int64_t count, Code code, int bytes) {
+  Numbers points;
+  while (count--) {
+    const int value = value_of(code, any_bits(code, 3));
+    bytes == 1   ? points.add(value, int8_t(value))
+    : bytes == 2 ? points.add(value, int16_t(value))
+                 : points.add(value, int32_t(value));
+  }
+  return points;
+}
+
+struct AnyBlocks {
+  Numbers scale, zero_point, offset, lhs_scale, lhs_zero_point;
+  int64_t blocks = 0, runs = 0;  // per tap
+
+  // Gives `p` blocks, or none.
+  AnyBlocks(Product& p, int64_t pixels) {
+    const bool is_float = p.storage == Storage::kFloats;
+    if (p.has_float_weights || (p.is_depthwise() && !is_float) || between(0, 1)) return;
+    Blocks& b = p.blocks;
+    b.size = 16 << between(0, 4);
+    b.rhs_size = b.size * (between(0, 2) ? 1 : between(2, 3));
+    blocks = ceil_div(p.depth, b.rhs_size), runs = ceil_div(p.depth, b.size);
+    const int64_t count = p.taps() * blocks * p.channels_out();
+    scale = any_reals(count, between(0, 1));
+    if (!between(0, 2)) zero_point = any_zero_points(count, p.rhs, p.rhs.bits < 8 ? 1 : 2);
+    if (!between(0, 2)) offset = any_reals(count, between(0, 1));
+    if (!is_float && !between(0, 2)) {
+      lhs_scale = any_reals(pixels * p.groups * runs, false);
+      if (between(0, 1)) lhs_zero_point = any_zero_points(pixels * p.groups * runs, p.lhs, 4);
+      p.pad_value /= 2;
+    }
+    b.scale = scale.array(), b.zero_point = zero_point.array(), b.offset = offset.array();
+    b.lhs_scale = lhs_scale.array().as<float>();
+    b.lhs_zero_point = lhs_zero_point.array().as<int32_t>();
+  }
+};
+
 // The source pixel under a tap of an output row, or -1 outside the image.
 int64_t pixel_under(const Product& p, int64_t row, int64_t tap) {
   int64_t pixel = 0, scale = 1;
@@ -110,7 +181,8 @@ bool check_product(const Kernels& kernels) {
   const int64_t channels = p.groups * p.depth, outputs = p.channels_out(), words = p.words();
 
   // Floats are small integers too, so that every sum is exact.
-  std::vector<int> a(pixels * channels), w(p.taps() * outputs * p.depth);
+  const AnyBlocks b(p, pixels);
+  std::vector<double> a(pixels * channels), w(p.taps() * outputs * p.depth);
   const int64_t plane_words = p.is_depthwise() ? ceil_div(channels, 32) : p.groups * words;
   std::vector<uint32_t> packed(pixels * p.lhs.bits * plane_words);
   std::vector<uint32_t> weights(p.taps() * p.rhs.bits * words * outputs);
@@ -121,7 +193,9 @@ bool check_product(const Kernels& kernels) {
   for (size_t i = 0; i < a.size(); ++i) {
     const int bits = bytes[i] = any_bits(p.lhs, a_mood);
     floats[i] = a[i] = is_float ? between(-3, 3) : value_of(p.lhs, bits);
-    const int64_t c = i % channels;
+    const int64_t c = i % channels,
+                  run = b.runs ? i / p.depth * b.runs + i % p.depth / p.blocks.size : 0;
+    a[i] = b.lhs_scale.at(run, 1) * (a[i] - b.lhs_zero_point.at(run, 0));
     const int64_t k = p.is_depthwise() ? c : c / p.depth * words * 32 + c % p.depth;
     for (int plane = 0; plane < p.lhs.bits; ++plane) {
       packed[(i / channels * p.lhs.bits + plane) * plane_words + k / 32] |= (bits >> plane & 1u)
@@ -129,15 +203,13 @@ bool check_product(const Kernels& kernels) {
     }
   }
   if (is_float) p.pad_value = int(p.pad_value) % 4;
-  std::vector<int32_t> zero_points(outputs);
-  if (is_float && !p.has_float_weights && between(0, 2) == 0) {
-    for (int32_t& zero : zero_points) zero = value_of(p.rhs, any_bits(p.rhs, 3));
-    p.zero_points = zero_points.data();
-  }
   for (size_t i = 0; i < w.size(); ++i) {
     const int64_t k = i % p.depth, column = i / p.depth % outputs, tap = i / p.depth / outputs;
     const int bits = any_bits(p.rhs, w_mood);
-    w[i] = value_of(p.rhs, bits) - zero_points[column];
+    const int64_t block =
+        b.blocks ? (tap * b.blocks + k / p.blocks.rhs_size) * outputs + column : 0;
+    w[i] = b.scale.at(block, 1) * (value_of(p.rhs, bits) - b.zero_point.at(block, 0)) +
+           b.offset.at(block, 0);
     float_weights[(tap * p.depth + k) * outputs + column] = bits_as<uint32_t>(float(w[i]));
     for (int plane = 0; plane < p.rhs.bits; ++plane) {
       weights[((tap * p.rhs.bits + plane) * words + k / 32) * outputs + column] |=
@@ -156,33 +228,42 @@ bool check_product(const Kernels& kernels) {
     }
   }
 
-  std::vector<int64_t> sums(p.rows() * outputs);
+  std::vector<double> sums(p.rows() * outputs);
+  double largest = 0;  // sum of the terms' magnitudes
   for (int64_t row = 0; row < p.rows(); ++row) {
     for (int64_t tap = 0; tap < p.taps(); ++tap) {
       const int64_t pixel = pixel_under(p, row, tap);
-      const std::vector<int> padding(channels, p.pad_value);
+      const std::vector<double> padding(channels, p.pad_value);
       for (int64_t column = 0; column < outputs; ++column) {
-        const int* x =
+        const double* x =
             (pixel < 0 ? &padding[0] : &a[pixel * channels]) + column / p.columns * p.depth;
-        const int* y = &w[(tap * outputs + column) * p.depth];
-        int sum = 0;
-        for (int64_t k = 0; k < p.depth; ++k) sum += x[k] * y[k];
+        const double* y = &w[(tap * outputs + column) * p.depth];
+        double sum = 0, magnitude = 0;
+        for (int64_t k = 0; k < p.depth; ++k) {
+          sum += x[k] * y[k], magnitude += std::abs(x[k]) * (std::abs(y[k]) + 6);
+        }
+        largest = std::max(largest, magnitude * p.taps());
         sums[row * outputs + column] += sum;
       }
     }
   }
 
-  const auto as_sum = [&](int64_t sum) { return is_float ? bits_as<uint32_t>(float(sum)) : sum; };
+  // Scaled terms are multiples of a quarter. Where float32 cannot hold their sums, it may round.
+  const double slack = p.blocks.size && largest >= 0x1p22 ? 1e-6 * largest : 0;
+  if (slack) p.stage = Stage::kSums;
+  const auto as_sum = [&](double sum) -> uint32_t {
+    return p.has_float_sums() ? bits_as<uint32_t>(float(sum)) : int64_t(sum);
+  };
   const bool to_bits = p.stage == Stage::kThreshold;
   const int64_t width = to_bits ? ceil_div(outputs, 32) : outputs;
   std::vector<uint32_t> first(outputs), second(outputs), expected(p.rows() * width);
   for (int64_t column = 0; column < outputs; ++column) {
-    const int64_t threshold = sums[between(0, p.rows() - 1) * outputs + column];
+    const double threshold = sums[between(0, p.rows() - 1) * outputs + column];
     const float scale = between(0, 1) ? 0.5 : -2, bias = between(1, 9);  // so the product is exact
     first[column] = to_bits ? as_sum(threshold) : bits_as<uint32_t>(scale);
     second[column] = to_bits ? between(0, 1) : bits_as<uint32_t>(bias);
     for (int64_t row = 0; row < p.rows(); ++row) {
-      const int64_t sum = sums[row * outputs + column];
+      const double sum = sums[row * outputs + column];
       if (to_bits) {
         expected[row * width + column / 32] |= ((sum >= threshold) ^ second[column]) << column % 32;
       } else {
@@ -198,7 +279,10 @@ bool check_product(const Kernels& kernels) {
   p.weights = (p.has_float_weights ? float_weights : weights).data();
   p.first = first.data(), p.second = second.data(), p.out = out.data();
   run_on_threads(p, kernels);
-  return out == expected;
+  return std::equal(out.begin(), out.end(), expected.begin(), [&](uint32_t got, uint32_t wanted) {
+    if (to_bits || !p.blocks.size) return got == wanted;
+    return std::abs(bits_as<float>(got) - bits_as<float>(wanted)) <= slack;
+  });
 }
 
 bool check_binarize(const Kernels& kernels) {
@@ -255,11 +339,14 @@ bool check_failure(bool in_pool) {
 
 int main(int argc, char** argv) {
   if (argc != 3) return std::puts("usage: ragged ISA PROBLEMS"), 2;
-  const Kernels* kernels = best_kernels(argv[1]);
-#ifdef BNNJAX_EMULATE_AVX512
-  if (std::string(argv[1]) == "avx512") kernels = &kAvx512;
+  const bool wants_best = std::string(argv[1]) == "best";
+  const Kernels* kernels = best_kernels(wants_best ? "" : argv[1]);
+#ifdef BNNJAX_EMULATE
+  for (const Kernels* emulated : {&kAvx2Vnni, &kAvx512Bw, &kAvx512Vnni, &kAvx512}) {
+    if (std::string(argv[1]) == emulated->name) kernels = emulated;
+  }
 #endif
-  if (!kernels || std::string(argv[1]) != kernels->name) {
+  if (!kernels || (!wants_best && std::string(argv[1]) != kernels->name)) {
     return std::printf("%s does not run here\n", argv[1]), 2;
   }
   if (!check_failure(true) || !check_failure(false)) return std::puts("an exception is lost"), 1;

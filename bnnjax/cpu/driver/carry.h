@@ -10,6 +10,7 @@
 namespace bnnjax {
 
 constexpr int64_t kMostFloatRuns = 16;
+constexpr int64_t kMostScaledRuns = 32;  // a tile adds up so many before it adds to the sums
 
 // `sums` holds the bits of floats.
 inline void carry(uint32_t* __restrict sums, double* __restrict totals, int64_t count) {

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "carry.h"
+#include "float16.h"
 #include "image.h"
 #include "scratch.h"
 
@@ -18,6 +19,18 @@ uint32_t as_lane(const Product& p, double value) {
   return bits;
 }
 
+// Each weight is a block of its own.
+double real_weight(const Blocks& b, int64_t i, int32_t code) {
+  if (!b.size) return code;
+  const auto real = [&](Array part) -> double {
+    return part.bytes == 2 ? float16_value(part.as<uint16_t>()[i]) : part.as<float>()[i];
+  };
+  if (const Array zero = b.zero_point; zero.data) {
+    code -= zero.bytes == 1 ? zero.as<int8_t>()[i] : zero.as<int16_t>()[i];
+  }
+  return real(b.scale) * code + (b.offset.data ? real(b.offset) : 0);
+}
+
 // [tap][channel] from the channel `first` on.
 void decode_weights(const Product& p, int64_t first, int64_t count, uint32_t* taps) {
   std::fill_n(taps, p.taps() * kStripColumns, 0);
@@ -27,12 +40,13 @@ void decode_weights(const Product& p, int64_t first, int64_t count, uint32_t* ta
       continue;
     }
     for (int64_t c = 0; c < count; ++c) {
-      int32_t value = p.rhs.offset() - (p.zero_points ? p.zero_points[first + c] : 0);
+      int32_t value = p.rhs.offset();
       for (int plane = 0; plane < p.rhs.bits; ++plane) {
         const uint32_t word = p.weights[(tap * p.rhs.bits + plane) * p.groups + first + c];
         value += p.rhs.plane_weight(plane) * int32_t(word & 1);
       }
-      taps[tap * kStripColumns + c] = as_lane(p, value);
+      taps[tap * kStripColumns + c] =
+          as_lane(p, real_weight(p.blocks, tap * p.groups + first + c, value));
     }
   }
 }
@@ -48,7 +62,7 @@ void stage(const Product& p, const Kernels& kernels, int64_t source, int64_t pix
   if (p.storage == Storage::kFloats) {
     run.source_stride = 4 * p.groups;
     run.source = p.activations + source * run.source_stride + 4 * first;
-    return kernels.method(Arithmetic::kFloatProducts, 1, Form::kWidePanel).stage(run);
+    return kernels.method({Arithmetic::kFloatProducts, 1, Form::kWidePanel, false}).stage(run);
   }
   const bool packed = p.storage == Storage::kPacked;
   run.planes = packed ? p.lhs.bits : 0;

@@ -5,19 +5,24 @@
 namespace bnnjax {
 namespace {
 
-constexpr int kPlanesPerByte = 4;  // wider codes could saturate a 16-bit pair of products
+constexpr int kPlanesPerByte = 4;  // up to here, a byte dot product is at its fastest
 
 }  // namespace
 
 Formula::Formula(const Product& p, const Kernels& kernels) : padded_with(p.pad_value) {
   staging.step = p.rhs.step();
   staging.lowest = p.rhs.lowest();
+  staging.run_size = p.blocks.size;
   if (p.storage == Storage::kFloats) {
     // A row's tables serve every column, so all columns must draw on the same few weights.
-    const bool shares_values = !p.has_float_weights && !p.zero_points;
+    const bool shares_values = !p.has_float_weights && !p.blocks.zero_point.data;
     arithmetic = shares_values ? Arithmetic::kFloats : Arithmetic::kFloatProducts;
     lhs = {{0, 0, 1}};
     rhs = {{0, p.rhs.bits, 1}};
+    return;
+  }
+  if (p.blocks.size) {
+    use_scaled_bytes(p);
     return;
   }
   if (p.lhs.is_bipolar() && p.pad_value == 0) {  // no bipolar code stands for zero
@@ -28,7 +33,7 @@ Formula::Formula(const Product& p, const Kernels& kernels) : padded_with(p.pad_v
   if (p.storage == Storage::kPacked && p.lhs.bits * p.rhs.bits <= most_pairs) {
     use_bit_planes(p);
   } else {
-    use_bytes(p);
+    use_bytes(p, p.rhs.bits <= kernels.dot_bits ? p.rhs.bits : kPlanesPerByte);
   }
 }
 
@@ -50,18 +55,30 @@ void Formula::use_bit_planes(const Product& p) {
 
 // With a = step * s + shift for a signed byte s, and w = step' * u + lowest for an unsigned u,
 // a * w = step * step' * s u + step * lowest * s + shift * w.
-void Formula::use_bytes(const Product& p) {
+void Formula::use_bytes(const Product& p, int planes_per_part) {
+  for (int j = 0; j < p.rhs.bits; j += planes_per_part) {
+    rhs.push_back({j, std::min(planes_per_part, p.rhs.bits - j), p.rhs.step() << j});
+  }
+  per_byte = p.lhs.step() * p.rhs.lowest();
+  add_weight_sums(p, stage_as_bytes(p));
+}
+
+// The same, but the kernels add the other terms themselves, run by run. Padding is staged as
+// zeros, and gets its value from its RowTerms.
+void Formula::use_scaled_bytes(const Product& p) {
+  rhs = {{0, p.rhs.bits, p.rhs.step()}};
+  padded_with = shift = stage_as_bytes(p);
+}
+
+int32_t Formula::stage_as_bytes(const Product& p) {
   arithmetic = Arithmetic::kBytes;
   lhs = {{0, p.lhs.bits, p.lhs.step()}};
-  for (int j = 0; j < p.rhs.bits; j += kPlanesPerByte) {
-    rhs.push_back({j, std::min(kPlanesPerByte, p.rhs.bits - j), p.rhs.step() << j});
-  }
   staging.planes = p.storage == Storage::kPacked ? p.lhs.bits : 0;
-  for (int i = 0; i < p.lhs.bits; ++i)
+  for (int i = 0; i < p.lhs.bits; ++i) {
     staging.plane_bytes[i] = p.lhs.plane_weight(i) / p.lhs.step();
+  }
   staging.byte_bias = p.lhs.bits == 8 && !p.lhs.is_signed() ? 128 : 0;
-  per_byte = p.lhs.step() * p.rhs.lowest();
-  add_weight_sums(p, p.lhs.offset() + p.lhs.step() * staging.byte_bias);
+  return p.lhs.offset() + p.lhs.step() * staging.byte_bias;
 }
 
 void Formula::add_weight_sums(const Product& p, int32_t times) {

@@ -42,6 +42,7 @@ Image::Image(const Product& p, bool tell_edges)
 }
 
 int64_t Image::origin(int64_t row) const {
+  if (row < axes_[2].output) return row * axes_[2].stride;  // spares a matmul the divisions
   const auto& [z, y, x] = axes_;
   const int64_t line = row / x.output, plane = line / y.output, item = plane / z.output;
   const int64_t padded_plane = item * depth_ + plane % z.output * z.stride;

@@ -38,6 +38,28 @@ struct Axis {
 
 enum class Storage { kPacked, kBytes, kFloats };
 
+// Numbers of one, two or four bytes each.
+struct Array {
+  const std::byte* data;  // null if the operand is absent
+  int bytes;
+
+  template <class T>
+  const T* as() const {
+    return reinterpret_cast<const T*>(data);
+  }
+};
+
+constexpr int kMostRunWords = 8;
+
+// As `Blocks` in _problem.py.
+struct Blocks {
+  int size;  // of a run; 0 without block scales
+  int64_t rhs_size;
+  Array scale, zero_point, offset;  // [tap, block, column]
+  const float* lhs_scale;           // [pixel, group, run]
+  const int32_t* lhs_zero_point;
+};
+
 struct Product {
   Storage storage;  // of the activations
   Code lhs, rhs;    // plain bytes have an 8-bit code
@@ -54,14 +76,15 @@ struct Product {
   // A depthwise convolution reads plain [plane, word], and its threshold takes any channel count.
   const std::byte* activations;
   const uint32_t* weights;         // [*window, plane, word, groups * columns]
-  const int32_t* zero_points;      // null, or with float activations one for each column
   const uint32_t *first, *second;  // the stage's operands
   uint32_t* out;                   // with groups, a threshold needs whole words per group
+  Blocks blocks;                   // a depthwise convolution takes them with float activations
 
   int64_t words() const { return ceil_div(depth, kWordBits); }
   int64_t taps() const { return axes[0].window * axes[1].window * axes[2].window; }
   int64_t rows() const { return batch * axes[0].output * axes[1].output * axes[2].output; }
   int64_t channels_out() const { return groups * columns; }
+  bool has_float_sums() const { return storage == Storage::kFloats || blocks.size; }
   bool is_depthwise() const { return groups > 1 && depth == 1 && columns == 1; }
 };
 

@@ -60,6 +60,7 @@ class Worker {
       block.sums = one_pass_ ? sums : sums + row * plan_.strip;
       block.sums_stride = plan_.strip;
       block.accumulate = !is_first;
+      block.workspace = strip_.workspace();
       for (size_t part = 0; part < formula.lhs.size(); ++part, block.accumulate = true) {
         block.staged = rows_.staged(part);
         block.multiplier = formula.lhs[part].multiplier * rhs.multiplier;
@@ -86,17 +87,48 @@ class Worker {
     for (int64_t tap = 0; tap < plan_.product.taps(); ++tap, block.accumulate = true) {
       if (plan_.carry_blocks && tap > 0 && tap % (kMostFloatRuns / 2) == 0) carry_sums(block);
       block.staged = window + rows_.step_offsets[tap * rows_.steps];
-      plan_.method.stream(block, strip_.weights(tap, rhs, depth_block));
+      const Weights w = strip_.weights(tap, rhs, depth_block);
+      plan_.begin_run ? stream_in_pieces(block, w) : plan_.method.stream(block, w);
     }
+  }
+
+  void stream_in_pieces(Block block, Weights w) {
+    Block begun = block;
+    begun.sums = reinterpret_cast<uint32_t*>(block.workspace);
+    begun.multiplier = 1, begun.accumulate = false;
+    Run run = *w.runs.first;
+    const int64_t steps = plan_.piece * plan_.method.steps_per_word;
+    const int64_t bytes = steps * plan_.method.step_bytes;
+    for (; w.count > plan_.piece; w.count -= plan_.piece, begun.accumulate = true) {
+      Weights piece = w;
+      piece.count = plan_.piece, piece.next = plan_.piece * w.word_stride;
+      plan_.begin_run(begun, piece);
+      w.words += piece.next, w.next -= piece.next;
+      block.staged = begun.staged += bytes, block.begun = begun.sums;
+      run.steps -= steps, run.row_terms -= bytes;
+    }
+    w.runs.first = &run;
+    plan_.method.stream(block, w);
   }
 
   // A large window makes a single panel too long for a float32 sum.
   void multiply(Block block, Panel panel) {
+    if (panel.runs.size) return multiply_runs(block, panel);
     const int64_t most = plan_.carry_blocks ? kMostFloatRuns * kFloatRunSteps : panel.steps;
     for (; panel.first_step < panel.steps; panel.first_step += most, block.accumulate = true) {
       if (panel.first_step > 0) carry_sums(block);
       panel.end_step = std::min(panel.first_step + most, panel.steps);
       plan_.method.multiply(block, panel);
+    }
+  }
+
+  void multiply_runs(Block block, Panel panel) {
+    for (int64_t left = panel.runs.count, adds = 1;; ++adds, block.accumulate = true) {
+      panel.runs.count = std::min(left, kMostScaledRuns);
+      plan_.method.multiply(block, panel);
+      if ((left -= kMostScaledRuns) <= 0) return;
+      if (plan_.carry_blocks && adds % kMostFloatRuns == 0) carry_sums(block);
+      for (int i = 0; i < kMostScaledRuns; ++i) panel.first_step += panel.runs.first++->steps;
     }
   }
 

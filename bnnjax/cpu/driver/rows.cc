@@ -22,7 +22,7 @@ Rows::Rows(const Plan& plan, Scratch& scratch)
       pixel_sums_(scratch.take<uint32_t>(plan.formula.per_byte ? plan.pixels : 0)) {
   const Product& p = plan.product;
   offsets = scratch.take<int64_t>(plan.rows);
-  step_offsets = scratch.take<int64_t>(p.taps() * plan.pixel_bytes / plan.method.step_bytes);
+  step_offsets = scratch.take<int64_t>(p.taps() * plan.tap_steps);
   edges = scratch.take<int32_t>(plan.rows);
   terms = scratch.take<uint32_t>(plan.rows);
   const int64_t pixel_bytes = source_planes(p) * source_bytes(p, p.depth);
@@ -63,7 +63,7 @@ void Rows::stage(int64_t group, int64_t row_block, int64_t depth_block) {
 
   const int64_t skipped = depth_block * plan_.words * kWordBits;
   Pixels run = plan_.formula.staging;
-  run.elements = std::min(plan_.words * kWordBits, p.depth - skipped);
+  run.elements = plan_.elements(depth_block);
   run.steps = plan_.steps(run.elements);
   run.staged_stride = plan_.pixel_bytes;
   if (steps != run.steps) {
@@ -90,6 +90,7 @@ void Rows::stage(int64_t group, int64_t row_block, int64_t depth_block) {
       run.staged = staged_ + part * part_bytes_ + pixel * plan_.pixel_bytes;
       plan_.method.stage(run);
     }
+    if (p.blocks.size) make_run_terms(run, source, group, skipped);
   };
   const int64_t pixels = image.for_runs(first, count, stage_run);
 
@@ -97,10 +98,40 @@ void Rows::stage(int64_t group, int64_t row_block, int64_t depth_block) {
   if (plan_.formula.per_byte) add_byte_sums(run, pixels);
 }
 
+// `source` is the first source pixel, or negative for padding.
+void Rows::make_run_terms(const Pixels& run, int64_t source, int64_t group, int64_t skipped) {
+  const Product& p = plan_.product;
+  const Blocks& blocks = p.blocks;
+  const bool is_float = p.storage == Storage::kFloats;
+  if (is_float && !blocks.offset.data) return;
+  const int64_t start = plan_.tap_steps * plan_.method.step_bytes;
+  plan_.method.sum_runs(run, start);
+
+  const int64_t runs = ceil_div(p.depth, blocks.size), first_run = skipped / blocks.size;
+  const float per_value = is_float ? 1 : 1.0f / p.lhs.step();
+  const float per_offset = is_float ? 1 : 1.0f / p.rhs.step();  // the multiplier holds both steps
+  for (int64_t i = 0; i < run.count; ++i) {
+    auto* terms = reinterpret_cast<RowTerms*>(run.staged + i * run.staged_stride + start);
+    int64_t at = ((source + i) * p.groups + group) * runs + first_run;
+    for (int64_t left = run.elements; left > 0; left -= blocks.size, ++terms, ++at) {
+      float shift = plan_.formula.shift, scale = 1;
+      if (source >= 0) {
+        if (blocks.lhs_zero_point) shift -= blocks.lhs_zero_point[at];
+        if (blocks.lhs_scale) scale = blocks.lhs_scale[at];
+      } else if (!is_float) {
+        shift = p.pad_value != 0, scale = p.pad_value;
+      }
+      shift *= per_value;
+      const float sum = terms->sum + shift * std::min<int64_t>(left, blocks.size);
+      *terms = {sum, shift, scale, sum * scale * per_offset};
+    }
+  }
+}
+
 void Rows::add_byte_sums(Pixels run, int64_t pixels) {
   run.staged = staged_;
   run.count = pixels;
-  plan_.kernels.sum_bytes(run, pixel_sums_);
+  plan_.method.sum_pixels(run, pixel_sums_);
   for (int64_t r = 0; r < count; ++r) {
     const uint32_t* window = pixel_sums_ + offsets[r] / plan_.pixel_bytes;
     uint32_t sum = 0;

@@ -25,6 +25,7 @@ class Rows {
 
  private:
   void fill_padding_pixel();
+  void make_run_terms(const Pixels&, int64_t source, int64_t group, int64_t skipped);
   void add_byte_sums(Pixels, int64_t pixels);
 
   const Plan& plan_;

@@ -3,7 +3,9 @@
 
 #include "../kernels.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(BNNJAX_X86)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -14,13 +16,25 @@ const Kernels* best_kernels(const char* cap) {
     const Kernels& kernels;
     bool supported;
   };
+#if defined(BNNJAX_X86)
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __builtin_cpu_supports("bmi2");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_avx512_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  unsigned eax = 0, unused;  // not every compiler that can emit AVX-VNNI has a name for its flag
+  __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused);
+#endif
   const Candidate candidates[] = {
     {kPortable, true},
 #if defined(BNNJAX_X86)
-    {kAvx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")},
-    {kAvx512, __builtin_cpu_supports("avx512vpopcntdq") && __builtin_cpu_supports("avx512vnni") &&
-                  __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                  __builtin_cpu_supports("avx512vl")},
+    {kAvx2, has_avx2},
+#if defined(BNNJAX_HAS_AVX2_VNNI)
+    {kAvx2Vnni, has_avx2 && eax >> 4 & 1},
+#endif
+    {kAvx512Bw, has_avx512},
+    {kAvx512Vnni, has_avx512_vnni},
+    {kAvx512, has_avx512_vnni && __builtin_cpu_supports("avx512vpopcntdq")},
 #elif defined(BNNJAX_ARM)
     {kNeon, true},
 #if defined(__linux__)

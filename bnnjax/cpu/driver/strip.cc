@@ -4,9 +4,10 @@ namespace bnnjax {
 namespace {
 
 int64_t panel_bytes(const Plan& plan) {
-  if (plan.method.stream) return 0;
-  const int64_t steps = plan.product.taps() * plan.pixel_bytes / plan.method.step_bytes;
-  return steps * plan.method.panel_bytes * plan.strip;
+  if (plan.form == Form::kRowTables)
+    return kLineBytes * (kTableLines + kLinesPerColumn * plan.strip);
+  if (plan.form == Form::kStream) return plan.begin_run ? 4 * plan.rows * plan.strip : 0;
+  return plan.product.taps() * plan.tap_steps * plan.method.panel_bytes * plan.strip;
 }
 
 }  // namespace
@@ -22,7 +23,7 @@ Strip::Strip(const Plan& plan, Scratch& scratch)
       tap_counts_(scratch.take<uint32_t>(counts_matter_ * plan.product.taps() * terms_stride_)),
       terms_(scratch.take<uint32_t>((plan.image.edges() + 1) * terms_stride_)),
       operands_(scratch.take<uint32_t>(2 * terms_stride_)),
-      lowest_(scratch.take<float>(terms_stride_)) {
+      scales_(plan, scratch) {
   std::fill_n(zeros_, plan.words, 0);
 }
 
@@ -32,10 +33,6 @@ void Strip::select(int64_t first, int64_t count) {
   count_ = count;
   panel_part_ = nullptr;
   has_terms_ = false;
-  const Product& p = plan_.product;
-  if (p.storage != Storage::kFloats) return;
-  std::fill_n(lowest_, terms_stride_, p.rhs.lowest());
-  for (int64_t c = 0; p.zero_points && c < count; ++c) lowest_[c] -= p.zero_points[first + c];
 }
 
 Weights Strip::stored(int64_t tap, const Part& part, int64_t first_word, int64_t words,
@@ -51,7 +48,7 @@ Weights Strip::stored(int64_t tap, const Part& part, int64_t first_word, int64_t
   w.planes = part.planes;
   w.flip = p.rhs.is_signed() && part.first_plane + part.planes == p.rhs.bits ? UINT32_MAX : 0;
   w.step = p.rhs.step();
-  w.lowest = lowest_;
+  w.runs.lowest = p.rhs.lowest();
 
   // Kernels read whole tiles. Surplus columns do no harm, unless they lie past the last weight.
   const int64_t end = w.words - p.weights + (w.planes - 1) * w.plane_stride +
@@ -71,14 +68,56 @@ Weights Strip::stored(int64_t tap, const Part& part, int64_t first_word, int64_t
 }
 
 Weights Strip::weights(int64_t tap, const Part& part, int64_t depth_block) {
-  return stored(tap, part, depth_block * plan_.words, plan_.words, plan_.method.tile_columns);
+  const Runs runs = plan_.product.blocks.size ? runs_of(tap, depth_block) : Runs{};
+  Weights w = stored(tap, part, depth_block * plan_.words, plan_.words, plan_.method.tile_columns);
+  if (runs.size) w.runs = runs;
+  // The next strip of the task, or after its last the first one in the next block of words.
+  const int64_t in_task = first_ % plan_.product.columns % plan_.columns;
+  const bool is_last = in_task + plan_.strip >= plan_.columns;
+  w.next = is_last ? w.count * w.word_stride - in_task : plan_.strip;
+  return w;
+}
+
+Runs Strip::runs_of(int64_t tap, int64_t depth_block) {
+  const Runs runs = scales_.select(tap, depth_block, first_, count_);
+  for (int64_t i = 0; runs.first->code_sums && i < runs.count; ++i) {
+    const int64_t first = depth_block * plan_.words * kWordBits + i * runs.size;
+    sum_codes(tap, first, std::min(first + runs.size, plan_.product.depth),
+              scales_.code_sums(tap, i));
+  }
+  return runs;
+}
+
+// The sums of the unsigned codes of the elements [first, end), from the planes' and-popcount
+// products with a mask.
+void Strip::sum_codes(int64_t tap, int64_t first, int64_t end, float* sums) {
+  const Product& p = plan_.product;
+  const int64_t first_word = first / kWordBits, words = ceil_div(end, kWordBits) - first_word;
+  uint32_t mask[kMostRunWords];
+  std::fill_n(mask, words, UINT32_MAX);
+  mask[0] <<= first % kWordBits;
+  mask[words - 1] &= UINT32_MAX >> (round_up(end, kWordBits) - end);
+  const auto stream = plan_.kernels.method({Arithmetic::kAnd, 1, Form::kStream, false}).stream;
+  const int64_t no_offset = 0;
+  Block block = {};
+  block.staged = reinterpret_cast<const std::byte*>(mask);
+  block.row_offsets = &no_offset;
+  block.rows = 1;
+  block.sums = terms_;
+  for (int plane = 0; plane < p.rhs.bits; ++plane, block.accumulate = true) {
+    block.multiplier = p.rhs.plane_weight(plane) / p.rhs.step();
+    stream(block, stored(tap, {plane, 1, 0}, first_word, words, kStripColumns));
+  }
+  const int32_t flipped = (p.rhs.offset() - p.rhs.lowest()) * (end - first);
+  for (int64_t c = 0; c < round_up(count_, kStripColumns); ++c)
+    sums[c] = int32_t(terms_[c]) + flipped;
 }
 
 Panel Strip::panel(const Part& part, int64_t depth_block, int64_t steps_per_tap,
                    const int64_t* step_offsets) {
   const int64_t taps = plan_.product.taps();
   const int64_t steps = taps * steps_per_tap, columns = round_up(count_, plan_.method.tile_columns);
-  const Panel panel = {panel_, step_offsets, steps, columns, 0, steps};
+  Panel panel = {panel_, step_offsets, steps, columns, 0, steps, {}, plan_.method.most_steps};
   if (panel_part_ != &part || panel_depth_block_ != depth_block) {
     panel_part_ = &part;
     panel_depth_block_ = depth_block;
@@ -88,6 +127,7 @@ Panel Strip::panel(const Part& part, int64_t depth_block, int64_t steps_per_tap,
                           steps_per_tap);
     }
   }
+  if (plan_.product.blocks.size) panel.runs = scales_.of_all_taps();
   return panel;
 }
 
@@ -110,10 +150,17 @@ void Strip::copy_floats(const Panel& panel, int64_t depth_block) {
 // The popcounts of the weights are their xor-popcount product with a row of zeros.
 void Strip::count_taps() {
   const Product& p = plan_.product;
-  const auto stream = plan_.kernels.method(Arithmetic::kXor, 1, Form::kStream).stream;
+  const auto stream = plan_.kernels.method({Arithmetic::kXor, 1, Form::kStream, false}).stream;
   const int64_t no_offset = 0;
-  Block block = {
-      reinterpret_cast<const std::byte*>(zeros_), &no_offset, 1, tap_counts_, 0, 0, false};
+  Block block = {reinterpret_cast<const std::byte*>(zeros_),
+                 &no_offset,
+                 1,
+                 tap_counts_,
+                 0,
+                 0,
+                 false,
+                 nullptr,
+                 nullptr};
   for (int64_t tap = 0; tap < p.taps(); ++tap, block.sums += terms_stride_) {
     for (int plane = 0; plane < p.rhs.bits; ++plane) {
       block.multiplier = p.rhs.plane_weight(plane) / p.rhs.step();
@@ -161,7 +208,7 @@ Finish Strip::finish() {
   Finish finish = {};
   finish.columns = count_;
   finish.stage = p.stage;
-  finish.terms = p.storage == Storage::kFloats ? nullptr : terms_;
+  finish.terms = p.has_float_sums() ? nullptr : terms_;
   finish.terms_stride = terms_stride_;
   finish.first = operands_;
   finish.second = operands_ + terms_stride_;

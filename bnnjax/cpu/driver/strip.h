@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan.h"
+#include "scales.h"
 #include "scratch.h"
 
 namespace bnnjax {
@@ -19,9 +20,13 @@ class Strip {
   Panel panel(const Part&, int64_t depth_block, int64_t steps_per_tap, const int64_t* step_offsets);
   // The fields of a Finish that depend on the columns alone.
   Finish finish();
+  // The other forms work in the memory of the panel that they do not have.
+  std::byte* workspace() const { return panel_; }
 
  private:
   Weights stored(int64_t tap, const Part&, int64_t first_word, int64_t words, int64_t unit);
+  Runs runs_of(int64_t tap, int64_t depth_block);
+  void sum_codes(int64_t tap, int64_t first, int64_t end, float* sums);
   void copy_floats(const Panel&, int64_t depth_block);
   void count_taps();
   void make_terms();
@@ -31,7 +36,7 @@ class Strip {
   const int64_t terms_stride_;  // rounded up, because `count_taps` writes whole strips
   std::byte* const panel_;
   uint32_t *const ragged_, *const zeros_, *const tap_counts_, *const terms_, *const operands_;
-  float* const lowest_;
+  Scales scales_;
   int64_t first_ = -1, count_ = 0;
   const Part* panel_part_ = nullptr;
   int64_t panel_depth_block_ = 0;

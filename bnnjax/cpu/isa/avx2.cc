@@ -1,4 +1,5 @@
-// AVX2 with FMA: Haswell, Zen and later.
+// AVX2 with FMA, F16C and BMI2: Haswell, Zen and later. Built again with BNNJAX_VNNI, for Alder
+// Lake and later, it holds only the byte dot products.
 #include <immintrin.h>
 
 #include "../kernels.h"
@@ -15,7 +16,7 @@ BNNJAX_INLINE Vector in_register(Vector v) {
   return v;
 }
 
-BNNJAX_INLINE Words load_twice(const void* at) {
+BNNJAX_INLINE Words repeat_16_bytes(const void* at) {
   return Words(_mm256_broadcastsi128_si256(load<__m128i>(at)));
 }
 
@@ -23,24 +24,37 @@ BNNJAX_INLINE Words shuffle_bytes(Words table, Words index) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
 
-constexpr int64_t kMostCountSteps = 31;  // a byte gains at most 8 per step
+#include "x86_counts.h"
 
-BNNJAX_INLINE Words count_bits(Words v) {
-  static constexpr uint8_t kCounts[] = {0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4};
-  const Words counts = load_twice(kCounts);
-  return shuffle_bytes(counts, v & 0x0F0F0F0F) + shuffle_bytes(counts, v >> 4 & 0x0F0F0F0F);
+BNNJAX_INLINE Words add_halves(Shorts v) {
+  return Words(_mm256_madd_epi16(__m256i(v), _mm256_set1_epi16(1)));
 }
 
 BNNJAX_INLINE Words total_count(Words v) {
-  const __m256i pairs = _mm256_maddubs_epi16(__m256i(v), _mm256_set1_epi8(1));
-  return Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  return add_halves(Shorts(_mm256_maddubs_epi16(__m256i(v), _mm256_set1_epi8(1))));
 }
 
+#ifdef BNNJAX_VNNI
+using Dots = Ints;
+constexpr int kDotBits = 8;
+
+BNNJAX_INLINE Dots add_dots(Dots sum, Words a, Words w) {
+  return Dots(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(a)));
+}
+
+BNNJAX_INLINE Words total_dots(Dots sum) { return Words(sum); }
+#else
 using Dots = Shorts;
+constexpr int kDotBits = 7;  // wider codes could saturate a 16-bit pair of products
 
 BNNJAX_INLINE Dots add_dots(Dots sum, Words a, Words w) {
   return sum + Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(a)));
 }
+
+BNNJAX_INLINE Words total_dots(Dots sum) { return add_halves(sum); }
+#endif
+
+BNNJAX_INLINE Floats load_float16(const void* at) { return _mm256_cvtph_ps(load<__m128i>(at)); }
 
 BNNJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -48,25 +62,23 @@ BNNJAX_INLINE uint32_t lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(m
 
 struct Tables {
   static constexpr int kIndexBits = 2;  // the eight-entry permute is slow before Zen 4
-  static BNNJAX_INLINE Words load_table(const std::byte* at) { return load_twice(at); }
+  static BNNJAX_INLINE Words load_table(const std::byte* at) { return repeat_16_bytes(at); }
   static BNNJAX_INLINE Floats look_up(Floats table, Words index) {
     return _mm256_permutevar_ps(table, __m256i(index));
   }
 };
 
 #include "../micro/all.h"
-#include "avx2_nibbles.h"
-
-Method avx2_method(Arithmetic arithmetic, int planes, Form form) {
-  if (form != Form::kStream) {
-    if (arithmetic == Arithmetic::kXor) return nibble_method<true>(form);
-    if (arithmetic == Arithmetic::kAnd) return nibble_method<false>(form);
-  }
-  return method(arithmetic, planes, form);
-}
+#include "x86_nibbles.h"
 
 }  // namespace
 
-const Kernels kAvx2 = kernels("avx2", 4, avx2_method);
+#ifdef BNNJAX_VNNI
+const Kernels kAvx2Vnni = kernels("avx2_vnni", 4, [](Request request) {
+  return wants_byte_dots(request) ? byte_method(request) : kAvx2.method(request);
+});
+#else
+const Kernels kAvx2 = kernels("avx2", 4, method_with_nibbles);
+#endif
 
 }  // namespace bnnjax

@@ -1,4 +1,5 @@
 // Any processor: 128-bit vectors, which the compiler maps to whatever the baseline has.
+#include "../driver/float16.h"
 #include "../kernels.h"
 
 namespace bnnjax {
@@ -26,10 +27,21 @@ BNNJAX_INLINE Words total_count(Words v) {
 }
 
 using Dots = Shorts;
+constexpr int kDotBits = 7;  // wider codes could overflow a 16-bit pair of products
 
 BNNJAX_INLINE Dots add_dots(Dots sum, Words a, Words w) {
   const Shorts even = Shorts(Halves(a) << 8) >> 8, odd = Shorts(a) >> 8;
   return sum + even * (Shorts(w) & 0xFF) + odd * (Shorts(w) >> 8);
+}
+
+BNNJAX_INLINE Words total_dots(Dots sum) {
+  return Words((Ints(Words(sum) << 16) >> 16) + (Ints(sum) >> 16));
+}
+
+BNNJAX_INLINE Floats load_float16(const void* at) {
+  Floats floats;
+  for (int i = 0; i < kLanes; ++i) floats[i] = float16_value(static_cast<const uint16_t*>(at)[i]);
+  return floats;
 }
 
 BNNJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -47,6 +59,6 @@ struct Tables {
 
 }  // namespace
 
-const Kernels kPortable = kernels("portable", 2);
+const Kernels kPortable = kernels("portable", 2, any_method);
 
 }  // namespace bnnjax

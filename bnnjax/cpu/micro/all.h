@@ -3,52 +3,181 @@
 //   kLanes, kRegisters            the 32-bit lanes in a vector, and how many vectors there are
 //   in_register(v)                keeps the compiler from folding or reordering through v
 //   count_bits(v), total_count(v) popcounts that add up for kMostCountSteps steps; their lane sums
-//   add_dots(sum, a, w)           adds signed bytes times bytes below 16, into each lane if Dots is
-//                                 Ints, and into its two halves if Dots is Shorts
+//   add_dots(sum, a, w)           adds signed bytes times codes of up to kDotBits bits, into each
+//                                 lane if Dots is Ints, and into its two halves if Dots is Shorts
+//   total_dots(sum)               their lane sums
 //   multiply_add(a, b, c)         a * b + c
+//   load_float16(at)              a vector of them, as floats
+//   select_bits(mask, a, b)       a where the mask is set, else b; with BNNJAX_HAS_SELECT_BITS
 //   lane_bits(mask)               one bit per lane
 //   Tables                        kIndexBits (0 for none), load_table(at), look_up(table, index)
 
+// Each of these builds on those before it.
+// clang-format off
+#include "transpose.h"
+#include "staging.h"
 #include "arithmetic.h"
+#include "tiles.h"
+#include "panels.h"
+#include "streams.h"
+#include "row_tables.h"
 #include "depthwise.h"
 #include "finish.h"
 #include "signs.h"
-#include "tiles.h"
+// clang-format on
 
 // Multiply-adds need many sums in flight; the other ways need spare registers.
 constexpr int kManySums = kRegisters * 3 / 4, kFewSums = kRegisters / 2;
 
-template <int kBits>
-Method float_method(Form form, bool may_look_up) {
-  // With one weight per index, a lookup only saves the conversion, which a panel does just once.
-  if constexpr (kBits <= Tables::kIndexBits) {
-    if (may_look_up && (kBits < Tables::kIndexBits || form == Form::kStream)) {
-      return method_of<FloatLookups<Tables, kBits>, kFewSums, FloatLookups<Tables, 1>>(form);
+template <class Way>
+int steps_for(int elements) {
+  int steps = 0;
+  while (steps < Way::kRounds * Way::kPlanes &&
+         steps / Way::kPlanes * Way::kShift + steps % Way::kPlanes < elements) {
+    ++steps;
+  }
+  return steps;
+}
+
+// The fields that the way alone decides.
+template <class Way>
+Method layout_of() {
+  Method method = {};
+  method.steps_per_word = Way::kRounds * Way::kPlanes;
+  method.step_bytes = Way::kStepBytes;
+  method.panel_bytes = 4;
+  method.most_steps = Way::kMostSteps;
+  method.steps_for = steps_for<Way>;
+  method.stage = Way::stage;
+  if constexpr (Way::kRounds * Way::kPlanes > 1) {  // not for popcounts
+    if constexpr (!Way::kIsFloat) method.sum_pixels = sum_pixels<Way>;
+    method.sum_runs = sum_runs<Way>;
+  }
+  return method;
+}
+
+template <class Way, bool kScaled>
+Method stream_method() {
+  Method method = layout_of<Way>();
+  method.tile_rows = most_streamed_rows<Way>();
+  method.tile_columns = kStripColumns;
+  method.stream = stream<Way, kScaled>;
+  return method;
+}
+
+// `kSums` is how many vectors of sums the tile keeps in registers. Ways that differ only in how
+// they unpack share the tile of `Tile`.
+template <class Way, bool kScaled, int kSums, class Tile = Way>
+Method panel_method(Form form) {
+  constexpr int kWide = kRegisters < 32 ? 2 : 4;
+  constexpr int kNarrow = 2 * kWide * kLanes > kStripColumns ? kWide / 2 : kWide;
+  Method method = layout_of<Way>();
+  if (form == Form::kWidePanel) {
+    method.tile_rows = kSums / kWide;
+    method.tile_columns = kWide * kLanes;
+    method.unpack = unpack<Way, kWide>;
+    method.multiply = multiply<Tile, kScaled, kSums / kWide, kWide>;
+  } else if constexpr (!kScaled) {
+    constexpr int kRows = kSums / kNarrow < 8 ? kSums / kNarrow : 8;  // a pointer register each
+    method.tile_rows = kRows;
+    method.tile_columns = kNarrow * kLanes;
+    method.unpack = unpack<Way, kNarrow>;
+    method.multiply = multiply<Tile, false, kRows, kNarrow>;
+  }
+  return method;
+}
+
+template <class Way, bool kScaled, int kSums, class Tile = Way>
+Method method_of(Form form) {
+  return form == Form::kStream ? stream_method<Way, kScaled>()
+                               : panel_method<Way, kScaled, kSums, Tile>(form);
+}
+
+template <class Way>
+Method row_table_method(bool is_scaled) {
+  Method method = layout_of<Way>();
+  method.tile_rows = RowTables<Way, false>::kRows;
+  method.tile_columns = kLineLanes;
+  method.stream =
+      is_scaled ? multiply_by_row_tables<Way, true> : multiply_by_row_tables<Way, false>;
+  return method;
+}
+
+// The rest are templates so that an instruction set compiles only those that it uses.
+template <class = void>
+Method popcount_method(Request request) {
+  return request.arithmetic == Arithmetic::kXor
+             ? method_of<Popcounts<true>, false, kFewSums>(request.form)
+             : method_of<Popcounts<false>, false, kFewSums>(request.form);
+}
+
+template <bool kScaled>
+Method byte_method_for(int planes, Form form) {
+  if constexpr (kScaled && kDotBits < 8) {  // without scales, the driver splits such codes in two
+    if (planes == 8) return method_of<WideByteDots<true>, true, kFewSums>(form);
+  }
+  using Narrow = ByteDots<1>;
+  using Wide = WideByteDots<false>;
+  using WideTile = std::conditional_t<Wide::kShort, Wide, Narrow>;
+  return planes == 1   ? method_of<Narrow, kScaled, kManySums>(form)
+         : planes == 2 ? method_of<ByteDots<2>, kScaled, kManySums, Narrow>(form)
+         : planes <= 4 ? method_of<ByteDots<4>, kScaled, kManySums, Narrow>(form)
+                       : method_of<Wide, kScaled, kManySums, WideTile>(form);
+}
+
+template <class = void>
+Method byte_method(Request request) {
+  return request.is_scaled ? byte_method_for<true>(request.weight_planes, request.form)
+                           : byte_method_for<false>(request.weight_planes, request.form);
+}
+
+template <int kBits, bool kScaled>
+Method float_method_for(Request request) {
+  const bool streams = request.form == Form::kStream;
+  constexpr bool kHasTables = kBits <= Tables::kIndexBits;
+  if constexpr (kHasTables) {
+    // With one weight per index, a lookup only saves the conversion, which a panel does just once.
+    if (request.arithmetic == Arithmetic::kFloats && (kBits < Tables::kIndexBits || streams)) {
+      using Tile = FloatLookups<Tables, 1>;
+      return method_of<FloatLookups<Tables, kBits>, kScaled, kFewSums, Tile>(request.form);
     }
   }
-  return method_of<FloatProducts<kBits>, kManySums, FloatProducts<1>>(form);
-}
-
-Method method(Arithmetic arithmetic, int planes, Form form) {
-  switch (arithmetic) {
-    case Arithmetic::kXor: return method_of<Popcounts<true>, kFewSums>(form);
-    case Arithmetic::kAnd: return method_of<Popcounts<false>, kFewSums>(form);
-    case Arithmetic::kBytes:
-      return planes == 1   ? method_of<ByteDots<1>, kManySums>(form)
-             : planes == 2 ? method_of<ByteDots<2>, kManySums>(form)
-                           : method_of<ByteDots<4>, kManySums>(form);
-    case Arithmetic::kFloats:
-    case Arithmetic::kFloatProducts: break;
+  // Where there are tables, only zero points make a stream multiply, and those come with scales.
+  if constexpr (kScaled || !kHasTables) {
+    if (streams) return stream_method<FloatProducts<kBits>, kScaled>();
   }
-  const bool may_look_up = arithmetic == Arithmetic::kFloats;
-  return planes == 1   ? float_method<1>(form, may_look_up)
-         : planes == 2 ? float_method<2>(form, may_look_up)
-         : planes <= 4 ? float_method<4>(form, may_look_up)
-                       : float_method<8>(form, may_look_up);
+  return panel_method<FloatProducts<kBits>, kScaled, kManySums, FloatProducts<1>>(request.form);
 }
 
-constexpr Kernels kernels(const char* name, int most_plane_pairs,
-                          decltype(Kernels::method) choose = method) {
-  return {name,      kLanes, most_plane_pairs, choose,    finish,
-          sum_bytes, widen,  depthwise,        pack_rows, pack_columns};
+template <bool kScaled>
+Method float_method(Request request) {
+  const int planes = request.weight_planes;
+  return planes == 1   ? float_method_for<1, kScaled>(request)
+         : planes == 2 ? float_method_for<2, kScaled>(request)
+         : planes <= 4 ? float_method_for<4, kScaled>(request)
+                       : float_method_for<8, kScaled>(request);
+}
+
+BNNJAX_INLINE bool wants_popcounts(Request request) {
+  return request.arithmetic == Arithmetic::kXor || request.arithmetic == Arithmetic::kAnd;
+}
+
+BNNJAX_INLINE bool wants_byte_dots(Request request) {
+  return request.arithmetic == Arithmetic::kBytes && request.form != Form::kRowTables;
+}
+
+template <class = void>
+Method any_method(Request request) {
+  if (wants_popcounts(request)) return popcount_method(request);
+  if (wants_byte_dots(request)) return byte_method(request);
+  if (request.form != Form::kRowTables) {
+    return request.is_scaled ? float_method<true>(request) : float_method<false>(request);
+  }
+  return request.arithmetic == Arithmetic::kBytes ? row_table_method<ByteRows>(request.is_scaled)
+                                                  : row_table_method<FloatRows>(request.is_scaled);
+}
+
+constexpr Kernels kernels(const char* name, int most_plane_pairs, Method (*method)(Request)) {
+  return {name,        kLanes, most_plane_pairs, kDotBits,  method,      finish,
+          find_lowest, widen,  depthwise,        pack_rows, pack_columns};
 }

@@ -1,4 +1,4 @@
-// The four ways to multiply activations by packed weights. Output columns lie across the lanes.
+// The ways to multiply activations by packed weights. Output columns lie across the lanes.
 //
 // The kPlanes plane words of a column are transposed, so that field f of word j holds the whole
 // code of element f * kPlanes + j. They are then consumed in kRounds rounds: each word gives one
@@ -8,32 +8,15 @@
 // Each way has `weights` (a step's weights, from the low bits of a word), `activations` (one row's
 // step), `step` (multiply and add) and `total` (32-bit sums, due every kMostSteps steps).
 
-void copy_pixels(const Pixels& pixels, int64_t bytes) {
-  const Pixels in = pixels;
-  if (in.source_stride == bytes && in.staged_stride == bytes) {
-    __builtin_memcpy(in.staged, in.source, in.count * bytes);
-  } else if (bytes <= 64 && !(bytes & (bytes - 1))) {  // the usual sizes, too small for a call
-    BNNJAX_UNROLL
-    for (int size = 4; size <= 64; size *= 2) {
-      for (int64_t i = 0; size == bytes && i < in.count; ++i) {
-        __builtin_memcpy(in.staged + i * in.staged_stride, in.source + i * in.source_stride, size);
-      }
-    }
-  } else {
-    for (int64_t i = 0; i < in.count; ++i) {
-      __builtin_memcpy(in.staged + i * in.staged_stride, in.source + i * in.source_stride, bytes);
-    }
-  }
-}
-
 // popcount(a ^ w) or popcount(a & w), a word at a time.
 template <bool kXor>
 struct Popcounts {
   static constexpr int kPlanes = 1, kRounds = 1, kShift = 0, kStepBytes = 4;
   static constexpr int64_t kMostSteps = kMostCountSteps;
+  static constexpr bool kIsFloat = false;
   using Sum = Words;
 
-  static BNNJAX_INLINE Words weights(Words word, const Weights&, int64_t) { return word; }
+  static BNNJAX_INLINE Words weights(Words word, float, Floats) { return word; }
   static BNNJAX_INLINE Words activations(const std::byte* at) { return splat(load<uint32_t>(at)); }
   static BNNJAX_INLINE Words step(Words sum, Words a, Words w) {
     return sum + count_bits(kXor ? a ^ w : a & w);
@@ -43,73 +26,42 @@ struct Popcounts {
   static void stage(const Pixels& in) { copy_pixels(in, 4 * in.steps); }
 };
 
-// Step s holds elements s, s + 8, s + 16 and s + 24 as the four bytes of a lane.
-void stage_bytes(const Pixels& pixels) {
-  const Pixels in = pixels;
-  for (int64_t i = 0; i < in.count; ++i) {
-    for (int64_t word = 0; 8 * word < in.steps; ++word) {
-      const std::byte* source = in.source + i * in.source_stride;
-      const int64_t used = least(kWordBits, in.elements - word * kWordBits);
-      alignas(32) uint8_t bytes[kWordBits] = {};
-      if (in.planes) {
-        using Steps = uint32_t __attribute__((vector_size(kWordBits)));
-        using Bytes = uint8_t __attribute__((vector_size(kWordBits)));
-        Bytes sum = {};
-        for (int plane = 0; plane <= in.planes; ++plane) {  // the bias is a plane of ones
-          const bool bias = plane == in.planes;
-          const uint32_t bits = bias ? UINT32_MAX >> (kWordBits - used)
-                                     : load<uint32_t>(source + plane * in.plane_stride + 4 * word);
-          const Steps ones = (Steps{} + bits) >> Steps{0, 1, 2, 3, 4, 5, 6, 7} & 0x01010101;
-          sum += Bytes(ones * uint32_t(bias ? in.byte_bias : in.plane_bytes[plane]));
-        }
-        __builtin_memcpy(bytes, &sum, sizeof bytes);
-      } else if (const auto* from = reinterpret_cast<const uint8_t*>(source) + word * kWordBits;
-                 used == kWordBits) {
-        for (int s = 0; s < 8; ++s) {
-          BNNJAX_UNROLL
-          for (int b = 0; b < 4; ++b) bytes[4 * s + b] = from[8 * b + s] + in.byte_bias;
-        }
-      } else {
-        for (int k = 0; k < used; ++k) bytes[k % 8 * 4 + k / 8] = from[k] + in.byte_bias;
-      }
-      std::byte* staged = in.staged + i * in.staged_stride + word * kWordBits;
-      if (8 * word + 8 <= in.steps) {
-        __builtin_memcpy(staged, bytes, sizeof bytes);
-      } else {
-        __builtin_memcpy(staged, bytes, 4 * (in.steps % 8));
-      }
-    }
-  }
-}
-
-void sum_bytes(const Pixels& in, uint32_t* sums) {
-  for (int64_t i = 0; i < in.count; ++i) {
-    const auto* bytes = reinterpret_cast<const int8_t*>(in.staged + i * in.staged_stride);
-    uint32_t sum = 0;
-    for (int64_t k = 0; k < 4 * in.steps; ++k) sum += bytes[k];
-    sums[i] = sum;
-  }
-}
-
 // Signed bytes times unsigned codes of up to four bits, four to a lane.
 template <int kBits>
 struct ByteDots {
   static constexpr int kPlanes = kBits, kRounds = 8 / kBits, kShift = kBits, kStepBytes = 4;
   static constexpr uint32_t kHighest = (1 << kBits) - 1;
-  static constexpr bool kShort = sizeof(Dots{}[0]) == 2;
-  static constexpr int64_t kMostSteps = kShort ? INT16_MAX / (256 * kHighest) : kUnlimited;
+  static constexpr bool kShort = sizeof(Dots{}[0]) == 2, kIsFloat = false;
+  static constexpr int64_t kMostSteps = kShort ? INT16_MAX / (256 * kHighest) / 8 * 8 : kUnlimited;
   using Sum = Dots;
 
-  static BNNJAX_INLINE Words weights(Words word, const Weights&, int64_t) {
+  static BNNJAX_INLINE Words weights(Words word, float, Floats) {
     return word & kHighest * 0x01010101;
   }
   static BNNJAX_INLINE Words activations(const std::byte* at) { return splat(load<uint32_t>(at)); }
   static BNNJAX_INLINE Dots step(Dots sum, Words a, Words w) { return add_dots(sum, a, w); }
-  static BNNJAX_INLINE Words total(Dots sum) {
-    if (!kShort) return Words(sum);
-    return Words((Ints(Words(sum) << 16) >> 16) + (Ints(sum) >> 16));
-  }
+  static BNNJAX_INLINE Words total(Dots sum) { return total_dots(sum); }
   static constexpr auto stage = stage_bytes;
+  static BNNJAX_INLINE int32_t sum(const std::byte* at, int64_t steps) {
+    return sum_bytes(at, steps);
+  }
+};
+
+// The same for five bits or more, of which 16 bits hold only one step. If `kSplits`, the dot
+// product does not take a code's top bit, which gets one of its own.
+template <bool kSplits>
+struct WideByteDots : ByteDots<8> {
+  static constexpr int64_t kMostSteps = kUnlimited;
+  using Sum = Words;
+
+  static BNNJAX_INLINE Words step(Words sum, Words a, Words w) {
+    if constexpr (kSplits) {
+      const Words top = total_dots(add_dots(Dots{}, a, w >> 7 & 0x01010101));
+      return WideByteDots<false>::step(sum + (top << 7), a, w & 0x7F7F7F7F);
+    }
+    return kShort ? sum + total_dots(add_dots(Dots{}, a, w)) : Words(add_dots(Dots(sum), a, w));
+  }
+  static BNNJAX_INLINE Words total(Words sum) { return sum; }
 };
 
 // Each weight is converted to a float.
@@ -117,11 +69,11 @@ template <int kBits>
 struct FloatProducts {
   static constexpr int kPlanes = kBits, kRounds = kWordBits / kBits, kShift = kBits, kStepBytes = 4;
   static constexpr int64_t kMostSteps = kFloatRunSteps;
+  static constexpr bool kIsFloat = true;
   using Sum = Floats;
 
-  static BNNJAX_INLINE Words weights(Words word, const Weights& w, int64_t column) {
-    const Floats code = __builtin_convertvector(Ints(word & ((1 << kBits) - 1)), Floats);
-    return Words(multiply_add(code, splat(w.step), load<Floats>(w.lowest + column)));
+  static BNNJAX_INLINE Words weights(Words word, float step, Floats lowest) {
+    return Words(multiply_add(to_floats(word & ((1 << kBits) - 1)), splat(step), lowest));
   }
   static BNNJAX_INLINE Words activations(const std::byte* at) { return splat(load<uint32_t>(at)); }
   static BNNJAX_INLINE Floats step(Floats sum, Words a, Words w) {
@@ -130,7 +82,10 @@ struct FloatProducts {
   static BNNJAX_INLINE Floats total(Floats sum) { return sum; }
 
   static void stage(const Pixels& in) {
-    if (in.elements < in.steps) __builtin_memset(in.staged, 0, in.count * in.staged_stride);
+    for (int64_t i = 0; in.elements < in.steps && i < in.count; ++i) {
+      std::byte* const end = in.staged + i * in.staged_stride + 4 * in.elements;
+      __builtin_memset(end, 0, 4 * (in.steps - in.elements));
+    }
     copy_pixels(in, 4 * in.elements);
   }
 };
@@ -143,9 +98,10 @@ struct FloatLookups {
   static constexpr int kPlanes = kBits, kRounds = kWordBits / kIndexBits, kShift = kIndexBits;
   static constexpr int kEntries = 1 << kIndexBits, kStepBytes = 4 * kEntries;
   static constexpr int64_t kMostSteps = kFloatRunSteps;
+  static constexpr bool kIsFloat = true;
   using Sum = Floats;
 
-  static BNNJAX_INLINE Words weights(Words word, const Weights&, int64_t) { return word; }
+  static BNNJAX_INLINE Words weights(Words word, float, Floats) { return word; }
   static BNNJAX_INLINE Words activations(const std::byte* at) { return Tables::load_table(at); }
   static BNNJAX_INLINE Floats step(Floats sum, Words table, Words index) {
     return sum + Tables::look_up(Floats(table), index);

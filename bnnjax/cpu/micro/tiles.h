@@ -1,213 +1,178 @@
 // The register tiles, written once for every way to multiply in arithmetic.h.
+//
+// A tile has a reader, from a panel or from the stored weights, whose `add` multiplies the next
+// few steps into a register for each of kRows rows and kVectors vectors of columns. Its `end_run`
+// may add to a run's sums before they are scaled.
 
-template <class Way>
-int steps_for(int elements) {
-  int steps = 0;
-  while (steps < Way::kRounds * Way::kPlanes &&
-         steps / Way::kPlanes * Way::kShift + steps % Way::kPlanes < elements) {
-    ++steps;
-  }
-  return steps;
-}
-
-template <class Way>
-BNNJAX_INLINE void load_codes(const Weights& w, const uint32_t* at, Words (&codes)[Way::kPlanes]) {
-  // A way for four or eight planes also serves the narrower codes down to the next way's.
-  const int planes = Way::kPlanes <= 2 ? Way::kPlanes : w.planes;
-  BNNJAX_UNROLL
-  for (int i = 0; i < Way::kPlanes; ++i) {
-    codes[i] = i < planes ? load<Words>(at + i * w.plane_stride) : Words{};
-    if (Way::kRounds > 1) codes[i] ^= i == planes - 1 ? w.flip : 0;  // popcounts take raw planes
-  }
-  transpose(codes);
-}
-
-BNNJAX_INLINE void write_sums(uint32_t* to, Floats sums, int32_t, bool accumulate) {
-  store(to, accumulate ? sums + load<Floats>(to) : sums);
-}
-
-BNNJAX_INLINE void write_sums(uint32_t* to, Words sums, int32_t multiplier, bool accumulate) {
-  sums *= uint32_t(multiplier);
-  store(to, accumulate ? sums + load<Words>(to) : sums);
-}
-
-template <class Way, int kRows, int kVectors>
-BNNJAX_INLINE void write_tile(const Block& block, uint32_t* to,
-                              typename Way::Sum (&sums)[kRows][kVectors], bool accumulate) {
+template <int kRows, int kVectors, class Visit>
+BNNJAX_INLINE void for_tile(Visit visit) {
   BNNJAX_UNROLL
   for (int r = 0; r < kRows; ++r) {
     BNNJAX_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      write_sums(to + r * block.sums_stride + v * kLanes, Way::total(in_register(sums[r][v])),
-                 block.multiplier, accumulate);
-    }
+    for (int v = 0; v < kVectors; ++v) visit(r, v);
   }
 }
 
-template <class Way, int kVectors>
-void unpack(const Weights& weights, const Panel& panel, int64_t first_step, int64_t steps) {
-  const Weights w = weights;
-  for (int64_t column = 0; column < w.columns; column += kVectors * kLanes) {
-    Words* out = reinterpret_cast<Words*>(panel.data) + column / kLanes * panel.steps;
-    out += first_step * kVectors;
-    for (int64_t word = 0, step = 0; word < w.count; ++word) {
-      Words codes[kVectors][Way::kPlanes];
-      BNNJAX_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        load_codes<Way>(w, w.words + word * w.word_stride + column + v * kLanes, codes[v]);
-      }
-      for (int round = 0; round < Way::kRounds; ++round) {
-        BNNJAX_UNROLL
-        for (int j = 0; j < Way::kPlanes; ++j) {
-          if (step++ >= steps) break;
-          BNNJAX_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            *out++ = Way::weights(codes[v][j], w, column + v * kLanes);
-            codes[v][j] >>= Way::kShift;
-          }
-        }
-      }
-    }
-  }
+// Runs the statement for each row `r` and vector `v` of the tile.
+#define BNNJAX_EACH(...) \
+  for_tile<kRows, kVectors>([&](int r, int v) BNNJAX_INLINE_LAMBDA { __VA_ARGS__; })
+
+// Without `in_register`, GCC 12 makes a masked AVX-512 addition of this, with a mask of one lane.
+template <class Vector>
+BNNJAX_INLINE void add_or_store(uint32_t* to, Vector sums, bool accumulate) {
+  if (accumulate) sums = in_register(sums + load<Vector>(to));
+  store(to, sums);
 }
 
-template <class Way, int kRows, int kVectors>
-BNNJAX_INLINE void panel_tile(const Block& block, const Panel& panel, int64_t row, int64_t column) {
-  const std::byte* rows[kRows];
-  BNNJAX_UNROLL
-  for (int r = 0; r < kRows; ++r) rows[r] = block.staged + block.row_offsets[row + r];
-  const Words* w = reinterpret_cast<const Words*>(panel.data) + column / kLanes * panel.steps;
-  w += panel.first_step * kVectors;
-  for (int64_t first = panel.first_step; first < panel.end_step; first += Way::kMostSteps) {
-    const int64_t* offset = panel.step_offsets + first;
-    const int64_t* const end = offset + least(Way::kMostSteps, panel.end_step - first);
+BNNJAX_INLINE void write_sums(uint32_t* to, Floats sums, int32_t, bool accumulate) {
+  add_or_store(to, sums, accumulate);
+}
+
+BNNJAX_INLINE void write_sums(uint32_t* to, Words sums, int32_t multiplier, bool accumulate) {
+  add_or_store(to, sums * uint32_t(multiplier), accumulate);
+}
+
+template <class Way, int kRows, int kVectors, class Reader>
+BNNJAX_INLINE void plain_tile(const Block& block, Reader& reader, int64_t steps, uint32_t* to) {
+  for (int64_t done = 0; done < steps; done += reader.most_steps) {
     typename Way::Sum sums[kRows][kVectors] = {};
-    do {
-      Words weights[kVectors];
-      BNNJAX_UNROLL
-      for (int v = 0; v < kVectors; ++v) weights[v] = in_register(*w++);
-      BNNJAX_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Words a = in_register(Way::activations(rows[r] + *offset));
-        BNNJAX_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = Way::step(sums[r][v], a, weights[v]);
-        }
-      }
-    } while (++offset != end);
-    uint32_t* to = block.sums + row * block.sums_stride + column;
-    if (block.accumulate || first > 0) {
-      write_tile<Way>(block, to, sums, true);
-    } else {
-      write_tile<Way>(block, to, sums, false);
-    }
+    reader.add(sums, least(reader.most_steps, steps - done), nullptr);
+    const auto write = [&](bool accumulate) BNNJAX_INLINE_LAMBDA {
+      BNNJAX_EACH(write_sums(to + r * block.sums_stride + v * kLanes,
+                             Way::total(in_register(sums[r][v])), block.multiplier, accumulate));
+    };
+    block.accumulate || done > 0 ? write(true) : write(false);
   }
 }
 
-template <class Way, int kRows, int kVectors>
-void multiply(const Block& block_in, const Panel& panel_in) {
-  const Block block = block_in;  // copies, which the stores to the sums cannot alias
-  const Panel panel = panel_in;
-  for (int64_t column = 0; column < panel.columns; column += kVectors * kLanes) {
-    int64_t row = 0;
-    for (; row + kRows <= block.rows; row += kRows) {
-      panel_tile<Way, kRows, kVectors>(block, panel, row, column);
-    }
-    for (; row + 2 <= block.rows; row += 2) panel_tile<Way, 2, kVectors>(block, panel, row, column);
-    if (row < block.rows) panel_tile<Way, 1, kVectors>(block, panel, row, column);
-  }
-}
-
-template <class Way, int kRows, int kVectors>
-BNNJAX_INLINE void stream_tile(const Block& block, const Weights& w, int64_t row, int64_t column) {
-  constexpr int kWordBytes = Way::kRounds * Way::kPlanes * Way::kStepBytes;
-  constexpr int64_t kMostWords = Way::kMostSteps / (Way::kRounds * Way::kPlanes);
-  const std::byte* rows[kRows];
+template <int kVectors>
+BNNJAX_INLINE void load_vectors(const void* from, Floats (&to)[kVectors]) {
   BNNJAX_UNROLL
-  for (int r = 0; r < kRows; ++r) rows[r] = block.staged + block.row_offsets[row + r];
-  for (int64_t first = 0; first < w.count; first += kMostWords) {
-    typename Way::Sum sums[kRows][kVectors] = {};
-    for (int64_t word = first, end = least(first + kMostWords, w.count); word < end; ++word) {
-      Words codes[kVectors][Way::kPlanes];
-      BNNJAX_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        load_codes<Way>(w, w.words + word * w.word_stride + column + v * kLanes, codes[v]);
-      }
-#pragma GCC unroll 4
-      for (int round = 0; round < Way::kRounds; ++round) {
-        BNNJAX_UNROLL
-        for (int j = 0; j < Way::kPlanes; ++j) {
-          const int64_t at = word * kWordBytes + (round * Way::kPlanes + j) * Way::kStepBytes;
-          Words a[kRows];
-          BNNJAX_UNROLL
-          for (int r = 0; r < kRows; ++r) a[r] = Way::activations(rows[r] + at);
-          BNNJAX_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            const Words weights = Way::weights(codes[v][j], w, column + v * kLanes);
-            BNNJAX_UNROLL
-            for (int r = 0; r < kRows; ++r) {
-              sums[r][v] = in_register(Way::step(sums[r][v], a[r], weights));
-            }
-            codes[v][j] >>= Way::kShift;
-          }
-        }
-      }
-    }
-    write_tile<Way>(block, block.sums + row * block.sums_stride + column, sums,
-                    block.accumulate || first > 0);
+  for (int v = 0; v < kVectors; ++v) {
+    to[v] = load<Floats>(static_cast<const float*>(from) + v * kLanes);
   }
 }
 
-constexpr int kStreamRows = 3;
-
-template <class Way>
-void stream(const Block& block_in, const Weights& weights) {
-  const Block block = block_in;
-  const Weights w = weights;
-  constexpr int kVectors = 8 * Way::kPlanes <= kRegisters ? 4 : 2;
-  constexpr int kFewerVectors = kRegisters < 32 ? kVectors / 2 : kVectors;
-  for (int64_t strip = 0; strip < w.columns; strip += kStripColumns) {
-    int64_t row = 0;
-    for (; row + kStreamRows <= block.rows; row += kStreamRows) {
-      for (int c = 0; c < kStripColumns; c += kFewerVectors * kLanes) {
-        stream_tile<Way, kStreamRows, kFewerVectors>(block, w, row, strip + c);
-      }
-    }
-    for (; row < block.rows; ++row) {
-      for (int c = 0; c < kStripColumns; c += kVectors * kLanes) {
-        stream_tile<Way, 1, kVectors>(block, w, row, strip + c);
-      }
-    }
-  }
+// Floats of two or four bytes.
+template <int kVectors>
+BNNJAX_INLINE void load_reals(const std::byte* from, int bytes, int64_t column,
+                              Floats (&to)[kVectors]) {
+  if (bytes == 4) return load_vectors(from + 4 * column, to);
+  BNNJAX_UNROLL
+  for (int v = 0; v < kVectors; ++v) to[v] = load_float16(from + 2 * (column + v * kLanes));
 }
 
-// `kSums` is how many vectors of sums the tile keeps in registers. Ways that differ only in how
-// they unpack share the tile of `Tile`.
-template <class Way, int kSums, class Tile = Way>
-Method method_of(Form form) {
-  constexpr int kWide = kRegisters < 32 ? 2 : 4;
-  constexpr int kNarrow = 2 * kWide * kLanes > kStripColumns ? kWide / 2 : kWide;
-  Method method = {};
-  method.steps_per_word = Way::kRounds * Way::kPlanes;
-  method.step_bytes = Way::kStepBytes;
-  method.panel_bytes = 4;
-  method.steps_for = steps_for<Way>;
-  method.stage = Way::stage;
-  if (form == Form::kStream) {
-    method.tile_rows = kStreamRows;
-    method.tile_columns = kStripColumns;
-    method.stream = stream<Way>;
-  } else if (form == Form::kNarrowPanel) {
-    constexpr int kRows = kSums / kNarrow < 8 ? kSums / kNarrow : 8;  // a pointer register each
-    method.tile_rows = kRows;
-    method.tile_columns = kNarrow * kLanes;
-    method.unpack = unpack<Way, kNarrow>;
-    method.multiply = multiply<Tile, kRows, kNarrow>;
+template <int kVectors>
+BNNJAX_INLINE void load_lowest(const Runs& runs, const Run* run, int64_t column,
+                               Floats (&to)[kVectors]) {
+  if (run && run->lowest) return load_vectors(run->lowest + column, to);
+  BNNJAX_UNROLL
+  for (int v = 0; v < kVectors; ++v) to[v] = splat(runs.lowest);
+}
+
+void find_lowest(const std::byte* zero_points, int bytes, int64_t count, float start,
+                 float per_zero_point, float* __restrict lowest) {
+  const auto find = [&](const auto* __restrict from) {
+    for (int64_t i = 0; i < count; ++i) lowest[i] = start + per_zero_point * from[i];
+  };
+  bytes == 1 ? find(reinterpret_cast<const int8_t*>(zero_points))
+             : find(reinterpret_cast<const int16_t*>(zero_points));
+}
+
+// The formula at RowTerms in kernels.h. Float32 holds a run's integer sums exactly, and each
+// multiply-add that completes one has an exact result too.
+template <class Way, int kRows, int kVectors, class Reader>
+BNNJAX_INLINE void scaled_tile(const Block& block, Reader& reader, const Runs& runs, int64_t column,
+                               uint32_t* to) {
+  Floats totals[kRows][kVectors], earlier[kRows][kVectors];
+  BNNJAX_EACH(totals[r][v] = Floats{});
+  for (const Run* run = runs.first; run != runs.first + runs.count; ++run) {
+    Floats t[kRows][kVectors];
+    for (int64_t left = run->steps;; left -= reader.most_steps) {
+      typename Way::Sum sums[kRows][kVectors] = {};
+      reader.add(sums, least(reader.most_steps, left), run);
+      BNNJAX_EACH(t[r][v] = in_register(to_floats(Way::total(in_register(sums[r][v])))));
+      if (Way::kMostSteps == kUnlimited) break;
+      if (left < run->steps) BNNJAX_EACH(t[r][v] += earlier[r][v]);
+      if (left <= reader.most_steps) break;
+      BNNJAX_EACH(earlier[r][v] = t[r][v]);
+      asm("" : "+m"(earlier));
+    }
+
+    const auto row = [&](int r) BNNJAX_INLINE_LAMBDA -> const RowTerms& {
+      return *reinterpret_cast<const RowTerms*>(reader.rows[r] + run->row_terms);
+    };
+    Floats of_column[kVectors];
+    column = opaque(column);
+    reader.end_run(t, *run);
+    if constexpr (!Way::kIsFloat) {
+      if (run->code_sums) {
+        load_vectors(run->code_sums + column, of_column);
+        BNNJAX_EACH(t[r][v] = multiply_add(splat(row(r).shift), of_column[v], t[r][v]));
+      }
+      load_lowest(runs, run, column, of_column);
+      BNNJAX_EACH(t[r][v] = multiply_add(splat(row(r).sum), of_column[v], t[r][v]));
+      if (runs.has_row_scales) BNNJAX_EACH(t[r][v] *= row(r).scale);
+    }
+    load_reals(run->scale, runs.scale_bytes, column, of_column);
+    BNNJAX_EACH(t[r][v] = multiply_add(t[r][v], of_column[v], totals[r][v]));
+    if (run->offset) {
+      load_reals(run->offset, runs.offset_bytes, column, of_column);
+      BNNJAX_EACH(t[r][v] = multiply_add(splat(row(r).scaled_sum), of_column[v], t[r][v]));
+    }
+    BNNJAX_EACH(totals[r][v] = t[r][v]);
+    if (kRows * kVectors > kRegisters / 4) asm("" : "+m"(totals));  // the sums need the registers
+  }
+  const Floats multiplier = splat(float(block.multiplier));
+  const auto at = [&](int r, int v) { return to + r * block.sums_stride + v * kLanes; };
+  if (block.accumulate) {
+    BNNJAX_EACH(store(at(r, v), multiply_add(totals[r][v], multiplier, load<Floats>(at(r, v)))));
   } else {
-    method.tile_rows = kSums / kWide;
-    method.tile_columns = kWide * kLanes;
-    method.unpack = unpack<Way, kWide>;
-    method.multiply = multiply<Tile, kSums / kWide, kWide>;
+    BNNJAX_EACH(store(at(r, v), totals[r][v] * multiplier));
   }
-  return method;
+}
+
+// Multiplies the rows from `row` on by the columns from `column` on.
+template <class Way, bool kScaled, int kRows, int kVectors, class Reader>
+BNNJAX_INLINE void tile(const Block& block, Reader reader, int64_t steps, const Runs& runs,
+                        int64_t row, int64_t column) {
+  BNNJAX_UNROLL
+  for (int r = 0; r < kRows; ++r) reader.rows[r] = block.staged + block.row_offsets[row + r];
+  uint32_t* const to = block.sums + row * block.sums_stride + column;
+  if constexpr (kScaled) {
+    scaled_tile<Way, kRows, kVectors>(block, reader, runs, column, to);
+  } else {
+    plain_tile<Way, kRows, kVectors>(block, reader, steps, to);
+  }
+}
+
+// One word of each plane, transposed as arithmetic.h describes, and where each was read.
+template <class Way, int kVectors>
+BNNJAX_INLINE void load_codes(const Weights& w, const uint32_t* at, bool is_halved,
+                              const uint32_t* (&planes)[Way::kPlanes],
+                              Words (&codes)[kVectors][Way::kPlanes]) {
+  // A way for four or eight planes also serves the narrower codes down to the next way's. In place
+  // of a plane that is not there it reads the top one again, and clears it.
+  constexpr int kFewestPlanes = Way::kPlanes / 2 + 1;
+  constexpr bool kIsPopcount = Way::kRounds * Way::kPlanes == 1;  // which takes raw planes
+  BNNJAX_UNROLL
+  for (int i = 0; i < Way::kPlanes; ++i) {
+    const bool is_there = i < kFewestPlanes || i < w.planes;
+    const bool is_top = i + 1 == Way::kPlanes || (i + 1 >= kFewestPlanes && i + 1 == w.planes);
+    const uint32_t flip = is_top && !kIsPopcount ? w.flip : 0, kept = is_there ? UINT32_MAX : 0;
+    planes[i] = at = opaque(at + (i > 0 && is_there ? w.plane_stride : 0));
+    BNNJAX_UNROLL
+    for (int v = 0; v < kVectors; ++v) codes[v][i] = (load<Words>(at + v * kLanes) ^ flip) & kept;
+  }
+  BNNJAX_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    if (!Way::kIsFloat && !kIsPopcount && is_halved) {  // as in `stage_bytes`
+      BNNJAX_UNROLL
+      for (int i = 0; i < Way::kPlanes; ++i) {
+        const Words moved = (codes[v][i] ^ codes[v][i] >> 12) & 0xF0F0;
+        codes[v][i] = in_register(codes[v][i] ^ (moved | moved << 12));
+      }
+    }
+    transpose(codes[v]);
+  }
 }

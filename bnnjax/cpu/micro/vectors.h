@@ -3,8 +3,14 @@
 // Everything under micro/ is included once per instruction set, inside an unnamed namespace, so
 // that no function compiled for one can be linked into another.
 
-#define BNNJAX_INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__  // instrumenting the unrolled code would take many minutes
+#define BNNJAX_INLINE_LAMBDA
+#define BNNJAX_UNROLL
+#else
+#define BNNJAX_INLINE_LAMBDA __attribute__((always_inline))
 #define BNNJAX_UNROLL _Pragma("GCC unroll 16")
+#endif
+#define BNNJAX_INLINE inline BNNJAX_INLINE_LAMBDA
 
 constexpr int kVectorBytes = 4 * kLanes;
 constexpr int64_t kUnlimited = INT64_MAX / 2;
@@ -32,23 +38,23 @@ BNNJAX_INLINE void store(void* to, T value) {
 BNNJAX_INLINE Words splat(uint32_t word) { return Words{} + word; }
 BNNJAX_INLINE Floats splat(float value) { return Floats(splat(load<uint32_t>(&value))); }
 
-// Swaps the odd `width`-bit fields of `low` with the even ones of `high`: one round of a transpose.
-BNNJAX_INLINE void swap_fields(Words& low, Words& high, int width) {
-  const uint32_t even = UINT32_MAX / ((1u << width) + 1);
-  const Words first = low ^ ((low ^ high << width) & ~even);
-  high ^= (high ^ low >> width) & even;
-  low = first;
+// Hides how a value came about. Left to itself, the compiler keeps a copy of it for each constant
+// that a loop adds to it, and then runs out of registers.
+template <class T>
+BNNJAX_INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
-// Afterwards field `f` of word `j` holds, as its part `i`, what was part `j` of field `f` of word
-// `i`, where a field has kCount parts of kWidth bits.
-template <int kCount, int kWidth = 1>
-BNNJAX_INLINE void transpose(Words (&words)[kCount]) {
+// Asks for the kBytes that start `ahead` bytes from `at`. They need not exist.
+template <int kBytes, bool kIntoL1>
+BNNJAX_INLINE void prefetch(const void* at, int64_t ahead) {
+  const uintptr_t first = opaque(uintptr_t(at) + ahead);
   BNNJAX_UNROLL
-  for (int gap = 1; gap < kCount; gap *= 2) {
-    BNNJAX_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      if (!(i & gap)) swap_fields(words[i], words[i + gap], gap * kWidth);
-    }
+  for (int byte = 0; byte < kBytes; byte += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(first + byte), 0, kIntoL1 ? 3 : 2);
   }
 }
+
+BNNJAX_INLINE Floats to_floats(Words v) { return __builtin_convertvector(Ints(v), Floats); }
+BNNJAX_INLINE Floats to_floats(Floats v) { return v; }

@@ -1,4 +1,4 @@
-// Popcounts of many rows on AVX2, which has a byte shuffle but no vector popcount.
+// Popcounts of many rows on x86 processors that have a byte shuffle but no vector popcount.
 //
 // A panel holds one nibble of weights per byte. The activation nibbles `a` and `b` of two rows pick
 // one of 256 tables, `table[a][b][w] = 16 * popcount(a ^ w) + popcount(b ^ w)`, so one shuffle does
@@ -23,7 +23,7 @@ struct NibbleTables {
 };
 
 // Each nibble becomes a byte, times 16.
-void stage_nibbles(const Pixels& in) {
+inline void stage_nibbles(const Pixels& in) {
   const bool dense = in.source_stride == 4 * in.steps && in.staged_stride == 2 * in.source_stride;
   const int64_t runs = dense ? 1 : in.count, bytes = 4 * in.steps * (dense ? in.count : 1);
   for (int64_t i = 0; i < runs; ++i) {
@@ -101,7 +101,7 @@ BNNJAX_INLINE void add_word(const uint16_t (&offsets)[kPairs][kNibbles], const W
     for (int v = 0; v < kVectors; ++v) weights[v] = in_register(*w++);
     BNNJAX_UNROLL
     for (int p = 0; p < kPairs; ++p) {
-      const Words table = load_twice(kTables.counts + offsets[p][n]);
+      const Words table = repeat_16_bytes(kTables.counts + offsets[p][n]);
       BNNJAX_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const Bytes found = Bytes(shuffle_bytes(table, weights[v]));
@@ -165,7 +165,7 @@ BNNJAX_INLINE void nibble_tile(const Block& block, const Panel& panel, int64_t r
   }
 }
 
-constexpr int kNibbleRows = 4;
+constexpr int kNibbleRows = kRegisters / 4;
 
 template <bool kXor, int kVectors>
 void multiply_nibbles(const Block& block_in, const Panel& panel_in) {
@@ -175,21 +175,33 @@ void multiply_nibbles(const Block& block_in, const Panel& panel_in) {
   for (; row + kNibbleRows <= block.rows; row += kNibbleRows) {
     nibble_tile<kXor, kNibbleRows, kVectors>(block, panel, row);
   }
-  for (; row < block.rows; ++row) nibble_tile<kXor, 1, kVectors>(block, panel, row);
+  for (; row + 2 <= block.rows; row += 2) nibble_tile<kXor, 2, kVectors>(block, panel, row);
+  if (row < block.rows) nibble_tile<kXor, 1, kVectors>(block, panel, row);
 }
 
 template <bool kXor>
 Method nibble_method(Form form) {
-  static_assert(2 * kNibbleColumns == kStripColumns, "a tile is as wide as its panel");
+  constexpr int kWide = kStripColumns / kNibbleColumns;  // a tile is as wide as its panel
   const bool wide = form == Form::kWidePanel;
   Method method = {};
   method.steps_per_word = 1;
   method.step_bytes = method.panel_bytes = kNibbles;
   method.tile_rows = kNibbleRows;
-  method.tile_columns = (wide ? 2 : 1) * kNibbleColumns;
+  method.tile_columns = (wide ? kWide : 1) * kNibbleColumns;
   method.steps_for = steps_for<Popcounts<kXor>>;
   method.stage = stage_nibbles;
-  method.unpack = wide ? unpack_nibbles<2> : unpack_nibbles<1>;
-  method.multiply = wide ? multiply_nibbles<kXor, 2> : multiply_nibbles<kXor, 1>;
+  method.unpack = wide ? unpack_nibbles<kWide> : unpack_nibbles<1>;
+  method.multiply = wide ? multiply_nibbles<kXor, kWide> : multiply_nibbles<kXor, 1>;
   return method;
+}
+
+template <class = void>
+Method method_with_nibbles(Request request) {
+  if (request.form == Form::kStream || !wants_popcounts(request)) return any_method(request);
+  // One AVX-512 vector of nibbles is wider than a narrow panel.
+  if (request.form == Form::kNarrowPanel && kNibbleColumns > kStripColumns / 2) {
+    return kAvx2.method(request);
+  }
+  return request.arithmetic == Arithmetic::kXor ? nibble_method<true>(request.form)
+                                                : nibble_method<false>(request.form);
 }
