@@ -15,7 +15,7 @@ import jax
 from flax import nnx
 
 import bnnjax as bnn
-from bench import chart, harness, networks, peers, scaling, workloads
+from bench import blocks, chart, harness, networks, peers, scaling, workloads
 from bnnjax.cpu import _library
 
 CUBE, WIDE, ROW = (2048, 2048, 2048), (256, 4096, 4096), (1, 4096, 4096)
@@ -73,14 +73,15 @@ def capped_to_avx2() -> Result:
 def against_float32(isa: str) -> Iterator[Result]:
     for shape, target in ((CUBE, "15x"), (WIDE, "15x"), (ROW, "30x")):
         yield matmul(shape, "1-bit", "1-bit", target)
-    if isa == "avx512":
+    if isa.startswith("avx512"):
         yield capped_to_avx2()
     yield from convs("float32", "binarize + 1-bit", "8x", "12x")
     yield from convs("2-bit", "2-bit by 1-bit", "", "6x")
     for lhs, rhs, targets in (
+        ("int8", "1-bit", ("", "5x")),
         ("int8", "ternary", ("20x", "3x")),
         ("int8", "4-bit", ("", "")),
-        ("float32", "1-bit", ("15x", "1x")),
+        ("float32", "1-bit", ("15x", "3x")),
         ("float32", "4-bit", ("", "")),
     ):
         for shape, target in zip((ROW, WIDE), targets, strict=True):
@@ -91,6 +92,9 @@ def against_float32(isa: str) -> Iterator[Result]:
 
 
 def against_peers(isa: str, lce: str | None) -> Iterator[Result]:
+    for shape in (ROW, WIDE):
+        for rhs in ("1-bit", "ternary", "4-bit"):
+            yield measure(f"int8 by {rhs} matmul {shape}", workloads.against_int8_dot(shape, rhs))
     if isa in ("avx2", "avx512"):
         ours = workloads.matmul(CUBE, "1-bit", "1-bit")["bnnjax"]
         contenders = {f"{isa} peak": peers.peak(isa, 2048**3), "bnnjax": ours}
@@ -127,10 +131,11 @@ def main() -> None:
     if not isa:
         raise SystemExit(f"Cannot time the native back end: {problem}.")
     machine = f"{harness.describe_machine()}; {peers.THREADS} threads, {isa} kernels"
-    print(f"{machine}. The targets are for the avx512 kernels.\n")
+    print(f"{machine}. The targets for bits by bits are for the avx512 kernels.\n")
     results = report("Against float32", against_float32(isa))
     report("Against the machine and other libraries", against_peers(isa, options.lce))
     report('The "xla" fallback against float32', fallback())
+    blocks.report()
     scaling.report()
     shown = {r.work: r.ratio for r in results if r.target and r.target != "8x"}
     chart.draw(shown, machine, options.chart)

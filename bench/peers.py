@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import bnnjax as bnn
@@ -28,14 +30,31 @@ def _on_all_threads(work: Callable[[int], object]) -> None:
         other.result()
 
 
+def _built(source: str, *flags: str) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        library = f"{folder}/library.so"
+        build = ["c++", "-O2", "-shared", "-fPIC", *flags, _here / source, "-o", library]
+        subprocess.run(build, check=True)
+        return ctypes.CDLL(library)
+
+
 def peak(isa: str, products: int) -> Callable[[], None]:
     """That many one-bit products at the rate of the bare inner instructions."""
-    with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/peak.so"
-        build = ["c++", "-O2", "-shared", "-fPIC", _here / "peak.cc", "-o", library]
-        subprocess.run(build, check=True)
-        loop = getattr(ctypes.CDLL(library), f"peak_{isa}")
+    loop = getattr(_built("peak.cc"), f"peak_{isa}")
     return lambda: _on_all_threads(lambda _: loop(ctypes.c_int64(products // THREADS)))
+
+
+def readers(arrays: object) -> Contenders:
+    """Ways to read every array of a tree once, on all threads. The caller keeps it alive."""
+    leaves = jax.tree.leaves(arrays)
+    buffers = (ctypes.c_void_p * len(leaves))(*(x.unsafe_buffer_pointer() for x in leaves))
+    sizes = (ctypes.c_int64 * len(leaves))(*(x.nbytes for x in leaves))
+    read = _built("read.cc", "-march=native").read_buffers
+
+    def reader(way: int) -> None:
+        _on_all_threads(lambda thread: read(buffers, sizes, len(leaves), thread, THREADS, way))
+
+    return {f"read {way}": functools.partial(reader, way) for way in range(4)}
 
 
 def numkong_matmul(shape: tuple[int, int, int]) -> Contenders:

@@ -58,6 +58,16 @@ def matmul(
     return agreeing(contenders, tolerance=1e-5 if lhs == "float32" else 0)
 
 
+def against_int8_dot(shape: tuple[int, int, int], rhs: str) -> Contenders:
+    m, k, n = shape
+    (_, a), (b_float, b) = operand("int8", (m, k)), operand(rhs, (k, n), axis=-2)
+    dot = functools.partial(jnp.dot, preferred_element_type=jnp.int32)
+    native = functools.partial(bnn.matmul, implementation="native")
+    return agreeing(
+        {"XLA's int8": jitted(dot, a, b_float.astype(jnp.int8)), "bnnjax": jitted(native, a, b)}
+    )
+
+
 def conv(side: int, channels: int, lhs: str) -> Contenders:
     """3x3 with zero SAME padding. Float input is binarized inside the timing."""
     x_float, x = operand("1-bit" if lhs == "float32" else lhs, (1, side, side, channels))
