@@ -16,11 +16,12 @@ struct Line {
   Words vectors[kLineVectors];
 };
 
-// A rotation, unlike a shift, needs no copy of its operand on x86.
-BNNJAX_INLINE uint32_t rotated(uint32_t bits, int right) {
-  uint32_t result = bits >> (right & 31) | bits << (-right & 31);
-  asm("" : "+r"(result));
-  return result;
+// The bytes from a group's table to the entry that a word selects. A rotation, unlike a shift,
+// needs no copy of its operand on x86.
+BNNJAX_INLINE uint64_t entry_offset(uint32_t word, int group) {
+  const int right = kFirstBit[group] - __builtin_ctz(kLineBytes);
+  const uint32_t mask = ((1 << (kFirstBit[group + 1] - kFirstBit[group])) - 1) * kLineBytes;
+  return (word >> (right & 31) | word << (-right & 31)) & mask;
 }
 
 // Tables of activations times weights.
@@ -158,10 +159,7 @@ class RowTables {
         const Line* found[kGroups];
         BNNJAX_UNROLL
         for (int g = 0; g < kGroups; ++g) {
-          const uint32_t mask = ((1 << (kFirstBit[g + 1] - kFirstBit[g])) - 1) * kLineBytes;
-          found[g] =
-              reinterpret_cast<const Line*>(tables + (rotated(bits, kFirstBit[g] - 6) & mask)) +
-              kFirstEntry[g];
+          found[g] = reinterpret_cast<const Line*>(tables + entry_offset(bits, g)) + kFirstEntry[g];
         }
         BNNJAX_UNROLL
         for (int v = 0; v < kLineVectors; ++v) {
@@ -179,7 +177,7 @@ class RowTables {
     is_first ? look_up<true>(word, prepare, take) : look_up<false>(word, prepare, take);
   }
 
-  void add_word(int64_t word, bool is_first) {
+  __attribute__((noinline)) void add_word(int64_t word, bool is_first) {
     Line* const narrow = narrow_;
     look_up(
         word, is_first, [](int64_t) {},
