@@ -42,9 +42,10 @@ def _call(work: str, side: int, path: Path) -> tuple[Callable[[], object], int, 
     if work == "pack":
         values = _signs(side)
         return functools.partial(bnn.pack, values, axis=-2), values.nbytes, values.nbytes
-    if work == "quantize":
+    if work.startswith("quantize"):
         w = _rng.standard_normal((side, side), np.float32)
-        return functools.partial(bnn.quant.quantize, w, 4, axis=-2, scale_axes=-1), *[w.nbytes] * 2
+        scales = {"scale_axes": -1} if work == "quantize" else {"block_size": 32}
+        return functools.partial(bnn.quant.quantize, w, 4, axis=-2, **scales), w.nbytes, w.nbytes
     frozen = _frozen(side)
     size = frozen.kernel.nbytes
     if work == "save":
@@ -63,7 +64,7 @@ def _memory(work: str, side: int) -> float:
 def memory() -> None:
     rows = [
         [work, *(f"{harness.in_new_process(_memory, work, side):.2f}x" for side in SIDES), "3x"]
-        for work in ("pack", "quantize", "save", "load")
+        for work in ("pack", "quantize", "quantize in blocks", "save", "load")
     ]
     header = ["Peak memory over the data", *(f"{side} x {side}" for side in SIDES), "At most"]
     harness.print_table("Memory", header, rows)

@@ -58,6 +58,20 @@ def test_the_sum_of_a_block_is_exact(implementation):
     np.testing.assert_array_equal(got, np.zeros((5, 3), np.float32), strict=True)
 
 
+@complete_backends
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"size": 128, "parts": ["float16"]},
+        {"lhs": "uint8", "lhs_size": 32, "lhs_parts": ["zero_point"], "parts": ALL_PARTS},
+        {"lhs": "float32", "size": 96, "parts": ["offset"]},
+    ],
+    ids=kind_id,
+)
+def test_many_rows_by_many_columns_of_bits(implementation, case):
+    blocks.check("matmul", implementation, (60, 2100), (2100, 270), rhs=BINARY, **case)
+
+
 def random_case(rng):
     def pick(*options):
         return options[rng.integers(len(options))]

@@ -61,6 +61,13 @@ def test_many_tiles(implementation, shape, stage):
 
 
 @complete_backends
+@pytest.mark.parametrize("rows", [3, 8, 60])
+@pytest.mark.parametrize("lhs", ["uint8", "float32"])
+def test_wide_activations_by_many_columns_of_bits(implementation, lhs, rows):
+    check_matmul(implementation, (rows, 4200, 270), lhs, stage="scale")
+
+
+@complete_backends
 @given(
     shape=st.tuples(st.integers(1, 40), st.integers(1, 300), st.integers(1, 140)),
     lhs=st.sampled_from(CODES + PLAIN),
