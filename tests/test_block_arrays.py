@@ -1,5 +1,6 @@
 """Arrays with block scales: `quantize`, the array protocol, transforms and sharding."""
 
+import dataclasses
 import functools
 import pickle
 
@@ -165,7 +166,7 @@ CODES = np.zeros((75, 6), np.int8)
         (lambda: in_blocks(scale=1e6, scale_dtype="float16"), "not finite in float16"),
         (lambda: in_blocks(scale_dtype="bfloat16"), "scale_dtype must be one of"),
         (lambda: quant.quantize(W, scale_dtype="float16"), "pass a block_size"),
-        (lambda: W.T @ quant.quantize(np.tile(W, 6), block_size=16), "varies along the sum"),
+        (lambda: W.T @ quant.quantize(np.tile(W, 6), block_size=16), "must lie along the sum"),
         (lambda: in_blocks(block_size=64)[32:], "would cut through blocks of 64"),
         (lambda: jax.vmap(quant.dequantize, 1)(in_blocks(bits=None)), "cannot be mapped"),
         (lambda: quant.requantize(in_blocks(), 1.0), "q has block_size=32, which LiteRT"),
@@ -326,3 +327,11 @@ def test_a_sum_of_many_blocks_under_shard_map():
         run = jax.jit(jax.shard_map(matmul, out_specs=P("i", "j")))
         got = run(*jax.device_put((a, b), SPLITS["rows and columns"]))
     np.testing.assert_array_equal(got, a_values @ b_values)
+
+
+@pytest.mark.parametrize("block_size", [None, 16])
+def test_dataclasses_replace(block_size):
+    q = QuantizedArray(np.ones(32, np.int8), 0.5, block_size=block_size, offset=1.0)
+    doubled = dataclasses.replace(q, scale=2.0)
+    assert doubled.block_size == block_size
+    np.testing.assert_array_equal(doubled, np.full(32, 3.0))

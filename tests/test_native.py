@@ -87,11 +87,10 @@ def words(*shape):
 
 
 def call_product(operands=None, result=(2, 5), dtype=np.int32, **changes):
-    handler = "bnnjax_block_product" if "blocks" in changes else "bnnjax_product"
     attributes = {"lhs_code": [1, 0], "rhs_code": [1, 0], "depth": 64, "groups": 1, "window": []}
     attributes |= {"stage": 0, **changes}
     _library.load()
-    return jax.ffi.ffi_call(handler, jax.ShapeDtypeStruct(result, dtype))(
+    return jax.ffi.ffi_call("bnnjax_product", jax.ShapeDtypeStruct(result, dtype))(
         *(operands or (words(2, 2), words(2, 5))),
         pad_value=np.float64(0),
         **{name: np.array(value, np.int64)[()] for name, value in attributes.items()},

@@ -181,6 +181,13 @@ def test_export_with_a_symbolic_batch(implementation, op):
         np.testing.assert_array_equal(function.call(x, w), expected(op, x, w))
 
 
+def test_a_native_export_with_blocks_needs_no_other_custom_call():
+    x, w = normal(3, 64), bnn.quant.quantize(normal(64, 5), 4, axis=-2, block_size=32)
+    checks = [export.DisabledSafetyCheck.custom_call("bnnjax_product")]
+    function = export.export(jax.jit(lambda x: bnn.matmul(x, w, "native")), disabled_checks=checks)
+    np.testing.assert_allclose(function(x).call(x), x @ np.asarray(w, np.float64), atol=1e-5)
+
+
 def test_pallas_refuses_a_symbolic_batch_and_says_what_to_do():
     with pytest.raises(NotImplementedError, match=r"symbolic.*implementation=None"):
         exported("matmul", "pallas_tpu")

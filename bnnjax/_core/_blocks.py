@@ -101,7 +101,7 @@ def blocking_of(
         entries = [((1,) * len(shape) + own)[blocking.axis] for own in given.values()]
         return not entries or wanted[blocking.axis] in entries
 
-    for blocking in filter(fits, candidates):
+    if blocking := next(filter(fits, candidates), None):
         return blocking
     if not shape:
         raise ValueError(f"block_size={size} needs codes with at least one axis, got a scalar.")

@@ -58,6 +58,11 @@ class Code:
     def magnitude(self) -> int:
         return max(-self.lowest, self.highest)
 
+    def centred_range(self, has_zero_point: bool) -> tuple[int, int]:
+        """The ends of `value - zero_point`. A zero point lies within the code's own range."""
+        width = self.highest - self.lowest
+        return (-width, width) if has_zero_point else (self.lowest, self.highest)
+
     @property
     def int8_affine(self) -> tuple[int, int]:
         """`(multiplier, shift)` such that every value is `multiplier * u + shift` for an int8 u."""

@@ -115,6 +115,7 @@ def broadcastable(value: Any, shape: Shape, name: str) -> jax.Array | np.ndarray
     if not _blocks.broadcasts(array.shape, shape):
         raise ValueError(
             f"{name} of shape {array.shape} does not broadcast to the data's shape {shape}: give "
-            "it the data's rank, with length 1 on every axis along which it is constant."
+            "it the data's rank, with length 1 on every axis along which it is constant, or "
+            "pass block_size if it has an entry per block."
         )
     return array

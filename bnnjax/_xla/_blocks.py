@@ -135,7 +135,7 @@ def _exact_dots(problem: Product, a: jax.Array, b: jax.Array) -> jax.Array:
     if a.shape[-1] == 1:
         return a * b
     largest = math.prod(
-        code.highest - code.lowest if zero_point in problem.blocks.parts else code.magnitude
+        max(map(abs, code.centred_range(zero_point in problem.blocks.parts)))
         for code, zero_point in [
             (problem.lhs_code, "lhs_zero_point"),
             (problem.rhs, "rhs_zero_point"),

@@ -53,10 +53,11 @@ class QuantizedArray(Array):
     codes: PackedArray | jax.Array
     scale: float | jax.Array
     zero_point: int | jax.Array
+    block_size: int | None = None
     offset: float | jax.Array = 0
-    _blocking: Blocking | None = None
+    _blocking: Blocking | None = dataclasses.field(default=None, init=False)
     # No part of the pytree, so it does not leave the function that is being traced.
-    _unrounded: Unrounded | None = None
+    _unrounded: Unrounded | None = dataclasses.field(default=None, init=False)
 
     def __init__(
         self,
@@ -75,10 +76,6 @@ class QuantizedArray(Array):
             blocking = _blocks.blocking_of(block_size, codes.shape, axis, parts)
         parts = _scales.checked_parts(codes.shape, range_of(kind_of(codes)), blocking, **parts)
         vars(self).update(vars(unchecked_quantized(codes, **parts, blocking=blocking)))
-
-    @property
-    def block_size(self) -> int | None:
-        return self._blocking and self._blocking.size
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -139,6 +136,7 @@ class QuantizedArray(Array):
         self = object.__new__(cls)  # JAX passes placeholders here, which no check would accept
         leaves = [name for name in _FIELDS if name not in dict(static)]
         vars(self).update(zip(leaves, children, strict=True), **dict(static), _static=static)
+        vars(self)["block_size"] = self._blocking and self._blocking.size
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:

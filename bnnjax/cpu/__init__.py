@@ -114,11 +114,11 @@ def _call_product(
         groups, pad_value, geometry = problem.groups, problem.pad_value, problem.window
         for axis, edges in enumerate(geometry.padding):
             window += [geometry.strides[axis], geometry.dilation[axis], *edges]
-    handler, more = "bnnjax_product", {}
+    optional = {}
     if isinstance(problem, Product) and (blocks := problem.blocks):
         numbers = [blocks.size, blocks.rhs_size, *(p in blocks.parts for p in _OPTIONAL_PARTS)]
-        handler, more = "bnnjax_block_product", {"blocks": np.array(numbers, np.int64)}
-    return jax.ffi.ffi_call(handler, result)(
+        optional["blocks"] = np.array(numbers, np.int64)
+    return jax.ffi.ffi_call("bnnjax_product", result)(
         *(operands[name] for name in problem.operands),
         lhs_code=np.array(codes[0], np.int64),
         rhs_code=np.array(codes[1], np.int64),
@@ -127,7 +127,7 @@ def _call_product(
         window=np.array(window, np.int64),
         pad_value=np.float64(pad_value),
         stage=np.int64(stage),
-        **more,
+        **optional,
     )
 
 

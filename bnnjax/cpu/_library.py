@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-_HANDLERS = ("bnnjax_binarize", "bnnjax_product", "bnnjax_block_product")
+_HANDLERS = ("bnnjax_binarize", "bnnjax_product")
 
 
 class Status(NamedTuple):

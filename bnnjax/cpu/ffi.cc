@@ -145,20 +145,33 @@ void read_blocks(Product& p, Numbers blocks, Numbers image, Numbers kernel, Oper
   if (blocks[5]) b.lhs_zero_point = operands.take("lhs_zero_point", shape, ffi::S32).as<int32_t>();
 }
 
+template <class T>
+T attribute(const ffi::Dictionary& attributes, const char* name) {
+  const auto value = attributes.get<T>(name);
+  if (!value.has_value())
+    throw std::invalid_argument(std::string(name) + " is missing or mistyped");
+  return *value;
+}
+
 // `rest` holds the operands of the blocks, if there are any, and then the stage's two vectors.
-ffi::Error block_product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
-                         ffi::RemainingArgs rest, ffi::Result<ffi::AnyBuffer> out, Numbers lhs_code,
-                         Numbers rhs_code, int64_t depth, int64_t groups, Numbers window,
-                         double pad_value, int64_t stage, Numbers blocks) {
+// Exported programs hold these calls, so an attribute that is added later must be optional.
+ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
+                   ffi::RemainingArgs rest, ffi::Result<ffi::AnyBuffer> out,
+                   ffi::Dictionary attributes) {
   return run_checked(pool, *out, [&] {
+    const auto numbers = [&](const char* name) { return attribute<Numbers>(attributes, name); };
+    const auto number = [&](const char* name) { return attribute<int64_t>(attributes, name); };
+    const Numbers window = numbers("window");
+    const int64_t depth = number("depth"), groups = number("groups"), stage = number("stage");
+    const double pad_value = attribute<double>(attributes, "pad_value");
     Product p = {};
     const Numbers image = lhs.dimensions(), kernel = rhs.dimensions();
     read_geometry(p, image, kernel, window);
     const ffi::DataType type = lhs.element_type();
     const bool is_float = type == ffi::F32;
     p.has_float_weights = is_float && rhs.element_type() == ffi::F32;
-    if (!is_float) p.lhs = read_code(lhs_code);
-    if (!p.has_float_weights) p.rhs = read_code(rhs_code);
+    if (!is_float) p.lhs = read_code(numbers("lhs_code"));
+    if (!p.has_float_weights) p.rhs = read_code(numbers("rhs_code"));
     const int64_t channels_out = kernel.back();
     require(1 <= depth && depth < int64_t{1} << 40 && 1 <= groups && groups < 1 << 23 &&
                 channels_out % groups == 0,
@@ -174,7 +187,7 @@ ffi::Error block_product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffe
           "activations must be words, float32, or bytes with their own 8-bit code");
     }
     Operands operands(rest);
-    if (blocks.size()) read_blocks(p, blocks, image, kernel, operands);
+    if (attributes.contains("blocks")) read_blocks(p, numbers("blocks"), image, kernel, operands);
     require(0 <= stage && stage <= 2 && operands.left() == (stage ? 2 : 0),
             "the stage must be 0 with no more operands, or 1 or 2 with two");
     p.stage = Stage(stage);
@@ -212,30 +225,6 @@ ffi::Error block_product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffe
   });
 }
 
-ffi::Error product(ffi::ThreadPool pool, ffi::AnyBuffer lhs, ffi::AnyBuffer rhs,
-                   ffi::RemainingArgs rest, ffi::Result<ffi::AnyBuffer> out, Numbers lhs_code,
-                   Numbers rhs_code, int64_t depth, int64_t groups, Numbers window,
-                   double pad_value, int64_t stage) {
-  return block_product(pool, lhs, rhs, rest, out, lhs_code, rhs_code, depth, groups, window,
-                       pad_value, stage, {});
-}
-
-auto bind_product() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .Arg<ffi::AnyBuffer>()
-      .Arg<ffi::AnyBuffer>()
-      .RemainingArgs()
-      .Ret<ffi::AnyBuffer>()
-      .Attr<Numbers>("lhs_code")
-      .Attr<Numbers>("rhs_code")
-      .Attr<int64_t>("depth")
-      .Attr<int64_t>("groups")
-      .Attr<Numbers>("window")
-      .Attr<double>("pad_value")
-      .Attr<int64_t>("stage");
-}
-
 ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> out) {
   return run_checked(pool, *out, [&] {
     const ffi::DataType type = x.element_type();
@@ -262,10 +251,14 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
 // Null if BNNJAX_MAX_ISA names no instruction set.
 extern "C" const char* bnnjax_isa() { return bnnjax::kKernels ? bnnjax::kKernels->name : nullptr; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_product, bnnjax::product, bnnjax::bind_product());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_block_product, bnnjax::block_product,
-                              bnnjax::bind_product().Attr<bnnjax::Numbers>("blocks"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_product, bnnjax::product,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .RemainingArgs()
+                                  .Ret<xla::ffi::AnyBuffer>()
+                                  .Attrs());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_binarize, bnnjax::binarize,
                               xla::ffi::Ffi::Bind()

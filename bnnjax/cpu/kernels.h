@@ -13,7 +13,7 @@ namespace bnnjax {
 constexpr int kWordBits = 32;
 constexpr int kStripColumns = 64;  // every tile's width divides this
 // Rounding errors add up along a float32 sum, so a register sums at most this many steps.
-constexpr int kFloatRunSteps = 64;
+constexpr int kMostFloatSteps = 64;
 
 // With block scales the depth is cut into runs, each with scales of its own. For a staged signed
 // byte b and an unsigned code u, a run adds to the result of one row and column
@@ -60,7 +60,7 @@ struct Weights {
   int64_t next;
 };
 
-// A run of pixels, and where their staged form goes. Strides are in bytes.
+// A stretch of pixels, and where their staged form goes. Strides are in bytes.
 struct Pixels {
   const std::byte* source;
   int64_t source_stride;

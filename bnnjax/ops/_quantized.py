@@ -73,6 +73,12 @@ def check_scales_fit(x: Any, kernel: Any, *names: str) -> None:
     if found := _varying_part(x, kernel):
         index, part = found
         operand = (x, kernel)[index]
+        if (blocking := operand._blocking) and blocking.axis != -1 - index:
+            raise ValueError(
+                f"{names[index]} of shape {operand.shape} has its blocks along axis "
+                f"{blocking.axis}, but they must lie along the sum. Quantize it with "
+                f"axis={-1 - index}, or dequantize it."
+            )
         allowed = ("per row or image (scale_axes=0)", "per output channel (scale_axes=-1)")[index]
         raise ValueError(
             f"{names[index]} of shape {operand.shape} has a {part} of shape "

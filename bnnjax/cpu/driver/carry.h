@@ -1,7 +1,7 @@
 // Keeps the error of a float sum from growing with its length.
 //
-// A register sums a run of kFloatRunSteps steps, and the runs are added up in float32. After about
-// kMostFloatRuns of those, the float32 sum is carried into a float64 total and starts again at 0.
+// A register sums up to kMostFloatSteps steps, and is then added to a float32 sum. After about
+// kMostAdditions of those, that sum is carried into a float64 total and starts again at 0.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace bnnjax {
 
-constexpr int64_t kMostFloatRuns = 16;
+constexpr int64_t kMostAdditions = 16;
 constexpr int64_t kMostScaledRuns = 32;  // a tile adds up so many before it adds to the sums
 
 // `sums` holds the bits of floats.

@@ -51,36 +51,36 @@ void decode_weights(const Product& p, int64_t first, int64_t count, uint32_t* ta
   }
 }
 
-// Stages the channels [first, first + count) of a run of source pixels.
+// Stages the channels [first, first + count) of a stretch of source pixels.
 void stage(const Product& p, const Kernels& kernels, int64_t source, int64_t pixels, int64_t first,
            int64_t count, int64_t width, uint32_t* staged) {
-  Pixels run = {};
-  run.staged = reinterpret_cast<std::byte*>(staged);
-  run.staged_stride = 4 * width;
-  run.count = pixels;
-  run.elements = run.steps = count;
+  Pixels stretch = {};
+  stretch.staged = reinterpret_cast<std::byte*>(staged);
+  stretch.staged_stride = 4 * width;
+  stretch.count = pixels;
+  stretch.elements = stretch.steps = count;
   if (p.storage == Storage::kFloats) {
-    run.source_stride = 4 * p.groups;
-    run.source = p.activations + source * run.source_stride + 4 * first;
-    return kernels.method({Arithmetic::kFloatProducts, 1, Form::kWidePanel, false}).stage(run);
+    stretch.source_stride = 4 * p.groups;
+    stretch.source = p.activations + source * stretch.source_stride + 4 * first;
+    return kernels.method({Arithmetic::kFloatProducts, 1, Form::kWidePanel, false}).stage(stretch);
   }
   const bool packed = p.storage == Storage::kPacked;
-  run.planes = packed ? p.lhs.bits : 0;
-  run.plane_stride = 4 * ceil_div(p.groups, kWordBits);
-  run.source_stride = packed ? run.planes * run.plane_stride : p.groups;
-  run.source = p.activations + source * run.source_stride + (packed ? first / 8 : first);
-  run.byte_bias = p.lhs.is_signed() ? 128 : 0;
+  stretch.planes = packed ? p.lhs.bits : 0;
+  stretch.plane_stride = 4 * ceil_div(p.groups, kWordBits);
+  stretch.source_stride = packed ? stretch.planes * stretch.plane_stride : p.groups;
+  stretch.source = p.activations + source * stretch.source_stride + (packed ? first / 8 : first);
+  stretch.byte_bias = p.lhs.is_signed() ? 128 : 0;
   int32_t plane_weights[8];
   for (int plane = 0; plane < p.lhs.bits; ++plane) plane_weights[plane] = p.lhs.plane_weight(plane);
-  kernels.widen(run, plane_weights, packed ? p.lhs.offset() : p.lhs.lowest());
+  kernels.widen(stretch, plane_weights, packed ? p.lhs.offset() : p.lhs.lowest());
 }
 
-// Many float taps are summed a run at a time.
+// Many float taps are summed a few at a time.
 void sum_taps(const Kernels& kernels, Depthwise d) {
-  if (!d.is_float || d.tap_count <= kFloatRunSteps) return kernels.depthwise(d);
+  if (!d.is_float || d.tap_count <= kMostFloatSteps) return kernels.depthwise(d);
   double totals[kChunkRows * kStripColumns] = {};
-  for (int64_t left = d.tap_count; left > 0; left -= kFloatRunSteps) {
-    d.tap_count = std::min<int64_t>(left, kFloatRunSteps);
+  for (int64_t left = d.tap_count; left > 0; left -= kMostFloatSteps) {
+    d.tap_count = std::min<int64_t>(left, kMostFloatSteps);
     kernels.depthwise(d);
     carry(d.sums, totals, d.rows * kStripColumns);
     d.taps += d.tap_count * kStripColumns;
@@ -122,7 +122,7 @@ void run_depthwise(const Product& p, const Kernels& kernels, const Threads& thre
         }
       }
       image.locate(first_row, row_count, width, origins, edges);
-      image.for_runs(first_row, row_count, [&](int64_t pixel, int64_t pixels, int64_t source) {
+      image.for_stretches(first_row, row_count, [&](int64_t pixel, int64_t pixels, int64_t source) {
         uint32_t* const to = staged + pixel * width;
         if (source >= 0) return stage(p, kernels, source, pixels, first, count, width, to);
         std::fill_n(to, pixels * width, as_lane(p, p.pad_value));

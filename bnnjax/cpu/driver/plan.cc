@@ -73,7 +73,7 @@ int64_t Plan::most_words() const {
   const Product& p = product;
   if (form == Form::kRowTables) {  // whose float32 sums gain a term with each word, or each run
     const bool adds_each_word = p.storage == Storage::kFloats || p.blocks.size == kWordBits;
-    return kFloatRunSteps * (adds_each_word ? 1 : 2);
+    return kMostFloatSteps * (adds_each_word ? 1 : 2);
   }
   if (form == Form::kStream) {  // with several rows, fewer passes over the sums matter more
     return std::min(kStreamedWords * (p.rows() > 1 ? 2 : 1) / formula.rhs.front().planes,
@@ -101,16 +101,16 @@ void Plan::cut_depth() {
   // Row tables read many rows at once, which an odd number of lines spreads over the cache's sets.
   if (form == Form::kRowTables) pixel_bytes = (ceil_div(pixel_bytes, kLineBytes) | 1) * kLineBytes;
 
-  const bool is_long = p.has_float_sums() && additions() * depth_blocks > kMostFloatRuns;
-  carry_blocks = is_long ? std::max<int64_t>(kMostFloatRuns / additions(), 1) : 0;
+  const bool is_long = p.has_float_sums() && additions() * depth_blocks > kMostAdditions;
+  carry_blocks = is_long ? std::max<int64_t>(kMostAdditions / additions(), 1) : 0;
 }
 
 int64_t Plan::additions() const {
   const int64_t taps = product.taps();
   if (form == Form::kRowTables) return 1;
   if (product.blocks.size) return method.stream ? taps : ceil_div(taps * tap_runs, kMostScaledRuns);
-  return method.stream ? taps * ceil_div(tap_steps, kFloatRunSteps)
-                       : ceil_div(taps * tap_steps, kFloatRunSteps);
+  return method.stream ? taps * ceil_div(tap_steps, kMostFloatSteps)
+                       : ceil_div(taps * tap_steps, kMostFloatSteps);
 }
 
 // Long rows of words come from memory fastest, so no worker gets more strips than it must.

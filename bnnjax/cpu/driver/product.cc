@@ -85,7 +85,7 @@ class Worker {
   void stream(Block block, const Part& rhs, int64_t depth_block) {
     const std::byte* const window = block.staged;
     for (int64_t tap = 0; tap < plan_.product.taps(); ++tap, block.accumulate = true) {
-      if (plan_.carry_blocks && tap > 0 && tap % (kMostFloatRuns / 2) == 0) carry_sums(block);
+      if (plan_.carry_blocks && tap > 0 && tap % (kMostAdditions / 2) == 0) carry_sums(block);
       block.staged = window + rows_.step_offsets[tap * rows_.steps];
       const Weights w = strip_.weights(tap, rhs, depth_block);
       plan_.begin_run ? stream_in_pieces(block, w) : plan_.method.stream(block, w);
@@ -114,7 +114,7 @@ class Worker {
   // A large window makes a single panel too long for a float32 sum.
   void multiply(Block block, Panel panel) {
     if (panel.runs.size) return multiply_runs(block, panel);
-    const int64_t most = plan_.carry_blocks ? kMostFloatRuns * kFloatRunSteps : panel.steps;
+    const int64_t most = plan_.carry_blocks ? kMostAdditions * kMostFloatSteps : panel.steps;
     for (; panel.first_step < panel.steps; panel.first_step += most, block.accumulate = true) {
       if (panel.first_step > 0) carry_sums(block);
       panel.end_step = std::min(panel.first_step + most, panel.steps);
@@ -127,7 +127,7 @@ class Worker {
       panel.runs.count = std::min(left, kMostScaledRuns);
       plan_.method.multiply(block, panel);
       if ((left -= kMostScaledRuns) <= 0) return;
-      if (plan_.carry_blocks && adds % kMostFloatRuns == 0) carry_sums(block);
+      if (plan_.carry_blocks && adds % kMostAdditions == 0) carry_sums(block);
       for (int i = 0; i < kMostScaledRuns; ++i) panel.first_step += panel.runs.first++->steps;
     }
   }

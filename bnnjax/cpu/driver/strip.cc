@@ -10,6 +10,16 @@ int64_t panel_bytes(const Plan& plan) {
   return plan.product.taps() * plan.tap_steps * plan.method.panel_bytes * plan.strip;
 }
 
+Block one_row(const uint32_t* words, uint32_t* sums) {
+  static constexpr int64_t kNoOffset = 0;
+  Block block = {};
+  block.staged = reinterpret_cast<const std::byte*>(words);
+  block.row_offsets = &kNoOffset;
+  block.rows = 1;
+  block.sums = sums;
+  return block;
+}
+
 }  // namespace
 
 Strip::Strip(const Plan& plan, Scratch& scratch)
@@ -98,12 +108,7 @@ void Strip::sum_codes(int64_t tap, int64_t first, int64_t end, float* sums) {
   mask[0] <<= first % kWordBits;
   mask[words - 1] &= UINT32_MAX >> (round_up(end, kWordBits) - end);
   const auto stream = plan_.kernels.method({Arithmetic::kAnd, 1, Form::kStream, false}).stream;
-  const int64_t no_offset = 0;
-  Block block = {};
-  block.staged = reinterpret_cast<const std::byte*>(mask);
-  block.row_offsets = &no_offset;
-  block.rows = 1;
-  block.sums = terms_;
+  Block block = one_row(mask, terms_);
   for (int plane = 0; plane < p.rhs.bits; ++plane, block.accumulate = true) {
     block.multiplier = p.rhs.plane_weight(plane) / p.rhs.step();
     stream(block, stored(tap, {plane, 1, 0}, first_word, words, kStripColumns));
@@ -151,16 +156,7 @@ void Strip::copy_floats(const Panel& panel, int64_t depth_block) {
 void Strip::count_taps() {
   const Product& p = plan_.product;
   const auto stream = plan_.kernels.method({Arithmetic::kXor, 1, Form::kStream, false}).stream;
-  const int64_t no_offset = 0;
-  Block block = {reinterpret_cast<const std::byte*>(zeros_),
-                 &no_offset,
-                 1,
-                 tap_counts_,
-                 0,
-                 0,
-                 false,
-                 nullptr,
-                 nullptr};
+  Block block = one_row(zeros_, tap_counts_);
   for (int64_t tap = 0; tap < p.taps(); ++tap, block.sums += terms_stride_) {
     for (int plane = 0; plane < p.rhs.bits; ++plane) {
       block.multiplier = p.rhs.plane_weight(plane) / p.rhs.step();

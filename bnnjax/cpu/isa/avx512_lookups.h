@@ -25,11 +25,11 @@ struct ByteLookups {
     return sum;
   }
 
-  // Stages bytes as for dot products, a word at a time, and makes the tables from those.
+  // Stages bytes as for dot products, a few words at a time, and makes the tables from those.
   static void stage(const Pixels& pixels) {
     const Pixels in = pixels;
-    Shorts is_set[4],
-        place;  // by entry: whether it holds each of its four elements; where the first is
+    // By entry: whether it holds each of its four elements, and how far on those are staged.
+    Shorts is_set[4], place;
     for (int entry = 0; entry < 32; ++entry) {
       for (int bit = 0; bit < 4; ++bit) is_set[bit][entry] = -(entry >> bit & 1);
       place[entry] = entry / 16 * 2;

@@ -68,7 +68,7 @@ struct WideByteDots : ByteDots<8> {
 template <int kBits>
 struct FloatProducts {
   static constexpr int kPlanes = kBits, kRounds = kWordBits / kBits, kShift = kBits, kStepBytes = 4;
-  static constexpr int64_t kMostSteps = kFloatRunSteps;
+  static constexpr int64_t kMostSteps = kMostFloatSteps;
   static constexpr bool kIsFloat = true;
   using Sum = Floats;
 
@@ -97,7 +97,7 @@ struct FloatLookups {
   static constexpr int kIndexBits = Tables::kIndexBits, kTerms = kIndexBits / kBits;
   static constexpr int kPlanes = kBits, kRounds = kWordBits / kIndexBits, kShift = kIndexBits;
   static constexpr int kEntries = 1 << kIndexBits, kStepBytes = 4 * kEntries;
-  static constexpr int64_t kMostSteps = kFloatRunSteps;
+  static constexpr int64_t kMostSteps = kMostFloatSteps;
   static constexpr bool kIsFloat = true;
   using Sum = Floats;
 

@@ -23,7 +23,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from bnnjax._core._bits import WORD_BITS
-from bnnjax._core._code import INT8, Code
+from bnnjax._core._code import INT8
 from bnnjax._core._problem import Blocks, Conv
 from bnnjax.pallas.gpu import _blocks
 from bnnjax.pallas.gpu._fragments import merge_planes, multiply, zero_sums
@@ -51,8 +51,8 @@ class Scaled:
         if problem.lhs_code is None:
             run = min(run, _LONGEST_FLOAT_RUN)
             return cls(unpacked(problem.lhs), blocks.parts, run, run)
-        lhs = _centred_range(problem.lhs_code, "lhs_zero_point" in blocks.parts)
-        rhs = _centred_range(problem.rhs, "rhs_zero_point" in blocks.parts)
+        lhs = problem.lhs_code.centred_range("lhs_zero_point" in blocks.parts)
+        rhs = problem.rhs.centred_range("rhs_zero_point" in blocks.parts)
         if run >= WORD_BITS and INT8.holds([*lhs, *rhs]).all():
             return cls(unpacked(INT8), blocks.parts, run, run)
         most = _EXACT_IN_FLOAT32 // (max(map(abs, lhs)) * max(map(abs, rhs)))
@@ -62,7 +62,7 @@ class Scaled:
     @property
     def has_two_terms(self) -> bool:
         """Whether the weights go in as two terms, because bfloat16 would round them."""
-        _, highest = _centred_range(self.unpacked.rhs, "rhs_zero_point" in self.parts)
+        _, highest = self.unpacked.rhs.centred_range("rhs_zero_point" in self.parts)
         return self.unpacked.dtype == jnp.bfloat16 and highest > _EXACT_IN_BFLOAT16
 
     @property
@@ -160,9 +160,3 @@ class Scaled:
             return [values.astype(dtype)]
         half = (values * 0.5).astype(dtype)
         return [half, (values - half.astype(values.dtype)).astype(dtype)]
-
-
-def _centred_range(code: Code, has_zero_point: bool) -> tuple[int, int]:
-    """The ends of `code - zero_point`. A zero point lies within the code's own range."""
-    width = code.highest - code.lowest
-    return (-width, width) if has_zero_point else (code.lowest, code.highest)

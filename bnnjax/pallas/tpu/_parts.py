@@ -91,7 +91,7 @@ def load(problem: Product, part_refs: Sequence[Any], used: jax.Array | None) -> 
             part = jnp.where(first < used, part, 0)
         values[name] = part if name == "rhs_scale" else part * 2.0 ** _unpack.headroom(problem.rhs)
     code = problem.rhs
-    largest = code.highest - code.lowest if "rhs_zero_point" in refs else code.magnitude
+    largest = max(map(abs, code.centred_range("rhs_zero_point" in refs)))
     is_short = refs["rhs_scale"].dtype == jnp.int16 and largest <= _MOST_FOR_TWO_TERMS
     return Parts(problem.blocks, values, 2 if is_short and "rhs_offset" not in refs else 3)
 
