@@ -4,6 +4,9 @@ VENV ?= .venv
 # More requirements, such as jax==0.10.2.
 PINS ?=
 
+# The tests start many Pythons. Where a container turns bytecode off, each would compile JAX anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 bin := $(VENV)/bin
 installed := $(VENV)/.installed
 native := CMakeLists.txt $(shell find bnnjax/cpu -name '*.cc' -o -name '*.h')
