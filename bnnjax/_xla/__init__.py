@@ -1,13 +1,23 @@
 """The `"xla"` back end: plain jnp, for every call on every platform.
 
-Narrow operands are multiplied plane by plane with popcounts. The rest is unpacked into a dot.
+Narrow operands are multiplied plane by plane with popcounts. The rest is unpacked into a dot, or
+on a TPU into a convolution.
 """
 
 import jax
 
 from bnnjax._core._bits import pack_signs
-from bnnjax._core._problem import Backend, Binarize, FloatConv, Operands, Problem, Product, Target
-from bnnjax._xla import _blocks, _floats, _integers, _popcounts
+from bnnjax._core._problem import (
+    Backend,
+    Binarize,
+    Conv,
+    FloatConv,
+    Operands,
+    Problem,
+    Product,
+    Target,
+)
+from bnnjax._xla import _blocks, _floats, _integers, _matrix_unit, _popcounts
 
 
 def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
@@ -17,6 +27,8 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
     if isinstance(problem, FloatConv):
         return _floats.conv(problem, lhs, operands["rhs"])
     assert isinstance(problem, Product)
+    if isinstance(problem, Conv) and _matrix_unit.is_faster(problem, target):
+        return _matrix_unit.sums(problem, operands)
     if problem.lhs_code is None:
         return _floats.sums(problem, target, operands)
     if problem.blocks:
