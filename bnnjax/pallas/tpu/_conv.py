@@ -42,12 +42,10 @@ def conv(problem: Conv, target: Target, operands: Operands) -> jax.Array:
     if not isinstance(problem.lhs, Code):
         x = x.astype(_tiles.plain_dtype(problem))
     sums = problem.sums_shape({"lhs": x, "rhs": kernel})
-    overhangs = [span.overhang for span in tile.spans]
-    if problem.blocks:  # a TPU may not clamp a copy that overhangs an axis that has no tiles
-        x = jnp.pad(x, [(0, overhangs[0]), (0, overhangs[1]), (0, 0), (0, 0)])
-        overhangs[:2] = 0, 0
+    if tile.pads_image:
+        x = jnp.pad(x, [*((0, span.overhang) for span in tile.spans[:2]), (0, 0), (0, 0)])
     kernel = _in_step_order(problem, tile, kernel, problem.rhs.bits, WORD_BITS)
-    inputs = [(x, _image_spec(problem, tile, overhangs, shape[-1], i)) for i in range(tile.patches)]
+    inputs = [(x, _image_spec(problem, tile, shape[-1], i)) for i in range(tile.patches)]
     inputs.append((kernel, _step_spec(tile, kernel)))
     if problem.blocks:
         for part in parts.values():
@@ -88,15 +86,13 @@ def _step_spec(tile: ConvTile, x: jax.Array) -> pl.BlockSpec:
     return pl.BlockSpec((None, *whole, tile.columns), lambda *i: (i[-1], *[0] * len(whole), i[-2]))
 
 
-def _image_spec(
-    problem: Conv, tile: ConvTile, overhangs: Sequence[int], stored: int, patch: int
-) -> pl.BlockSpec:
+def _image_spec(problem: Conv, tile: ConvTile, stored: int, patch: int) -> pl.BlockSpec:
     """Blocks that overlap, with all the `stored` words of a pixel or one patch's plain channels."""
     packed = isinstance(problem.lhs, Code)
 
     def starts(*index: jax.Array) -> tuple[jax.Array | int, ...]:
         corner = [
-            pl.multiple_of(jnp.minimum(_first_pixel(span, i), span.last_start), span.alignment)
+            pl.multiple_of(_block_start(span, i), span.alignment)
             for span, i in zip(tile.spans, index, strict=False)
         ]
         if packed:
@@ -106,13 +102,27 @@ def _image_spec(
             register = jnp.minimum(register, (stored - 1) // LANES)
         return (*corner, register * LANES)
 
-    pixels = (pl.Element(s.block, (0, n)) for s, n in zip(tile.spans, overhangs, strict=True))
+    images, down, across = tile.spans
+    pixels = (
+        pl.Element(images.block),
+        pl.Element(down.block),
+        pl.Element(across.block, (0, across.overhang)),
+    )
     lanes = pl.Element(round_up(stored, LANES) if packed else LANES, (0, -stored % LANES))
     return pl.BlockSpec((*pixels, lanes), starts)
 
 
 def _first_pixel(span: Span, index: jax.Array) -> jax.Array:
-    return jnp.maximum(index * span.hop - span.margin, 0)
+    return jnp.maximum(index * span.hop - (span.margin - span.slack), 0)
+
+
+def _block_start(span: Span, index: jax.Array) -> jax.Array:
+    return jnp.minimum(_first_pixel(span, index), span.last_start)
+
+
+def _place_in_patch(span: Span, index: jax.Array) -> jax.Array:
+    start = _block_start(span, index) if span.slack else 0
+    return jnp.maximum(start + span.margin - index * span.hop, 0)
 
 
 def _channel_step(problem: Conv, tile: ConvTile, k: jax.Array) -> jax.Array:
@@ -195,10 +205,8 @@ def _fill_patch(
     tiles = list(zip(tile.spans, index, strict=True))
     pixels = pixels.astype(dtype)
     for axis, (span, i) in enumerate(tiles[1:], 1):
-        pixels = jnp.where(below(span.length - _first_pixel(span, i), axis), pixels, pad_value)
-    place = (
-        pl.ds(pl.multiple_of(jnp.maximum(s.margin - i * s.hop, 0), s.alignment), s.block)
-        for s, i in tiles
-    )
+        if not span.slack:  # with slack, a block holds nothing but the image
+            pixels = jnp.where(below(span.length - _first_pixel(span, i), axis), pixels, pad_value)
+    place = (pl.ds(pl.multiple_of(_place_in_patch(s, i), s.alignment), s.block) for s, i in tiles)
     patch_ref[...] = used(pad_value, patch_ref.shape)
     patch_ref[(*place, slice(None))] = used(pixels, shape)

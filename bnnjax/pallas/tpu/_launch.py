@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from bnnjax._core._bits import WORD_BITS, Shape, word_count
 from bnnjax._core._problem import Operands, Product, Target
 from bnnjax._core._stages import Threshold
-from bnnjax.pallas._shared import ceil_div
+from bnnjax.pallas._shared import ceil_div, round_up
 from bnnjax.pallas.tpu._interpreter import interpret
 from bnnjax.pallas.tpu._tiles import LANES, chip_of
 
@@ -34,13 +34,17 @@ def launch(
     """Runs a kernel over the sums [*positions, N] of `shape`, in tiles of `tile`.
 
     The grid is (*tile indices, k). `step(k, *input refs, *scratch refs)` returns the k-th of
-    `steps` parts of a tile's sums, as [rows, columns]. Tiles may hang over any edge: what they read
-    there is arbitrary, and what they write is dropped. The output stage reads `operands`.
+    `steps` parts of a tile's sums, as [rows, columns]. The output stage reads `operands`.
+
+    A block may overhang the last two axes of its array, which are tiled: what it reads there is
+    arbitrary, and what it writes is dropped. It must stay inside the others, where a copy that
+    overhangs may halt the core. So along those the result has whole tiles, and is cut afterwards.
     """
     stage = problem.stage
     *positions, columns = shape
     *rows, width = tile
     grid = (*map(ceil_div, shape, tile), steps)
+    stored = (*map(round_up, positions[:-1], rows), positions[-1])
 
     def kernel(*refs: Any) -> None:
         blocks, refs = refs[: len(inputs)], refs[len(inputs) :]
@@ -64,11 +68,13 @@ def launch(
     if isinstance(stage, Threshold):
         # A tile's words are too few to be a block of lanes, so each column of tiles has a slab.
         words = word_count(min(width, columns))
-        out_shape = jax.ShapeDtypeStruct((grid[-2], *positions, words), jnp.uint32)
+        out_shape = jax.ShapeDtypeStruct((grid[-2], *stored, words), jnp.uint32)
         out_spec = pl.BlockSpec((None, *rows, words), lambda *i: (i[-2], *i[:-2], 0))
     else:
         storable = stage.dtype in (jnp.int32, jnp.bfloat16)
-        out_shape = jax.ShapeDtypeStruct(shape, stage.dtype if storable else jnp.float32)
+        out_shape = jax.ShapeDtypeStruct(
+            (*stored, columns), stage.dtype if storable else jnp.float32
+        )
         out_spec = pl.BlockSpec(tile, lambda *i: i[:-1])
     vector_spec = pl.BlockSpec((1, width), lambda *i: (0, i[-2]))
     blocked = [*inputs, *((operands[name][None], vector_spec) for name in stage.vectors)]
@@ -91,7 +97,10 @@ def launch(
         name=name,
     )
     with jax.enable_x64(False):  # a TPU has no 64-bit lanes
-        result = interpret(call, out_shape, blocked) if interpreted else call(*arrays)
+        result = (
+            interpret(call, grid, blocked, (out_shape, out_spec)) if interpreted else call(*arrays)
+        )
+    result = result[..., *map(slice, positions), :]
     if isinstance(stage, Threshold):
         return jnp.moveaxis(result, 0, -2).reshape(*positions, -1)[..., : word_count(columns)]
     return result.astype(stage.dtype)

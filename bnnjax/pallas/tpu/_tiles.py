@@ -1,6 +1,7 @@
 """The chips, and the tiles that fit them. Plain arithmetic: nothing here imports Pallas."""
 
 import dataclasses
+import itertools
 import math
 from typing import NamedTuple, TypeVar
 
@@ -39,21 +40,26 @@ _FEW_ROWS = 8
 # The runs that one step of a matmul unrolls.
 _STEP_RUNS = 64
 # Loading the matrix unit takes as long as multiplying this many rows by what was loaded.
-_LOAD_ROWS = 128
+LOAD_ROWS = 128
 
 
 class Chip(NamedTuple):
     int8_unit: bool  # whether the matrix unit multiplies int8; all multiply bfloat16
     vmem: int  # the bytes that a kernel may use
     step_work: int  # int8 multiply-adds per step; a step is unrolled, and this compiles in a second
-    unit_depth: int = LANES  # the products that the matrix unit sums at once
+    unit_depth: int  # the products that the matrix unit sums at once
+    bfloat16_ops: float  # per second, two to a multiply-add; an int8 unit does twice as many
+    bandwidth: float  # of HBM, in bytes per second
+    conv_share: float  # of the matrix unit's peak, that the convolution kernel is taken to reach
 
 
-_V4 = Chip(False, 15 * _MIB, 2**30)
-_V5E = Chip(True, 64 * _MIB, 2**29)
-_V5P = Chip(True, 48 * _MIB, 2**29)
-_V6E = Chip(True, 64 * _MIB, 2**31, GROUP)
-_V7X = Chip(False, 48 * _MIB, 2**31, GROUP)
+# The peaks are one device's, from `pltpu.get_tpu_info`. The shares of a v5e and a v6e are fitted to
+# `bench.tpu_estimate`. The other chips borrow that of the one whose matrix unit is as deep.
+_V4 = Chip(False, 15 * _MIB, 2**30, LANES, 2.75e14, 1.23e12, 0.3)
+_V5E = Chip(True, 64 * _MIB, 2**29, LANES, 1.97e14, 8.2e11, 0.3)
+_V5P = Chip(True, 48 * _MIB, 2**29, LANES, 4.59e14, 2.46e12, 0.3)
+_V6E = Chip(True, 64 * _MIB, 2**31, GROUP, 9.2e14, 1.64e12, 0.12)
+_V7X = Chip(False, 48 * _MIB, 2**31, GROUP, 1.155e15, 3.7e12, 0.12)
 CHIPS = {
     "TPU v4": _V4,
     "TPU v5 lite": _V5E,
@@ -147,7 +153,7 @@ def _rows_by_runs(problem: Product, chip: Chip, rows: int) -> int:
     return rows * bfloat16_terms(problem) * slice_depth(problem, chip) // problem.blocks.size
 
 
-def _rows_by_scaled_weights(problem: Product, rows: int, least: int = _LOAD_ROWS) -> int:
+def _rows_by_scaled_weights(problem: Product, rows: int, least: int = LOAD_ROWS) -> int:
     """The same for weights of three terms, which meet up to three, two and one of the rows'."""
     return sum(max(rows * min(bfloat16_terms(problem), most), least) for most in (3, 2, 1))
 
@@ -179,19 +185,20 @@ def matmul_tile(problem: Product, chip: Chip, rows: int, columns: int) -> Matmul
 class Span(NamedTuple):
     """One axis of a convolution's tile: the batch, the height or the width.
 
-    Tile i's patch begins at pixel `i * hop - margin`. Its block of the image begins there too, or
-    at pixel 0.
+    Tile i's patch begins at pixel `i * hop - margin`. Its block of the image begins `slack` pixels
+    later, but not before pixel 0 or after `last_start`.
     """
 
     outputs: int
     hop: int
     before: int  # the padding in front of the image
-    margin: int  # that, rounded up to the alignment
+    margin: int  # that, rounded up to the alignment, plus the slack
     alignment: int  # of a block's start and length
     length: int  # of the image
     last_start: int  # of any block
     block: int
     patch: int
+    slack: int = 0  # the room in front of the patch for a block that begins early
 
     @property
     def overhang(self) -> int:
@@ -209,6 +216,11 @@ class ConvTile(NamedTuple):
     def patches(self) -> int:
         """Each holds a register's width of channels."""
         return ceil_div(self.channels, LANES)
+
+    @property
+    def pads_image(self) -> bool:
+        """Whether XLA must lengthen the batch or the height, which no block may overhang."""
+        return any(span.overhang for span in self.spans[:2])
 
 
 def as_2d(problem: Conv, x: Shape) -> tuple[Conv, Shape]:
@@ -232,12 +244,14 @@ def conv_tile(problem: Conv, chip: Chip, x: Shape, columns: int) -> ConvTile | N
     packed = isinstance(problem.lhs, Code)
     pixel_bytes = _itemsize(problem) * (round_up(x[-1], LANES) if packed else LANES)
     register = SUBLANES * 4 // _itemsize(problem)  # pixels in a register, and in a tile of VMEM
-    for pixels in 1024, 512, 256, 128, 64, 32, 16, 8:
+    # Blocks that stay inside the image need a longer patch. Where none fits, XLA pads the image.
+    for inside, pixels in itertools.product((True, False), (1024, 512, 256, 128, 64, 32, 16, 8)):
         across = _even_split(width, pixels, SUBLANES if width <= pixels else register)
-        down = _even_split(height, max(pixels // across, 1), 1)
+        down = _untiled_split(height, max(pixels // across, 1))
+        lines = _span(down, height, x[1], *_along(problem.window, 0))
         spans = (
-            _span(_even_split(images, max(pixels // (down * across), 1), 1), images, x[0]),
-            _span(down, height, x[1], *_along(problem.window, 0)),
+            _span(_untiled_split(images, max(pixels // (down * across), 1)), images, x[0]),
+            _kept_inside(lines, height) if inside else lines,
             _span(across, width, x[2], *_along(problem.window, 1), register),
         )
         rows = math.prod(span.outputs for span in spans)
@@ -271,6 +285,25 @@ def _span(
     return Span(outputs, hop, before, margin, alignment, length, last_start, block, patch)
 
 
+def _kept_inside(span: Span, all_outputs: int) -> Span:
+    """Blocks that would overhang the image begin early instead, and so lie early in their patch.
+
+    One that is early by its whole length or more lies in the slack, where no tap sees it.
+    """
+    last_start = span.length - span.block
+    early = (ceil_div(all_outputs, span.outputs) - 1) * span.hop - span.margin - last_start
+    slack = min(max(early, 0), span.block)
+    return span._replace(
+        margin=span.margin + slack, last_start=last_start, patch=span.patch + slack, slack=slack
+    )
+
+
+def _untiled_split(length: int, most: int) -> int:
+    """A tile that divides `length`, which saves XLA a copy, unless it would double the steps."""
+    even = _even_split(length, most, 1)
+    return next((n for n in range(even, even // 2, -1) if length % n == 0), even)
+
+
 def _even_split(length: int, most: int, multiple: int) -> int:
     """The smallest tile that covers `length` in as few steps as one of `most` does."""
     return round_up(ceil_div(length, ceil_div(length, most)), multiple)
@@ -287,14 +320,19 @@ def _itemsize(problem: Product) -> int:
 
 def _is_short(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> bool:
     """Whether a step is short enough to unroll."""
+    return work_of_step(problem, chip, rows, depth, columns) <= chip.step_work
+
+
+def work_of_step(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> int:
+    """The int8 multiply-adds that would keep the matrix unit busy for as long."""
     if not problem.blocks:
         rows *= bfloat16_terms(problem)
     elif scales_weights(problem, chip, rows):
         rows = _rows_by_scaled_weights(problem, rows)
     else:
         rows = _rows_by_runs(problem, chip, rows)
-    rows = max(rows, _LOAD_ROWS, 64 * problem.rhs.bits)  # unpacking a plane takes as long as 64
-    return unit_dtype(problem, chip).itemsize * rows * depth * columns <= chip.step_work
+    rows = max(rows, LOAD_ROWS, 64 * problem.rhs.bits)  # unpacking a plane takes as long as 64
+    return unit_dtype(problem, chip).itemsize * rows * depth * columns
 
 
 def _fits(problem: Product, chip: Chip, rows: int, depth: int, columns: int, held: int) -> bool:
