@@ -1,4 +1,4 @@
-"""Times the TPU kernels beside XLA's int8 and bfloat16 products: `python -m bench.tpu`.
+"""Times the TPU kernels beside "xla" and dense int8 and bfloat16: `python -m bench.tpu`.
 
 With `--small` it runs tiny shapes, which on a CPU go through the interpreter. That shows that the
 script works, and its times mean nothing.
@@ -99,7 +99,8 @@ def measure(
         kinds += f" in blocks of {block_size}"
     op = bnn.matmul if len(w_shape) == 2 else bnn.conv
     contenders = {
-        "bnnjax": _layers(functools.partial(op, implementation="pallas_tpu"), x, w, layers)
+        name: _layers(functools.partial(op, implementation=name), x, w, layers)
+        for name in ("pallas_tpu", "xla")
     }
     for dtype in "int8", "bfloat16":
         dense = jnp.asarray(x_values, dtype), jnp.asarray(w_values, dtype)
@@ -125,7 +126,8 @@ def main() -> None:
     rows = [measure(shape[:2], shape[1:], lhs, rhs, layers) for shape, lhs, rhs in matmuls]
     rows += [measure(s[:2], s[1:], lhs, rhs, layers, size) for s, lhs, rhs, size in blocks]
     rows += [measure(image, kernel, BINARY, BINARY, layers) for image, kernel in convs]
-    header = ["Shapes", "Kinds", "us per layer", "Speed over int8", "Speed over bfloat16"]
+    header = ["Shapes", "Kinds", "us per layer"]
+    header += [f"Speed over {rival}" for rival in ('"xla"', "int8", "bfloat16")]
     harness.print_table(f"pallas_tpu on {harness.describe_machine()}", header, rows)
 
 

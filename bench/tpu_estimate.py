@@ -9,6 +9,9 @@ A kernel's time is the longest of three:
 To that is added XLA's own estimate of any operation around the kernel. The peer is the roofline of
 a dense int8 product with int32 sums: the longer of its multiply-adds and its bytes, at those peaks.
 Neither side pays for its launch, for the first and last copy, or for stalls.
+
+The convolution kernel is named, whatever the default is. The package's cost model, which chooses
+that default, is fitted to these figures: `python -m bench.tpu_routes` prints its side.
 """
 
 import math
@@ -57,7 +60,7 @@ def estimate(
     x, w, peaks = operand(lhs, x_shape), operand(rhs, w_shape, -2), CHIPS[chip]
     earlier = set(dumps.iterdir())
     with mock.patch.object(pl, "pallas_call", wraps=pl.pallas_call) as pallas_call:
-        hlo = compile_for(chip, lambda x, w: op(x, w), x, w)
+        hlo = compile_for(chip, lambda x, w: op(x, w, implementation="pallas_tpu"), x, w)
     (name,) = kernels(hlo)
     (analysis,) = set(dumps.glob(f"*-{name}*-schedule-analysis_final_bundles.txt")) - earlier
     (per_step,) = re.findall(r"total scheduled bundles: *(\d+)", analysis.read_text())

@@ -20,9 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 import bnnjax as bnn
 from bnnjax._core._code import Code
-from bnnjax._core._problem import Blocks, Matmul, Target
-from bnnjax._core._stages import Sums
-from bnnjax._dispatch import _backends, _internals
+from bnnjax._dispatch import _internals
 from bnnjax.pallas.tpu import _parts, _tiles, _unpack
 
 TPU = "pallas_tpu"
@@ -214,22 +212,6 @@ def test_refuses_a_symbolic_batch():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), jnp.float32)
     with pytest.raises(NotImplementedError, match="symbolic"):
         jax.export.export(jax.jit(lambda x: bnn.matmul(x, weights, TPU)))(x)
-
-
-@pytest.mark.parametrize(("kind", "expected"), [(V4, TPU), ("TPU7x", TPU), ("TPU v3", "xla")])
-def test_is_the_default_on_the_chips_it_knows(kind, expected):
-    code = Code(*BINARY)
-    problem = Matmul(lhs=code, rhs=code, depth=32, stage=Sums(np.dtype(np.int32)))
-    operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
-    assert _backends.choose(None, problem, Target("tpu", kind), operands) == expected
-
-
-def test_blocks_run_only_when_named():
-    code, blocks = Code(*BINARY), Blocks(32, 32, ("rhs_scale",))
-    problem = Matmul(lhs=code, rhs=code, depth=32, stage=Sums(np.dtype(np.float32)), blocks=blocks)
-    operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
-    call = problem, Target("tpu", V4), operands | {"rhs_scale": np.ones((1, 1), np.float32)}
-    assert (_backends.choose(None, *call), _backends.choose(TPU, *call)) == ("xla", TPU)
 
 
 def test_pallas_is_imported_only_for_a_kernel():

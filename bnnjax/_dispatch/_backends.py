@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from bnnjax import _xla, cpu
-from bnnjax._core._problem import Backend, Binarize, Problem, Product, Shaped, Target
+from bnnjax._core._problem import Backend, Binarize, Problem, Shaped, Target
 from bnnjax._dispatch import _internals
 from bnnjax.pallas import gpu, tpu
 
@@ -48,9 +48,8 @@ def choose(implementation: str | None, problem: Problem, target: Target, operand
 
 def why_not_default(name: str, problem: Problem, target: Target, operands: Shaped) -> str | None:
     """Why a call that names no back end does not get this one, or None if it may."""
-    # To lift this, see `make check-tpu` pass: only libtpu finds what a chip cannot do.
-    if name == "pallas_tpu" and isinstance(problem, Product) and problem.blocks:
-        return "its block kernels have not been compiled for a chip, so they run only when named"
+    if name == "pallas_tpu":
+        return tpu.why_not_default(problem, target, operands)
     return BACKENDS[name].refusal(problem, target, operands)
 
 

@@ -1,4 +1,4 @@
-"""The real compiler accepts every kernel on every chip, and a TPU gets them by default.
+"""The real compiler accepts every kernel on every chip, and a TPU gets the right defaults.
 
 Only this finds a VMEM overflow, or an operation or alignment that a chip lacks.
 """
@@ -52,6 +52,8 @@ def matmul_kernels(chip, shape, lhs, rhs, stage="sums"):
 
 
 def conv_kernels(chip, image, kernel, lhs=BINARY, rhs=BINARY, stage="sums", **options):
+    """This names the kernel unless told otherwise, since many shapes default to "xla"."""
+    options.setdefault("implementation", "pallas_tpu")
     call = functools.partial(staged_conv, stage=STAGES[stage], **options)
     return kernels(compile_for(chip, call, operand(lhs, image), operand(rhs, kernel, -2)))
 
@@ -65,6 +67,12 @@ def test_benchmark_matmul(chip, shape, lhs, rhs):
 @pytest.mark.parametrize(("image", "kernel"), CONVS, ids=brief)
 def test_benchmark_conv(chip, image, kernel):
     assert conv_kernels(chip, image, kernel) == [CONV]
+    assert conv_kernels(chip, image, kernel, implementation="xla") == []
+
+
+def test_a_convolution_goes_to_the_faster_by_default(chip):
+    assert conv_kernels(chip, *CONVS[0], stage="threshold", implementation=None) == [CONV]
+    assert conv_kernels(chip, *CONVS[0], "int8", implementation=None) == []
 
 
 @pytest.mark.parametrize(
@@ -103,11 +111,15 @@ def test_ragged_and_large_matmul(chip, shape, lhs, rhs, stage, expected):
         ((2, 224, 224, 64), (3, 3, 64, 64), BINARY, BINARY, "sums", {}),
         ((1, 224, 224, 3), (16, 16, 3, 96), "uint8", TERNARY, "sums", {"strides": 16}),
         ((1, 7, 7, 8192), (3, 3, 8192, 512), BINARY, BINARY, "sums", {"padding": "VALID"}),
+        # No tile divides this height, or this batch.
+        ((1, 113, 113, 64), (3, 3, 64, 64), BINARY, BINARY, "threshold", {}),
+        ((13, 11, 11, 64), (3, 3, 64, 64), "int8", BINARY, "sums", {}),
     ],
     ids=brief,
 )
 def test_ragged_and_large_conv(chip, image, kernel, lhs, rhs, stage, options):
     assert conv_kernels(chip, image, kernel, lhs, rhs, stage, **options) == [CONV]
+    assert conv_kernels(chip, image, kernel, lhs, rhs, stage, implementation="xla", **options) == []
 
 
 def with_blocks(kind, shape, axis, size, **dtypes):
@@ -153,7 +165,7 @@ def test_64_bit_mode(chip):
 
 
 def test_groups_go_to_xla(chip):
-    assert conv_kernels(chip, (1, 4, 4, 4), (1, 1, 2, 2), groups=2) == []
+    assert conv_kernels(chip, (1, 4, 4, 4), (1, 1, 2, 2), groups=2, implementation=None) == []
 
 
 def test_each_shard_runs_the_kernel(chip):
@@ -166,7 +178,7 @@ def test_each_shard_runs_the_kernel(chip):
 
 
 @pytest.mark.parametrize("deploy", [lambda model: model, bnn.fuse], ids=["frozen", "fused"])
-def test_a_frozen_model_reaches_every_kernel_by_default(chip, deploy):
+def test_a_frozen_model_reaches_the_kernels_by_default(chip, deploy):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
         bnn.layers.Conv(3, 40, (3, 3), input_quantizer=None, rngs=rngs),
@@ -178,4 +190,8 @@ def test_a_frozen_model_reaches_every_kernel_by_default(chip, deploy):
     )
     predict = deploy(bnn.freeze(model))
     hlo = compile_for(chip, lambda x: predict(x), operand("float32", (2, 8, 8, 3)))
-    assert kernels(hlo) == [CONV, CONV, MATMUL, POPCOUNT]
+    *convolutions, first, second = kernels(hlo)
+    assert (first, second) == (MATMUL, POPCOUNT)
+    # Which convolutions go to "xla" depends on the chip. Packed results favour the kernel.
+    assert set(convolutions) <= {CONV}
+    assert convolutions or deploy is not bnn.fuse

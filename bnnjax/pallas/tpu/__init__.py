@@ -4,7 +4,7 @@ import jax
 
 from bnnjax._core._problem import Conv, Operands, Problem, Product, Shaped, Target
 from bnnjax.pallas import _shared
-from bnnjax.pallas.tpu import _tiles
+from bnnjax.pallas.tpu import _cost, _tiles
 
 
 def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
@@ -21,6 +21,20 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
         chip, columns = _tiles.chip_of(target), operands["rhs"].shape[-1]
         if _tiles.conv_tile(flat, chip, x, columns) is None:
             return "the part of the image under one window is too large for the chip's VMEM"
+    return None
+
+
+def why_not_default(problem: Problem, target: Target, operands: Shaped) -> str | None:
+    """Why a call that names no back end is better left to "xla", or None if it is not."""
+    # To lift this, see `make check-tpu` pass: only libtpu finds what a chip cannot do.
+    if isinstance(problem, Product) and problem.blocks:
+        return "its block kernels have not been compiled for a chip, so they run only when named"
+    if reason := BACKEND.refusal(problem, target, operands):
+        return reason
+    if isinstance(problem, Conv):
+        call = problem, _tiles.chip_of(target), operands["lhs"].shape, operands["rhs"].shape[-1]
+        if _cost.xla_time(*call) < _cost.kernel_time(*call):
+            return '"xla" is estimated to be faster for this convolution'
     return None
 
 

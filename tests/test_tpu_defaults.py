@@ -1,0 +1,99 @@
+"""Which calls a TPU gives to its kernels when no back end is named."""
+
+import jax
+import numpy as np
+import pytest
+
+import bnnjax as bnn
+from bnnjax._core._bits import word_count
+from bnnjax._core._code import BINARY, Code
+from bnnjax._core._problem import Blocks, Conv, Matmul, Target
+from bnnjax._core._stages import Sums, Threshold
+from bnnjax._core._window import Window
+from bnnjax._dispatch import _backends, _internals
+from bnnjax.pallas.tpu import _cost, _tiles
+
+TPU = "pallas_tpu"
+V4, V5E, V6E = "TPU v4", "TPU v5 lite", "TPU v6 lite"
+INT8, SUMS = np.dtype(np.int8), Sums(np.dtype(np.int32))
+
+
+def conv(image, lhs=BINARY, stage=SUMS, groups=1):
+    """The problem and the operands of a 3 x 3 convolution that keeps the image's shape."""
+    *pixels, channels = image
+    depth, window = channels // groups, Window.over(pixels[1:], 3, 1, "SAME")
+    problem = Conv(
+        lhs=lhs, rhs=BINARY, depth=depth, stage=stage, window=window, groups=groups, pad_value=0
+    )
+    x = ((*pixels, word_count(channels)), np.uint32) if isinstance(lhs, Code) else (image, lhs)
+    w = (*window.shape, word_count(depth), channels), np.uint32
+    return problem, {"lhs": jax.ShapeDtypeStruct(*x), "rhs": jax.ShapeDtypeStruct(*w)}
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(V4, TPU), ("TPU7x", TPU), ("TPU v3", "xla")])
+def test_is_the_default_on_the_chips_it_knows(kind, expected):
+    problem = Matmul(lhs=BINARY, rhs=BINARY, depth=32, stage=SUMS)
+    operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
+    assert _backends.choose(None, problem, Target("tpu", kind), operands) == expected
+
+
+def test_blocks_run_only_when_named():
+    stage, blocks = Sums(np.dtype(np.float32)), Blocks(32, 32, ("rhs_scale",))
+    problem = Matmul(lhs=BINARY, rhs=BINARY, depth=32, stage=stage, blocks=blocks)
+    operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
+    call = problem, Target("tpu", V4), operands | {"rhs_scale": np.ones((1, 1), np.float32)}
+    assert (_backends.choose(None, *call), _backends.choose(TPU, *call)) == ("xla", TPU)
+
+
+@pytest.mark.parametrize("kind", _tiles.CHIPS)
+@pytest.mark.parametrize(
+    ("image", "lhs", "stage", "expected"),
+    [
+        ((8, 14, 14, 256), BINARY, SUMS, "xla"),
+        ((8, 56, 56, 64), INT8, SUMS, "xla"),
+        ((8, 5000, 256), INT8, SUMS, "xla"),
+        ((8, 56, 56, 64), BINARY, Threshold(), TPU),
+    ],
+    ids=["many-pixels", "nothing-to-unpack", "1-D", "packed-result"],
+)
+def test_a_convolution_goes_to_the_faster_unless_named(kind, image, lhs, stage, expected):
+    problem, operands = conv(image, lhs, stage)
+    call = problem, Target("tpu", kind), operands
+    assert (_backends.choose(None, *call), _backends.choose(TPU, *call)) == (expected, TPU)
+
+
+@pytest.mark.parametrize(
+    ("image", "groups", "reason"),
+    [
+        ((8, 14, 14, 256), 1, "estimated to be faster"),
+        ((8, 14, 14, 256), 2, "no grouped"),
+        ((1, 4, 4, 4, 32), 1, "no 3-D"),
+        ((*jax.export.symbolic_shape("batch"), 4, 4, 32), 1, "symbolic"),
+    ],
+)
+def test_says_why_not(image, groups, reason):
+    problem, operands = conv(image, groups=groups)
+    assert reason in _backends.why_not_default(TPU, problem, Target("tpu", V5E), operands)
+
+
+@pytest.mark.parametrize(("kind", "lowest", "highest"), [(V5E, 0.24, 0.32), (V6E, 0.19, 0.23)])
+@pytest.mark.parametrize(("side", "channels"), [(56, 64), (28, 128), (14, 256), (7, 512)])
+def test_the_model_is_near_what_libtpu_scheduled(kind, lowest, highest, side, channels):
+    """The range is that of `bench.tpu_estimate`, over the roofline of dense int8."""
+    chip, sums = _tiles.CHIPS[kind], 8 * side * side * channels
+    dense_bytes = sums + 9 * channels**2 + 4 * sums
+    roofline = max(9 * channels * sums / chip.bfloat16_ops, dense_bytes / chip.bandwidth)
+    problem, operands = conv((8, side, side, channels))
+    speed = roofline / _cost.kernel_time(problem, chip, operands["lhs"].shape, channels)
+    assert 0.8 * lowest <= speed <= 1.2 * highest
+
+
+@pytest.mark.parametrize(("implementation", "kernels"), [(None, 0), (TPU, 1)])
+def test_the_choice_reaches_the_program(monkeypatch, implementation, kernels):
+    monkeypatch.setattr(_internals, "device_kind", lambda *_: V5E)
+    w = bnn.pack(np.ones((3, 3, 128, 128)), axis=-2)
+    call = jax.jit(lambda x: bnn.conv(x, w, implementation=implementation))
+    traced = call.trace(jax.ShapeDtypeStruct((8, 28, 28, 128), np.int8))
+    module = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert module.count("@tpu_custom_call") == kernels
+    assert module.count("stablehlo.convolution") == 1 - kernels
