@@ -73,9 +73,11 @@ class Kernel:
         """What ptxas said."""
         return self._assembled[0]
 
-    @property
+    @functools.cached_property
     def sass(self) -> str:
-        return self._assembled[1]
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            Path(cubin.name).write_bytes(self._assembled[1])
+            return _run(_TOOLS / "cuobjdump", "-sass", cubin.name)
 
     @property
     def matrix_instructions(self) -> Counter[str]:
@@ -87,12 +89,12 @@ class Kernel:
         return replace(self, ptx=ptx, ptxas=_CUDA12_PTXAS)
 
     @functools.cached_property
-    def _assembled(self) -> tuple[str, str]:
+    def _assembled(self) -> tuple[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:
             ptx, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
             ptx.write_text(self.ptx)
             report = _run(self.ptxas, "-v", f"-arch={self.target}", ptx, "-o", cubin)
-            return report, _run(_TOOLS / "cuobjdump", "-sass", cubin)
+            return report, cubin.read_bytes()
 
 
 # Mosaic compiles a kernel once in a process, and shows its PTX only then.
@@ -117,7 +119,7 @@ def targeting(gpu: Gpu) -> Iterator[None]:
     Its C++ side follows the device that XLA compiles for.
     """
     with (
-        mock.patch.object(mosaic_utils, "_infer_arch", lambda: gpu.capability),
+        mock.patch.object(mosaic_utils, "_infer_arch", return_value=gpu.capability),
         mosaic_core.artificial_shared_memory_limit(gpu.shared_memory),
     ):
         yield
@@ -141,7 +143,7 @@ def _lower(gpu: Gpu, function: Callable[..., Any], *arguments: Any) -> jax.stage
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )
-    return jax.jit(function).lower(*arguments)
+    return jax.jit(function, out_shardings=sharding).lower(*arguments)
 
 
 def _kernel_calls(module: ir.Module) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:(@\S+)\s+)?([A-Z][\w.]*)\s*(.*?)\s*;")
 _REGISTER = re.compile(r"\bR(\d+)(\.64)?")
+_ONLY_READS = re.compile(r".*SETP2?|FCHK|BAR|WARPSYNC|NANOSLEEP|BRX|CALL|RET")
 _OLDEST = 8  # no wait leaves more groups of GMMAs than this in flight
 
 
@@ -71,8 +72,7 @@ def main_loop(sass: str) -> list[Instruction]:
     loops: list[set[int]] = []
     for index, instruction in enumerate(code):
         if instruction.is_matrix and not any(index in loop for loop in loops):
-            loops.append(_reachable(successors, index) & _reachable(predecessors, index) or {index})
-    loops = [loop for loop in loops if len(loop) > 1]
+            loops.append(_reachable(successors, index) & _reachable(predecessors, index))
     busiest = max(loops, key=lambda loop: sum(code[i].is_matrix for i in loop), default=set())
     return [code[index] for index in sorted(busiest)]
 
@@ -154,16 +154,15 @@ def _accesses(instruction: Instruction) -> tuple[set[int], set[int]]:
         return _gmma_registers(instruction)
     operands = [x for x in instruction.operands if not re.fullmatch(r"!?U?P(\d+|T)", x)]
     width = _data_width(instruction)
-    only_reads = re.match(r"ST|RED$|REDG|BAR|WARPSYNC|NANOSLEEP|.*SETP|R2P", instruction.name)
-    written = _span(operands.pop(0), width) if operands and not only_reads else set()
-    if operands and not written and instruction.operands[0].startswith(("[", "desc[")):
-        operands = list(instruction.operands)
+    written: set[int] = set()
+    if operands and _REGISTER.match(operands[0]) and not _ONLY_READS.fullmatch(instruction.name):
+        written = _span(operands.pop(0), width)
     read: set[int] = set()
-    for position, operand in enumerate(operands):
-        is_wide = "[" not in operand and position == len(operands) - 1
-        is_wide &= instruction.name.startswith("ST") or "WIDE" in instruction.opcode
+    for operand in operands:
         for first, pair in _REGISTER.findall(operand):
-            read.update(range(int(first), int(first) + (2 if pair else width if is_wide else 1)))
+            read |= _span(f"R{first}", 2 if pair else 1)
+    if instruction.name.startswith("ST") or "WIDE" in instruction.opcode:
+        read |= _span(operands[-1], width)
     return read, written
 
 

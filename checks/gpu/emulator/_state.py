@@ -33,6 +33,14 @@ class Mbarrier:
         self.completed = self.arrived.copy()  # and of those in completed phases
         self.last_copy = 0  # the phase with whose completion the latest copy lands
 
+    def join(self, clock: np.ndarray) -> None:
+        """Puts an arrival or a copy, with its sender's clock, in the current phase."""
+        require(
+            clock[self.agent] >= self.phase,
+            "race on a barrier: nothing keeps this from counting towards its previous phase",
+        )
+        np.maximum(self.arrived, clock, out=self.arrived)
+
     def update(self, arrivals: int = 0, expected_bytes: int = 0) -> None:
         self.missing_arrivals -= arrivals
         self.missing_bytes += expected_bytes

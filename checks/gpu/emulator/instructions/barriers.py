@@ -28,10 +28,9 @@ def _synchronize(operands: Operands) -> Run:
 def _arrive_in_cluster(operands: Operands) -> Run:
     def run(block: Block, mask: Mask) -> None:
         barrier = block.cluster.barrier
-        known = block.cluster.clocks[block.warps, barrier.agent].min()
-        require(known == block.cluster_arrivals, "a second arrival with no wait between")
+        require(barrier.phase == block.cluster_arrivals, "a second arrival with no wait between")
         block.cluster_arrivals += 1
-        np.maximum(barrier.arrived, block.release(block.warps), out=barrier.arrived)
+        barrier.join(block.release(block.warps))
         barrier.update(arrivals=1)
 
     operands.expect(0)
@@ -91,7 +90,7 @@ def _arrive(operands: Operands, variant: str) -> Run:
             warps, total = block.active_warps(arriving), int(amount(block)[arriving].sum())
             owner, mbarrier = _find(block, warps, at)
             clock = block.release(warps)
-            np.maximum(mbarrier.arrived, clock, out=mbarrier.arrived)
+            mbarrier.join(clock)
             if owner is not block:
                 owner.visits[warps] = clock[warps]
             if variant == ".expect_tx":

@@ -108,18 +108,17 @@ def _bulk_load(operands: Operands, rank: str, multicast: str) -> Run:
             for receiver in range(ranks.bit_length()):
                 if ranks >> receiver & 1:
                     target = block.cluster.running_block(receiver)
-                    _deliver(target, block.warp_of[thread], shared, data, address)
+                    _deliver(target, block.warp_of[[thread]], shared, data, address)
 
     return run
 
 
-def _deliver(block: Block, sender: int, shared: np.ndarray, data: np.ndarray, signal: int) -> None:
+def _deliver(
+    block: Block, senders: np.ndarray, shared: np.ndarray, data: np.ndarray, signal: int
+) -> None:
     offsets, mbarrier = block.shared.offsets(shared), block.mbarrier(signal)
-    block.shared.start_write(offsets, np.array([sender]), data)
-    require(
-        block.cluster.clocks[sender, mbarrier.agent] >= mbarrier.phase,
-        "race on an mbarrier: the copy may count towards its previous phase",
-    )
+    block.shared.start_write(offsets, senders, data)
+    mbarrier.join(block.release(senders))
     mbarrier.last_copy = mbarrier.phase + 1
     block.shared.finish_write_at_phase(offsets, mbarrier.agent, mbarrier.last_copy)
     mbarrier.update(expected_bytes=-len(data))

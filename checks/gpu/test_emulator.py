@@ -1,0 +1,499 @@
+"""The emulator agrees with NumPy on small kernels, and catches bugs planted in their PTX."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from emulator import Fault, emulate, prepare
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import llvm
+from offline import A100, H100, compile_for
+
+Layout = plgpu.Layout
+
+OVERWRITE = "bar.sync 0; st.shared.b32 [__dynamic_shmem__0], 0;"
+
+
+def kernel(body, shape, dtype, *scratch, **options):
+    return plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct(shape, dtype),
+        scratch_types=scratch,
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        **options,
+    )
+
+
+def swizzled(shape, dtype, swizzle=128):
+    tiling = plgpu.TilingTransform((8, swizzle // np.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def integers(shape, dtype, limit=100):
+    return np.random.default_rng(shape).integers(-limit, limit, shape).astype(dtype)
+
+
+def words(*shape):
+    return np.random.default_rng(shape).integers(0, 2**32, shape, np.uint32)
+
+
+def sums_type(dtype):
+    return np.int32 if dtype == "int8" else np.float32
+
+
+def edited(emulation, pattern, replacement, count=0):
+    ptx, changes = re.subn(pattern, replacement, emulation.kernel.ptx, count=count)
+    assert changes, pattern
+    return emulation.with_ptx(ptx)
+
+
+# Each case is an emulation, its arguments and what it should give.
+
+
+@functools.cache
+def wgmma_case(dtype="int8", swizzle=128, in_registers=True):
+    """Three steps through one slot. TMA reads zeros for the rows that `b` lacks."""
+    depth = swizzle // np.dtype(dtype).itemsize
+
+    def body(a, b, result, a_slot, b_slot, staged, arrived):
+        first = lax.axis_index("block")  # zero, but Pallas would refuse a static overhang
+
+        def step(index, sums):
+            for source, slot in (a, a_slot), (b, b_slot):
+                box = source.at[pl.ds(first * 8, slot.shape[0]), pl.ds(index * depth, depth)]
+                plgpu.copy_gmem_to_smem(box, slot, arrived)
+            plgpu.barrier_wait(arrived)
+            layout = Layout.WGMMA_8BIT if dtype == "int8" else Layout.WGMMA
+            left = plgpu.load(a_slot, layout=layout, optimized=False) if in_registers else a_slot
+            return pl.run_state(lambda acc: plgpu.wgmma(acc, left, b_slot.T))(plgpu.ACC.init(sums))
+
+        zeros = plgpu.layout_cast(jnp.zeros((64, 32), result.dtype), Layout.WGMMA)
+        staged[...] = lax.fori_loop(0, 3, step, zeros)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged, result)
+        plgpu.wait_smem_to_gmem(0)
+
+    a, b = integers((64, 3 * depth), dtype), integers((24, 3 * depth), dtype)
+    slots = (swizzled((rows, depth), dtype, swizzle) for rows in (64, 32))
+    scratch = *slots, swizzled((64, 32), sums_type(dtype)), plgpu.Barrier(num_arrivals=2)
+    function = kernel(body, (64, 32), sums_type(dtype), *scratch, grid=(1,), grid_names=("block",))
+    expected = np.pad(a.astype(float) @ b.astype(float).T, [(0, 0), (0, 8)])
+    return prepare(H100, function, a, b), (a, b), expected
+
+
+@functools.cache
+def mma_case(dtype="int8"):
+    def body(a, b, result, a_slot, b_slot):
+        a_slot[...], b_slot[...] = a[...], b[...]
+        left = plgpu.load(a_slot, layout=Layout.MMA_LHS(dtype), optimized=False)
+        right = plgpu.load(b_slot.T, layout=Layout.MMA_RHS(dtype), optimized=False)
+        zeros = plgpu.layout_cast(jnp.zeros(result.shape, result.dtype), Layout.MMA_ACC(dtype))
+        result[...] = plgpu.mma(zeros, left, right)
+
+    a, b = integers((64, 64), dtype), integers((16, 64), dtype)
+    slots = (plgpu.SMEM(x.shape, dtype) for x in (a, b))
+    function = kernel(body, (64, 16), sums_type(dtype), *slots)
+    return prepare(H100, function, a, b), (a, b), a.astype(float) @ b.astype(float).T
+
+
+@functools.cache
+def cluster_case():
+    """Each block shares one tile along its row and one along its column, in three steps."""
+
+    def body(lefts, rights, result, left, right, arrived, consumed):
+        group, x, y = map(lax.axis_index, ("group", "x", "y"))
+
+        @pl.loop(0, 3)
+        def _(step):
+            plgpu.copy_gmem_to_smem(lefts.at[group, step, x], left, arrived, collective_axes="y")
+            plgpu.copy_gmem_to_smem(rights.at[group, step, y], right, arrived, collective_axes="x")
+            plgpu.barrier_wait(arrived)
+            result[group, step, x, y] = left[...] - right[...]
+            plgpu.barrier_arrive(consumed)
+            plgpu.barrier_wait(consumed)
+
+    lefts, rights = integers((2, 2, 3, 2, 16, 32), "int32")
+    slots = [plgpu.SMEM((16, 32), "int32")] * 2
+    barriers = plgpu.Barrier(num_arrivals=2), plgpu.ClusterBarrier(collective_axes=("x", "y"))
+    mesh = {"grid": (2,), "grid_names": ("group",), "cluster": (2, 2), "cluster_names": ("x", "y")}
+    function = kernel(body, (2, 3, 2, 2, 16, 32), "int32", *slots, *barriers, **mesh)
+    expected = lefts[:, :, :, None] - rights[:, :, None]
+    return prepare(H100, function, lefts, rights), (lefts, rights), expected
+
+
+@functools.cache
+def overlapping_case():
+    """A wgmma is in flight across the loop's back edge, with both operands in shared memory."""
+
+    def body(a, b, result, a_slots, b_slots, sums):
+        for step in range(3):
+            a_slots[step], b_slots[step] = (
+                plgpu.load(x.at[step], layout=Layout.WGMMA, optimized=False) for x in (a, b)
+            )
+        plgpu.commit_smem()
+
+        @pl.loop(0, 3)
+        def _(step):
+            plgpu.wgmma(sums, a_slots.at[step], b_slots.at[step].T)
+            plgpu.wgmma_wait(1)
+
+        result[...] = sums[...]
+
+    a, b = integers((2, 3, 64, 64), "bfloat16")
+    slots = [swizzled(a.shape, a.dtype)] * 2
+    function = kernel(body, (64, 64), "float32", *slots, plgpu.ACC((64, 64), "float32"))
+    return prepare(H100, function, a, b), (a, b), (a.astype(float) @ b.astype(float).mT).sum(0)
+
+
+@functools.cache
+def template():
+    """A kernel with room for hand-written PTX. See `run_ptx`."""
+
+    is_input = {"write": False} if hasattr(plgpu.RefType, "write") else {}  # since jax 0.12
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(**is_input), plgpu.RefType(), plgpu.RefType()))
+    def assembly(_, source, result, scratch):
+        text = """{
+            .reg .b64 source, result, scratch, own; .reg .b32 thread, shared, a, b, c, d, e, f;
+            .reg .b16 low, high; .reg .pred p, q;
+            mov.u32 thread, %tid.x; mul.wide.u32 own, thread, 16;
+            add.s64 source, $0, own; add.s64 result, $1, own; add.s64 scratch, $2, own;
+            cvt.u32.u64 shared, scratch; ld.v4.b32 {a, b, c, d}, [source];
+            // here
+            st.v4.b32 [result], {a, b, c, d};
+        }"""
+        pointers = [mgpu.utils.memref_ptr(ref) for ref in (source, result, scratch)]
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), pointers, text, "l,l,l", has_side_effects=True)
+
+    function = kernel(
+        lambda *refs: assembly(*refs), (128, 4), "uint32", plgpu.SMEM((1024,), "uint32")
+    )
+    return prepare(H100, function, words(128, 4))
+
+
+def run_ptx(text, source=None):
+    """Each thread has its row of `source` in a, b, c and d, and what they end as is returned.
+
+    The registers `source`, `result` and `shared` point at the thread's own 16 bytes of each.
+    """
+    emulation = edited(template(), "// here", text)
+    assert "Used" in emulation.kernel.report  # ptxas takes it
+    return emulation(words(128, 4) if source is None else source)
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        (wgmma_case, ()),
+        (wgmma_case, ("bfloat16", 64)),
+        (wgmma_case, ("float16", 32, False)),
+        (mma_case, ()),
+        (mma_case, ("bfloat16",)),
+        (mma_case, ("float16",)),
+        (overlapping_case, ()),
+        (cluster_case, ()),
+    ],
+)
+def test_kernels_agree_with_numpy(case, options):
+    emulation, arguments, expected = case(*options)
+    np.testing.assert_array_equal(emulation(*arguments), expected)
+
+
+def test_pytrees_unused_arguments_and_a_grid():
+    def body(inputs, unused, total, rounded):
+        at = lax.axis_index("i"), lax.axis_index("j")
+        total[at] = inputs["bytes"][at].astype("int32") * inputs["shorts"][at].astype("int32") >> 3
+        rounded[at] = (inputs["floats"][at] * 1.5).astype("int32")
+
+    def function(inputs, unused):
+        total, rounded = plgpu.kernel(
+            body,
+            out_type=[jax.ShapeDtypeStruct((2, 3, 128), "int32")] * 2,
+            grid=(2, 3),
+            grid_names=("i", "j"),
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        )(inputs, unused)
+        return {"total": total, "rounded": rounded[..., :100]}
+
+    x = integers((2, 3, 128), "int32")
+    inputs = {"bytes": np.int8(x), "shorts": np.int16(x * 99), "floats": np.float32(x / 8)}
+    result = emulate(H100, function, inputs, x)
+    np.testing.assert_array_equal(result["total"], x * x * 99 >> 3)
+    np.testing.assert_array_equal(result["rounded"], np.trunc(x * 1.5 / 8)[..., :100])
+
+
+@pytest.mark.parametrize(
+    ("case", "pattern", "replacement", "complaint"),
+    [
+        (mma_case, r"bar(rier)?\.sync.*;", "", r"warp \d reads .* wrote, with no barrier"),
+        (mma_case, r"(st\.global\S+\s+\[%rd\d+)\]", r"\1+4096]", "out of bounds"),
+        (mma_case, r"(st\.global\S+\s+\[%rd\d+)\]", r"\1+4]", "misaligned"),
+        (mma_case, r"ret;", "ret; mma.sync.aligned.m8n8k4 %r1;", "unknown instruction"),
+        (mma_case, r"ret;", "ret; add.cc.s32 %r1, %r1, 1;", r"or modifier\s+at: add\.cc\.s32"),
+        (wgmma_case, r"wgmma\.wait_group.*;", "", "before the wait|still reading"),
+        (wgmma_case, r"wgmma\.commit_group.*;", "", "before the wait|still reading"),
+        (wgmma_case, r"mbarrier\.try_wait.*;", "mov.pred P1, 1;", "no wait on its mbarrier"),
+        (wgmma_case, r"(expect_tx.*\]), .*;", r"\1, 1;", "deadlock"),
+        (wgmma_case, r"fence\.proxy\.async.*;", "", "no fence.proxy.async"),
+        (wgmma_case, r"cp\.async\.bulk\.wait_group.*;", "", "in flight at exit: .*cp.async.bulk"),
+        (cluster_case, r"barrier\.cluster.*;", "", "no mbarrier was initialized"),
+        (cluster_case, r"@%p\d+ mbarrier\.arrive\.shared::cluster.*;", "", "deadlock"),
+        (
+            overlapping_case,
+            r"wait_group.sync.aligned\s+0;",
+            "wait_group.sync.aligned 1;",
+            "the wait",
+        ),
+        (overlapping_case, r"wgmma\.commit_group.*;", rf"\g<0> {OVERWRITE}", "still reading"),
+    ],
+)
+def test_planted_faults(case, pattern, replacement, complaint):
+    emulation, arguments, _ = case()
+    with pytest.raises(Fault, match=complaint):
+        edited(emulation, pattern, replacement)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "complaint"),
+    [
+        ("", r"add.s32 \g<d>, \g<d>, 0;", "register is overwritten before the wait"),
+        ("", r"mov.b32 \g<a>, 0;", "register is overwritten before the wait"),
+        (".reg .b32 x;", r"mov.b32 x, \g<d>; neg.s32 x, x;", "accumulator is read before the wait"),
+    ],
+)
+def test_registers_of_a_wgmma_in_flight(before, after, complaint):
+    emulation, arguments, _ = wgmma_case()
+    wgmma = r"wgmma\.mma_async\S+ \{\s*(?P<d>%r\d+)[^}]*\}, \{\s*(?P<a>%r\d+)[^;]*;"
+    with pytest.raises(Fault, match=complaint):
+        edited(emulation, wgmma, rf"\g<0> {{ {before} {after} }}", count=1)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("case", "pattern", "replacement"),
+    [
+        # The descriptor's swizzle becomes 64 bytes.
+        (
+            wgmma_case,
+            r"(wgmma\.mma_async[^;]*\}, )(%rd\d+)([^;]*;)",
+            r"{ .reg .b64 x; xor.b64 x, \2, 0xC000000000000000; \1x\3 }",
+        ),
+        (mma_case, r"(shr\.u32\s+%r\d+, %r\d+), 2;", r"\1, 3;"),
+        (mma_case, r"st\.global.*;", ""),
+    ],
+)
+def test_planted_wrong_results(case, pattern, replacement):
+    emulation, arguments, expected = case()
+    assert (edited(emulation, pattern, replacement, count=1)(*arguments) != expected).any()
+
+
+def test_multicast_over_a_slot_that_another_block_reads():
+    emulation, arguments, _ = cluster_case()
+    with pytest.raises(Fault, match=r"race in shared memory: .* of rank .*\s+at: .*multicast"):
+        edited(
+            emulation, r"(?s)(\[mapped_addr\].*?)mbarrier\.try_wait[^;]*;", r"\1mov.pred P1, 1;"
+        )(*arguments)
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_arrival_at_a_block_that_may_have_exited(rank):
+    emulation, arguments, _ = cluster_case()
+    address = re.findall(r"mapped_addr, (%r\d+)", emulation.kernel.ptx)[0]
+    late = f"""barrier.cluster.arrive; barrier.cluster.wait; {{
+        .reg .b32 x, y; .reg .pred p;
+        mov.u32 x, %cluster_ctarank; mov.u32 y, %tid.x; mad.lo.s32 x, y, 4, x;
+        setp.eq.s32 p, x, {3 - rank}; mapa.shared::cluster.u32 x, {address}, {rank};
+        @p mbarrier.arrive.shared::cluster.b64 _, [x];
+    }} ret;"""
+    with pytest.raises(Fault, match="exited"):
+        edited(emulation, "ret;", late)(*arguments)
+
+
+COPY = "cp.async.cg.shared.global [shared], [source], 16; cp.async.commit_group;"
+NEXT_WARP = "xor.b32 e, shared, 512; ld.shared.v4.b32 {a, b, c, d}, [e];"
+
+
+def test_cp_async_between_warps():
+    result = run_ptx(f"{COPY} cp.async.wait_group 0; bar.sync 0; {NEXT_WARP}")
+    np.testing.assert_array_equal(result, words(128, 4)[np.arange(128) ^ 32])
+
+
+def test_cp_async_fills_with_zeros_and_reads_no_more_than_it_is_told():
+    result = run_ptx("""
+        rem.u32 e, thread, 17; setp.eq.u32 p, e, 0; @p mov.b64 source, 0;
+        cp.async.ca.shared.global [shared], [source], 16, e; cp.async.wait_all;
+        ld.shared.v4.b32 {a, b, c, d}, [shared];""")
+    is_read = np.arange(16) < np.arange(128)[:, None] % 17
+    np.testing.assert_array_equal(result.view("uint8"), words(128, 4).view("uint8") * is_read)
+
+
+def test_a_wait_covers_the_older_groups():
+    later = COPY.replace("[shared]", "[shared+2048]")
+    text = f"{COPY} {later} cp.async.wait_group 1; ld.shared.b32 d, [shared+%d]; cp.async.wait_all;"
+    np.testing.assert_array_equal(run_ptx(text % 0)[:, 3], words(128, 4)[:, 0])
+    with pytest.raises(Fault, match=r"cp.async of warp 0 writes, with no wait"):
+        run_ptx(text % 2048)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (f"{COPY} bar.sync 0; {NEXT_WARP}", "cp.async of warp 1 writes, with no wait"),
+        (f"{COPY} cp.async.wait_all; {NEXT_WARP}", "warp 1 wrote, with no barrier"),
+        (f"{COPY} bar.sync 0; cp.async.wait_all; {NEXT_WARP}", "warp 1 wrote, with no barrier"),
+        (f"{NEXT_WARP} {COPY}", "overwrites .* warp 1 read, with no barrier"),
+        (f"{NEXT_WARP} st.shared.b8 [shared+15], a;", "overwrites byte 15, which warp 1 read"),
+        ("st.shared.b32 [shared], a; xor.b32 e, shared, 512; st.shared.b32 [e], a;", "1 wrote"),
+        ("and.b32 e, shared, -513; st.shared.b32 [e], a;", "different"),
+        (COPY, "in flight at exit: cp.async.cg"),
+        (COPY.replace("[source]", "[source+16]"), "out of bounds: byte 2063 of buffer 0"),
+        (COPY.replace("[source]", "[source+8]"), "misaligned"),
+        ("ld.shared.b32 a, [shared+2064];", "out of bounds: byte 4099 of shared memory"),
+        ("ld.global.nc.u8 a, [source+-1];", "out of bounds: byte -1 of buffer 0"),
+        ("ld.shared.v2.b32 {a, b}, [shared+4];", "misaligned"),
+        ("st.global.b32 [source], a;", "which is an input"),
+        ("setp.lt.u32 p, thread, 64; @p bra SKIP; bar.sync 0; SKIP:", "went another way"),
+    ],
+)
+def test_faults_in_memory_and_barriers(text, complaint):
+    with pytest.raises(Fault, match=complaint):
+        run_ptx(text)
+
+
+def test_shared_memory_and_registers_start_as_garbage():
+    result = run_ptx("ld.shared.b32 a, [shared]; mov.b32 b, f;")
+    assert len(set(result[:, 0])) > 100
+    assert len(set(result[:, 1])) > 100
+
+
+def test_threads_diverge_and_meet_again():
+    result = run_ptx("""
+        and.b32 e, thread, 3; setp.eq.u32 p, e, 0; @p bra ASIDE;
+        LOOP: add.s32 a, a, b; sub.s32 e, e, 1; setp.ne.u32 q, e, 0; @q bra LOOP;
+        BACK: shfl.sync.bfly.b32 d, a, 1, 31, -1; bra END;
+        ASIDE: mov.b32 a, 7; bra BACK;
+        END:""")
+    (a, b, _, _), turns = words(128, 4).T, np.arange(128, dtype="uint32") % 4
+    expected = np.where(turns, a + turns * b, 7)
+    np.testing.assert_array_equal(result[:, 3], expected[np.arange(128) ^ 1])
+
+
+def test_mma_of_bits():
+    result = run_ptx("""
+        not.b32 e, a; xor.b32 f, b, c;
+        mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc
+            {a, b, c, d}, {a, b, c, d}, {e, f}, {1, 1, 1, 1};""")
+    x = words(128, 4)
+    for thread, register in np.ndindex(128, 4):
+        first, group, pair = thread & ~31, thread % 32 // 4, thread % 4
+        row, column = x[first + 4 * group :][:4], x[first + 4 * (2 * pair + register % 2) :][:4]
+        low, high = row[:, register // 2], row[:, 2 + register // 2]
+        both = low & ~column[:, 0], high & (column[:, 1] ^ column[:, 2])
+        assert result[thread, register] == 1 + np.bitwise_count(both).sum()
+
+
+@pytest.mark.parametrize(
+    ("text", "a", "b", "c", "expected"),
+    [
+        ("lop3.b32 d, a, b, c, 0xCA", 0xF0, 0xCC, 0xAA, 0xCA),
+        ("prmt.b32 d, a, b, c", 0x3322_1180, 0x7766_5544, 0x7184, 0x7711_FF44),
+        ("shf.l.wrap.b32 d, a, b, c", 0xA000_0000, 0x1234_5678, 36, 0x2345_678A),
+        ("shf.r.clamp.b32 d, a, b, c", 1, 2, 36, 2),
+        ("shr.s32 d, a, b", -8, 256, 0, -1),
+        ("shl.b32 d, a, b", 1, 32, 0, 0),
+        ("bfe.s32 d, a, b, c", 0xA0, 4, 4, -6),
+        ("bfe.s32 d, a, b, c", 0x8000_0000, 28, 8, -8),
+        ("bfe.u32 d, a, b, c", -1, 28, 8, 15),
+        ("bfe.s32 d, a, b, c", -1, 4, 0, 0),
+        ("bfi.b32 d, a, b, c, 8", 0xFAB, 0x1111_1111, 12, 0x111A_B111),
+        ("popc.b32 d, a", 0xF0F1, 0, 0, 9),
+        ("clz.b32 d, a", 0x1000, 0, 0, 19),
+        ("brev.b32 d, a", 0x0000_0103, 0, 0, 0xC080_0000),
+        ("mul.hi.s32 d, a, b", -(2**30), 12, 0, -3),
+        ("div.s32 d, a, b", -7, 2, 0, -3),
+        ("rem.s32 d, a, b", -7, 2, 0, -1),
+        ("min.u32 d, a, b", -1, 2, 0, 2),
+        ("dp4a.s32.u32 d, a, b, c", 0x02FF, 0x03FF, 10, -239),
+        ("cvt.s32.s8 d, a", 0x180, 0, 0, -128),
+        ("cvt.sat.u8.s32 d, a", 300, 0, 0, 255),
+        ("cvt.pack.sat.s8.s32.b32 d, a, b, c", 300, -2, 0x1234, 0x1234_7FFE),
+        ("cvt.rzi.s32.f32 d, a", -2.75, 0, 0, -2),
+        ("cvt.rni.s32.f32 d, a", 2.5, 0, 0, 2),
+        ("cvt.rzi.s32.f32 d, a", 1e20, 0, 0, 2**31 - 1),
+        ("cvt.rzi.s32.f32 d, a", np.nan, 0, 0, 0),
+        ("cvt.rz.f32.s32 d, a", 2**24 + 3, 0, 0, 2.0**24 + 2),
+        ("cvt.rn.bf16x2.f32 d, a, b", 1 + 2**-8, -(1 + 3 * 2**-8), 0, 0x3F80_BF82),
+        ("cvt.rn.bf16.s32 low, a; mov.b32 d, {low, 0}", 2**30 + 2**22 + 1, 0, 0, 0x4E81),
+        ("fma.rn.f32 d, a, a, b", 1 + 2**-12, 2.0**-80, 0, 1 + 2**-11 + 2**-23),
+        ("fma.rn.bf16x2 d, a, b, c", 0x4000_4040, 0x4000_3F80, 0xBF80_3F80, 0x4040_4080),
+        ("sub.rn.f16x2 d, a, b", 0x6405_6403, 0x6400_6400, 0, 0x4500_4200),
+        ("max.f32 d, a, b", np.nan, -1.0, 0, -1.0),
+        ("min.f32 d, a, b", 0.0, -0.0, 0, -0.0),
+        ("mov.b32 {low, high}, a; mov.b32 d, {high, low}", 0x1234_5678, 0, 0, 0x5678_1234),
+        ("setp.ltu.f32 p, a, b; selp.b32 d, 1, 0, p", np.nan, 0.0, 0, 1),
+        ("setp.ne.f32 p, a, b; selp.b32 d, 1, 0, p", np.nan, 0.0, 0, 0),
+        ("setp.lt.s32 p|q, a, b; setp.lo.or.u32 p, a, b, q; selp.b32 d, 1, 0, p", -1, 0, 0, 0),
+        ("setp.gt.f16x2 p|q, a, b; selp.b32 d, 1, 0, p; @q or.b32 d, d, 2", 0x3C00_0000, 0, 0, 2),
+        ("st.shared.b32 [shared], a; ld.shared.s16 d, [shared+2]", 0x8001_0000, 0, 0, -32767),
+        ("mov.u32 e, %laneid; redux.sync.add.s32 d, e, -1", 0, 0, 0, 496),
+        (
+            "and.b32 e, thread, 6; setp.eq.u32 p, e, 0; vote.sync.ballot.b32 d, p, -1",
+            0,
+            0,
+            0,
+            0x0303_0303,
+        ),
+        ("shfl.sync.idx.b32 e, thread, 9, 0x181F, -1; and.b32 d, e, 7", 0, 0, 0, 1),
+    ],
+)
+def test_single_instructions(text, a, b, c, expected):
+    def bits(value):
+        return np.float32(value).view("uint32") if isinstance(value, float) else value % 2**32
+
+    source = np.tile(np.array([*map(bits, (a, b, c)), 0], "uint32"), (128, 1))
+    np.testing.assert_array_equal(run_ptx(f"{text};", source)[:, 3], bits(expected))
+
+
+def test_too_much_shared_memory():
+    emulation, arguments, _ = mma_case()
+    small = H100._replace(shared_memory=4096)
+    with pytest.raises(Fault, match="5120 bytes of shared memory"):
+        dataclasses.replace(emulation, gpu=small)(*arguments)
+    with pytest.raises(ValueError, match="exceeds available shared memory"):
+        prepare(small, kernel(lambda *_: None, (1,), "int32", plgpu.SMEM((4097,), "int8")))
+
+
+def test_kernels_of_one_name_are_told_apart_and_can_be_compiled_again():
+    def adding(amount):
+        def body(x, result):
+            result[...] = x[...] + amount
+
+        return kernel(body, (128,), "int32")
+
+    def function(x):
+        return adding(5678)(adding(1234)(x))
+
+    for _ in range(2):
+        _, (first, second) = compile_for(H100, function, integers((128,), "int32"))
+        assert ", 1234;" in first.ptx
+        assert ", 5678;" in second.ptx
+
+
+def test_a_second_architecture_is_refused():
+    mma_case()
+    with pytest.raises(RuntimeError, match="sm_80 in a process of its own"):
+        prepare(A100, kernel(lambda result: None, (1,), "int32"))
+
+
+def test_cuda12_assembles_the_same_ptx():
+    compiled = wgmma_case()[0].kernel
+    older = compiled.assembled_by_cuda12()
+    assert older.matrix_instructions == compiled.matrix_instructions == {"IGMMA": 12}
+    assert older.sass != compiled.sass
