@@ -121,6 +121,7 @@ def targeting(gpu: Gpu) -> Iterator[None]:
     with (
         mock.patch.object(mosaic_utils, "_infer_arch", return_value=gpu.capability),
         mosaic_core.artificial_shared_memory_limit(gpu.shared_memory),
+        mock.patch.dict(os.environ, _with_our_tools()),
     ):
         yield
 
@@ -242,9 +243,13 @@ def _device(gpu: Gpu) -> jax.Device:
     return topology.devices[0]
 
 
+def _with_our_tools() -> dict[str, str]:
+    """XLA and Mosaic take the first ptxas on the path, and cuobjdump the first nvdisasm."""
+    return os.environ | {"PATH": f"{_TOOLS}{os.pathsep}{os.environ['PATH']}"}
+
+
 def _run(*command: str | Path) -> str:
-    path = f"{_TOOLS}{os.pathsep}{os.environ['PATH']}"  # cuobjdump looks there for nvdisasm
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PATH": path})
+    done = subprocess.run(command, capture_output=True, text=True, env=_with_our_tools())
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stderr}")
     return done.stdout + done.stderr
