@@ -98,7 +98,8 @@ class Kernel:
 
 
 # Mosaic compiles a kernel once in a process, and shows its PTX only then.
-_compiled: dict[tuple[Gpu, bytes], Kernel] = {}
+_compiled: dict[bytes, Kernel] = {}
+_first_seen: dict[str, str] = {}
 
 
 def compile_for(
@@ -169,14 +170,12 @@ def _kernel_calls(module: ir.Module) -> list[dict[str, Any]]:
 
 
 def _kernel(gpu: Gpu, call: dict[str, Any]) -> Kernel:
-    for other, _ in _compiled:
-        if other.arch != gpu.arch:
-            raise RuntimeError(
-                f"Mosaic assembles for the first architecture that it sees in a process, here "
-                f"{other.arch}. Compile for {gpu.arch} in a process of its own."
-            )
-    key = gpu, call["kernel_hash"]
-    if key not in _compiled:
+    if (first := _first_seen.setdefault("arch", gpu.arch)) != gpu.arch:
+        raise RuntimeError(
+            f"Mosaic assembles for the first architecture that it sees in a process, here {first}. "
+            f"Compile for {gpu.arch} in a process of its own."
+        )
+    if (key := call["kernel_hash"]) not in _compiled:
         _compiled[key] = _compile_alone(gpu, call)
     return _compiled[key]
 

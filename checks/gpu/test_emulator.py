@@ -317,6 +317,10 @@ def test_arrival_at_a_block_that_may_have_exited(rank):
 
 
 COPY = "cp.async.cg.shared.global [shared], [source], 16; cp.async.commit_group;"
+BULK_STORE = "cp.async.bulk.global.shared::cta.bulk_group [result], [shared], 16;"
+BULK_LOAD = """cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
+    [shared+2048], [source], 16, [shared];"""
+MBARRIER = "mbarrier.init.shared.b64 [shared], 1; mbarrier.arrive.shared.b64 _, [shared];"
 NEXT_WARP = "xor.b32 e, shared, 512; ld.shared.v4.b32 {a, b, c, d}, [e];"
 
 
@@ -352,12 +356,19 @@ def test_a_wait_covers_the_older_groups():
         (f"{NEXT_WARP} st.shared.b8 [shared+15], a;", "overwrites byte 15, which warp 1 read"),
         ("st.shared.b32 [shared], a; xor.b32 e, shared, 512; st.shared.b32 [e], a;", "1 wrote"),
         ("and.b32 e, shared, -513; st.shared.b32 [e], a;", "different"),
+        (f"{BULK_STORE} ld.shared.b32 a, [shared]; st.shared.b32 [shared], a;", "still reading"),
         (COPY, "in flight at exit: cp.async.cg"),
         (COPY.replace("[source]", "[source+16]"), "out of bounds: byte 2063 of buffer 0"),
         (COPY.replace("[source]", "[source+8]"), "misaligned"),
         ("ld.shared.b32 a, [shared+2064];", "out of bounds: byte 4099 of shared memory"),
         ("ld.global.nc.u8 a, [source+-1];", "out of bounds: byte -1 of buffer 0"),
         ("ld.shared.v2.b32 {a, b}, [shared+4];", "misaligned"),
+        (f"{MBARRIER} mbarrier.arrive.shared.b64 _, [shared];", "towards its previous phase"),
+        (f"{MBARRIER} {BULK_LOAD}", "towards its previous phase"),
+        (
+            f"mbarrier.init.shared.b64 [shared], 1; {BULK_LOAD}",
+            "in flight at exit, to the mbarrier",
+        ),
         ("st.global.b32 [source], a;", "which is an input"),
         ("setp.lt.u32 p, thread, 64; @p bra SKIP; bar.sync 0; SKIP:", "went another way"),
     ],
@@ -480,8 +491,8 @@ def test_kernels_of_one_name_are_told_apart_and_can_be_compiled_again():
     def function(x):
         return adding(5678)(adding(1234)(x))
 
-    for _ in range(2):
-        _, (first, second) = compile_for(H100, function, integers((128,), "int32"))
+    for gpu in H100, H100, H100._replace(multiprocessors=1):
+        _, (first, second) = compile_for(gpu, function, integers((128,), "int32"))
         assert ", 1234;" in first.ptx
         assert ", 5678;" in second.ptx
 

@@ -264,7 +264,7 @@ def decode(statement: Statement, file: RegisterFile) -> Instruction:
         else:
             together, decoder, groups = _find(statement.opcode)
             run = decoder(operands, *groups)
-    except Fault as fault:
+    except (Fault, ValueError) as fault:
         raise Fault(f"{fault}\n  at: {statement.text}") from None
     return Instruction(statement.text, guard, run, target, together, frozenset(operands.written))
 

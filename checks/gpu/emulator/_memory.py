@@ -97,7 +97,8 @@ class SharedMemory:
 
     def read(self, offsets: np.ndarray, warps: np.ndarray) -> np.ndarray:
         self.require_after_writes(offsets, warps, "reads")
-        self.finish_read(offsets, warps)
+        at = offsets, warps % WARPS  # an asynchronous read of the same bytes stays in flight
+        self._read_at[at] = np.maximum(self._read_at[at], self._clocks[warps, warps])
         return self._data[offsets]
 
     def write(self, offsets: np.ndarray, warps: np.ndarray, data: np.ndarray) -> None:
@@ -118,8 +119,7 @@ class SharedMemory:
         self._read_at[offsets, warps % WARPS] = IN_FLIGHT
 
     def finish_read(self, offsets: np.ndarray, warps: np.ndarray) -> None:
-        at = offsets, warps % WARPS
-        self._read_at[at] = self._clocks[warps, warps]
+        self._read_at[offsets, warps % WARPS] = self._clocks[warps, warps]
 
     def start_write(self, offsets: np.ndarray, warps: np.ndarray, data: np.ndarray) -> None:
         """Until `finish_write` nobody may touch these bytes, so the data can go in at once."""
