@@ -41,12 +41,13 @@ check-gpu check-tpu: PYTHON = $(or $(shell PYENV_VERSION=3.12 python3.12 -c \
   'import sys; print(sys.executable)' 2>/dev/null),python3)
 
 check-gpu check-tpu check-install:
-	PYTHON=$(PYTHON) .ci/$@
+	PYTHON=$(PYTHON) .ci/$@ $(ARGS)
 
 # What rarely breaks, and so is not part of .ci/run.
 check-release: $(installed)
 	PYTHON=$(PYTHON) .ci/check-install --release
 	$(bin)/python checks/soak.py
+	$(MAKE) check-gpu ARGS=--oldest
 
 $(installed): pyproject.toml bnnjax/__init__.py $(native)
 	$(PYTHON) -m venv $(VENV)

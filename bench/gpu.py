@@ -26,7 +26,6 @@ from bnnjax._core._stages import Threshold
 from bnnjax.ops._conv import staged_conv
 from bnnjax.ops._matmul import staged_matmul
 
-IMPLEMENTATIONS = ("pallas_gpu", "pallas_gpu_b1")
 CODES = {"1-bit": (1, "bipolar"), "ternary": (2, "signed"), "4-bit": (4, "signed")}
 ROTATED_BYTES = 200e6  # four times an H100's L2 cache
 ROUNDS = 3
@@ -48,10 +47,10 @@ class Workload:
         rhs = f"{self.rhs} in blocks of {self.block_size}" if self.block_size else self.rhs
         return f"{self.lhs} by {rhs}, {shapes}" + ", packed output" * self.packed_output
 
-    @property
-    def implementations(self) -> Sequence[str]:
-        """Plain activations run the same kernel under both names."""
-        return IMPLEMENTATIONS if self.lhs in CODES else IMPLEMENTATIONS[:1]
+    def implementations(self, both_families: bool) -> Sequence[str]:
+        """Only Hopper has two families, and only packed activations have 1-bit kernels."""
+        names = ["pallas_gpu", *["pallas_gpu_mma"] * both_families]
+        return names + [f"{name}_b1" for name in names if self.lhs in CODES]
 
     def shrunk(self) -> "Workload":
         def shrink(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -155,12 +154,14 @@ def _seconds(burst: Callable[[], int]) -> tuple[float, float]:
     return (nanoseconds or math.nan) * 1e-9 / calls, wall / calls
 
 
-def _measure(work: Workload, rotated_bytes: float, rounds: int) -> tuple[list[list[str]], bool]:
+def _measure(
+    work: Workload, both_families: bool, rotated_bytes: float, rounds: int
+) -> tuple[list[list[str]], bool]:
     """The table's rows for one workload, and whether every result was right."""
     packed, dense = jax.jit(work.operands)(jax.random.key(0))
     peer_name, peer = f"XLA {work.peer}", jax.jit(work.dense)
     bursts, right = {peer_name: _burst(peer, dense, rotated_bytes)}, {peer_name: True}
-    for name in work.implementations:
+    for name in work.implementations(both_families):
         function = jax.jit(functools.partial(work.packed, name))
         right[name] = bool(jax.jit(work.agrees)(function(*packed), peer(*dense)))
         bursts[name] = _burst(function, packed, rotated_bytes)
@@ -191,11 +192,13 @@ def main() -> None:
         parser.error(f"JAX found no GPU, only {describe_machine()}. --small runs without one.")
 
     header = ["Work", "Back end", "Device, us", "Wall, us", "Device speed-up", "Wall speed-up"]
+    both_families = small or jax.devices()[0].compute_capability.startswith("9.")
     table, all_right = [], True
     for work in WORKLOADS:
-        rows, right = (
-            _measure(work.shrunk(), 0, 1) if small else _measure(work, ROTATED_BYTES, ROUNDS)
-        )
+        if small:
+            rows, right = _measure(work.shrunk(), both_families, 0, 1)
+        else:
+            rows, right = _measure(work, both_families, ROTATED_BYTES, ROUNDS)
         for row in rows:  # as they come, in case a later one fails
             print(*row, sep=" | ", file=sys.stderr, flush=True)
         table += rows

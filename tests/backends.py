@@ -3,16 +3,18 @@
 import jax
 import pytest
 
-_needs_mosaic_gpu = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need jax 0.11.2"
-)
+HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
+needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="the GPU kernels need jax 0.11.2")
 
 # These cover every call, and compile fast enough for the wide sweeps.
 COMPLETE = ["xla", "native"]
 # These leave grouped and 3-D convolutions to "xla", and are interpreted on a CPU.
 PALLAS = [
-    pytest.param("pallas_gpu", marks=_needs_mosaic_gpu),
-    pytest.param("pallas_gpu_b1", marks=_needs_mosaic_gpu),
+    pytest.param("pallas_gpu", marks=needs_mosaic),
+    pytest.param("pallas_gpu_b1", marks=needs_mosaic),
+    # With plain activations this is "pallas_gpu_mma". With packed ones, that differs from
+    # "pallas_gpu" only in the instructions which the plain ones test.
+    pytest.param("pallas_gpu_mma_b1", marks=needs_mosaic),
     "pallas_tpu",
 ]
 

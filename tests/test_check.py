@@ -1,9 +1,10 @@
 """`python -m bnnjax check`."""
 
 import pytest
+from backends import needs_mosaic
 
 from bnnjax import __main__
-from bnnjax._core._problem import Target
+from bnnjax._core._problem import Gpu, Target
 from bnnjax._dispatch import _backends
 from bnnjax.deploy import _check
 
@@ -40,7 +41,12 @@ def test_one_wrong_element_fails_it(monkeypatch, capsys, stage):
     ("target", "expected"),
     [
         (Target("tpu", "TPU v5 lite"), ["pallas_tpu", "xla"]),
-        (Target("cuda", "NVIDIA A100-SXM4-80GB"), ["xla"]),
+        (Target("cuda", "Tesla T4", Gpu((7, 5), 40, 2**16)), ["xla"]),
+        pytest.param(
+            Target("cuda", "NVIDIA H100", Gpu((9, 0), 132, 227 * 1024)),
+            ["pallas_gpu", "pallas_gpu_mma", "pallas_gpu_b1", "pallas_gpu_mma_b1", "xla"],
+            marks=needs_mosaic,
+        ),
         (Target("rocm", "AMD Instinct MI300X"), ["xla"]),
     ],
 )

@@ -1,34 +1,27 @@
 """The GPU kernels beyond the shared suite: every path through them, in the interpreter."""
 
-import itertools
 import types
 
 import blocks
 import jax
-import jax.numpy as jnp
 import numpy as np
+import programs
 import pytest
 import reference
+from backends import needs_mosaic
 from harness import BINARY, FLOAT_TOLERANCE, TERNARY, check_conv, check_matmul, kind_id
-from hypothesis import given
-from hypothesis import strategies as st
 
 import bnnjax as bnn
-from bnnjax._core._code import Code
-from bnnjax._core._problem import Blocks, Matmul, Target
-from bnnjax._core._stages import Sums
-from bnnjax._dispatch import _backends
-from bnnjax.pallas.gpu import _tiles
+from bnnjax._core import _arithmetic
+from bnnjax.pallas import gpu
 
-HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
-needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="the GPU kernels need jax 0.11.2")
 both = pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu_b1"])
 
 
 @pytest.fixture
 def small_chip(monkeypatch):
     """Makes the widest tiles fill the chip at shapes that the interpreter can afford."""
-    monkeypatch.setattr(_tiles, "MULTIPROCESSORS", 1)
+    monkeypatch.setattr(gpu, "_ASSUMED", gpu._ASSUMED._replace(multiprocessors=1))
 
 
 @pytest.fixture
@@ -57,6 +50,8 @@ def plans(monkeypatch):
         ("pallas_gpu", (35, 900, 97), "float32", TERNARY, "threshold", (32, 64)),
         ("pallas_gpu_b1", (130, 5100, 161), BINARY, BINARY, "threshold", (128, 128)),
         ("pallas_gpu_b1", (35, 5100, 70), (3, "bipolar"), (3, "bipolar"), "scale", (32, 64)),
+        ("pallas_gpu_mma", (130, 900, 131), "int8", TERNARY, "threshold", (128, 128)),
+        ("pallas_gpu_mma_b1", (130, 5100, 161), BINARY, BINARY, "sums", (128, 128)),
     ],
     ids=kind_id,
 )
@@ -71,27 +66,11 @@ def test_several_tiles_and_steps(plans, implementation, shape, lhs, rhs, stage, 
 
 @needs_mosaic
 @pytest.mark.parametrize(
-    ("shape", "lhs", "rhs", "stage"),
-    [
-        ((8, 1100, 70), "int8", TERNARY, "scale"),
-        ((16, 1030, 70), BINARY, BINARY, "threshold"),
-        ((3, 1030, 5), (8, "bipolar"), (3, "signed"), "sums"),
-        ((1, 1030, 5), "uint8", (4, "unsigned"), "sums"),
-    ],
-    ids=kind_id,
-)
-def test_small_batch(plans, shape, lhs, rhs, stage):
-    check_matmul("pallas_gpu", shape, lhs, rhs, stage)
-    assert [type(plan.method).__name__ for plan in plans] == ["FewRows"]
-
-
-@needs_mosaic
-@pytest.mark.parametrize(
     ("implementation", "shape", "lhs", "rhs", "stage"),
     [
-        ("pallas_gpu", (3, 4400, 40), "uint8", TERNARY, "threshold"),
-        ("pallas_gpu", (2, 4400, 9), "float16", BINARY, "scale"),
-        ("pallas_gpu_b1", (17, 9100, 40), BINARY, BINARY, "sums"),
+        ("pallas_gpu", (3, 8400, 40), "uint8", TERNARY, "threshold"),
+        ("pallas_gpu", (2, 4400, 9), "float16", (4, "signed"), "scale"),
+        ("pallas_gpu_b1", (17, 17100, 40), BINARY, BINARY, "sums"),
     ],
     ids=kind_id,
 )
@@ -158,7 +137,7 @@ def test_float32_keeps_every_bit_and_its_special_values():
 def test_blocks_over_several_tiles_and_steps(plans, shape, case, dtype):
     blocks.check("matmul", "pallas_gpu", shape, (shape[1], 70), **case)
     (plan,) = plans
-    assert plan.method.unpacked.dtype == dtype
+    assert plan.method.unpacker.dtype == dtype
     assert plan.rows > plan.tiles.rows
     assert plan.columns > plan.tiles.columns
     assert plan.tiles.steps > plan.tiles.slots > 1
@@ -167,7 +146,7 @@ def test_blocks_over_several_tiles_and_steps(plans, shape, case, dtype):
 @needs_mosaic
 def test_a_long_sum_of_blocks_is_split(plans):
     case = {"rhs": (3, "bipolar"), "size": 1024, "parts": ["zero_point", "offset"], "lhs_size": 128}
-    blocks.check("matmul", "pallas_gpu", (2, 2100), (2100, 9), dtype="float32", **case)
+    blocks.check("matmul", "pallas_gpu", (2, 5600), (5600, 9), dtype="float32", **case)
     assert [plan.tiles.splits > 1 for plan in plans] == [True]
 
 
@@ -226,108 +205,31 @@ def test_binarize(implementation):
 @needs_mosaic
 @pytest.mark.usefixtures("small_chip")
 def test_a_race_is_an_error(monkeypatch):
-    from bnnjax.pallas.gpu import _kernel
+    from bnnjax.pallas.gpu import _hopper
 
     # Without its fence, the pipeline refills a slot that may still be being read.
-    unfenced = types.SimpleNamespace(**vars(_kernel.plgpu) | {"commit_smem": lambda: None})
-    monkeypatch.setattr(_kernel, "plgpu", unfenced)
+    unfenced = types.SimpleNamespace(**vars(_hopper.plgpu) | {"commit_smem": lambda: None})
+    monkeypatch.setattr(_hopper, "plgpu", unfenced)
     with pytest.raises(Exception, match="RACE DETECTED"):
         check_matmul("pallas_gpu_b1", (17, 11000, 11))
 
 
 @needs_mosaic
-@both
-@pytest.mark.parametrize("rows", [1, 100])
-def test_only_b1_has_inline_code(monkeypatch, implementation, rows):
-    from jax.experimental.pallas import mosaic_gpu as plgpu
+@pytest.mark.parametrize("implementation", ["pallas_gpu_b1", "pallas_gpu_mma"])
+def test_a_fused_model_brings_the_sums_of_its_weights(plans, monkeypatch, implementation):
+    def model(implementation):
+        def call(x):
+            y = bnn.conv(bnn.pack(x, 8, "unsigned"), kernel, implementation=implementation, **pad)
+            return bnn.matmul(bnn.binarize(y - 0.5), weights, implementation)
 
-    inlined, inline = [], plgpu.inline_mgpu
-    monkeypatch.setattr(plgpu, "inline_mgpu", lambda **types: inlined.append(1) or inline(**types))
-    a, b = bnn.pack(np.ones((rows, 1024))), bnn.pack(np.ones((1024, 8)), axis=-2)
-    traced = jax.jit(lambda a, b: bnn.matmul(a, b, implementation)).trace(a, b)
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert bool(inlined) == (implementation == "pallas_gpu_b1")
+        return call
 
-
-@pytest.mark.parametrize(
-    ("kind", "is_hopper"),
-    [
-        ("NVIDIA H100 80GB HBM3", True),
-        ("NVIDIA H200", True),
-        ("NVIDIA GH200 480GB", True),
-        ("NVIDIA H20", True),
-        ("NVIDIA A100-SXM4-80GB", False),
-        ("NVIDIA B200", False),
-        ("NVIDIA GeForce RTX 4090", False),
-    ],
-)
-def test_default_by_device(kind, is_hopper):
-    code = Code(*BINARY)
-    problem = Matmul(lhs=code, rhs=code, depth=32, stage=Sums(np.dtype(np.int32)))
-    operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
-    chosen = _backends.choose(None, problem, Target("cuda", kind), operands)
-    assert chosen == ("pallas_gpu" if is_hopper and HAS_MOSAIC else "xla")
-
-
-@needs_mosaic
-@both
-def test_refusals(implementation):
-    kernel = bnn.pack(np.ones((1, 2, 2)), axis=-2)
-    with pytest.raises(NotImplementedError, match="grouped"):
-        bnn.conv(np.ones((1, 3, 4), np.int8), kernel, groups=2, implementation=implementation)
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3, 2"), jnp.int8)
-    with pytest.raises(NotImplementedError, match="symbolic"):
-        jax.export.export(jax.jit(lambda x: bnn.conv(x, kernel, implementation=implementation)))(x)
-
-
-@both
-def test_old_jax_is_refused(monkeypatch, implementation):
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
-    with pytest.raises(NotImplementedError, match=r"jax 0\.11\.2 or later"):
-        bnn.binarize(np.ones((2, 13), np.float32), implementation=implementation)
-
-
-@given(
-    footprint=st.builds(
-        _tiles.Footprint,
-        word_bytes=st.just(4),
-        word_choices=st.just((8, 16, 32)),
-        planes=st.integers(1, 9),
-        weight_planes=st.integers(1, 8),
-        margin=st.just(8),
-        several_sums=st.booleans(),
-    ),
-    lengths=st.tuples(*[st.integers(1, 10) | st.integers(1, 100_000)] * 5),
-)
-def test_tiles_cover_the_sum_and_fit_twice_on_a_multiprocessor(footprint, lengths):
-    tiles, words = _tiles.choose(footprint, *lengths), lengths[3]
-    per_split = tiles.steps * tiles.words
-    assert (tiles.splits - 1) * per_split < words <= tiles.splits * per_split
-    assert footprint.planes * tiles.rows in (8, 24, *range(16, 145, 16))  # shapes that wgmma has
-    row_bytes = (
-        footprint.planes * tiles.rows * 4 + footprint.weight_planes * (tiles.columns + 8) * 4
-    )
-    assert 0 < tiles.slots * tiles.words * row_bytes <= 110 * 1024
-
-
-@needs_mosaic
-def test_every_step_with_blocks_has_two_slots_and_fits_twice_on_a_multiprocessor():
-    from bnnjax.pallas.gpu._scaled import Scaled
-
-    kinds = map(np.dtype, ["int8", "uint8", "bfloat16", "float32"])
-    parts = "rhs_scale", "rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point"
-    for lhs, bits, size, count, rows in itertools.product(
-        kinds, [1, 4, 8], [16, 32, 64, 128, 256], range(1, 6), [8, 32, 4096]
-    ):
-        of_blocks = Blocks(size, size, parts[:count])
-        rhs, stage = Code(bits, "signed"), Sums(np.dtype(np.float32))
-        method = Scaled.of(Matmul(lhs=lhs, rhs=rhs, depth=4096, stage=stage), of_blocks)
-        footprint = method.footprint
-        tiles = _tiles.choose(footprint, rows, 1, 1, 128, 2**16)
-        per_word = footprint.planes * tiles.rows * footprint.word_bytes + 4 * bits * tiles.columns
-        runs = 32 * tiles.words // method.run
-        of_rows = (count > 2) + (count > 3)
-        per_step = tiles.words * per_word + 4 * runs * min(count, 3) * tiles.columns
-        per_step += of_rows * max(4 * runs * tiles.rows, 128)
-        assert tiles.slots > 1
-        assert tiles.slots * per_step <= 110 * 1024
+    rng, pad = np.random.default_rng(0), {"pad_value": 3}
+    kernel = bnn.pack(rng.choice([-1, 1], (3, 35, 40)), axis=-2)
+    weights = bnn.pack(rng.choice([-1, 1], (40, 9)), axis=-2)
+    x = rng.integers(256, size=(20, 2, 35)).astype(np.float32)
+    expected, fused = jax.jit(model("xla"))(x), bnn.fuse(model(implementation))
+    monkeypatch.setattr(_arithmetic, "tap_sums", None)  # the kernels' own way to them
+    np.testing.assert_array_equal(fused(x), expected, strict=True)
+    assert [plan.problem.has_tap_sums for plan in plans] == [True, "b1" in implementation]
+    assert not any(p.has_tap_sums for p in programs.products(bnn.fuse(model("xla")), x))

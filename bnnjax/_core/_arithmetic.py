@@ -5,9 +5,10 @@ Integer steps may wrap around in int32. The ops admit only sums that fit, so the
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from bnnjax._core._bits import clear_unused, split_planes
+from bnnjax._core._bits import clear_unused, split_planes, with_length
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Conv, Product
 
@@ -31,9 +32,16 @@ def plane_sums(words: jax.Array, code: Code, axis: int) -> jax.Array:
 
 
 def tap_sums(problem: Product, weights: jax.Array) -> jax.Array:
-    """The sum of the weights of each tap and column: [taps, columns]."""
-    sums = plane_sums(clear_unused(weights, problem.depth, -2), problem.rhs, -2)
-    return sums.reshape(-1, weights.shape[-1]) + problem.depth * problem.rhs.offset
+    """The sum of the weights of each tap and column: [taps, columns].
+
+    The reduction comes last, because XLA would launch another GPU kernel for whatever follows it.
+    """
+    code, words = problem.rhs, weights.shape[-2]
+    column = with_length((1,) * weights.ndim, -2, words)
+    worth = np.array(code.plane_weights, np.int32).repeat(words // code.bits).reshape(column)
+    offset = np.where(np.arange(words) == 0, np.int32(problem.depth * code.offset), np.int32(0))
+    terms = popcount(clear_unused(weights, problem.depth, -2)) * worth + offset.reshape(column)
+    return terms.sum(-2, dtype=jnp.int32).reshape(-1, weights.shape[-1])
 
 
 def expand_product(

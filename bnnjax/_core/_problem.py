@@ -103,11 +103,14 @@ class Product(Problem):
     depth: int  # the logical length of the weights' packed axis: K, or C / groups
     stage: Stage
     blocks: Blocks | None = None
+    # Whether the operand "tap_sums", int32 [taps, columns], holds the sums of constant weights.
+    has_tap_sums: bool = False
 
     @property
     def operands(self) -> dict[str, Axes]:
         factors = _factor_axes(self.spatial_rank)
-        return factors | self._block_axes(factors) | self.stage.operands(self.result_axes)
+        sums = {"tap_sums": (Axis.WINDOW, Axis.COLUMNS)} if self.has_tap_sums else {}
+        return factors | sums | self._block_axes(factors) | self.stage.operands(self.result_axes)
 
     def _block_axes(self, factors: dict[str, Axes]) -> dict[str, Axes]:
         if self.blocks is None:
@@ -220,11 +223,18 @@ def _conv_shape(window: Window, operands: Shaped) -> Shape:
     return (*batch, *window.output_shape(image), operands["rhs"].shape[-1])
 
 
+class Gpu(NamedTuple):
+    capability: tuple[int, int]  # CUDA's compute capability
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one block may have
+
+
 class Target(NamedTuple):
     """The device that a call is being compiled for."""
 
     platform: str  # "cpu", "cuda", "tpu"; empty for any other
     device_kind: str  # such as "NVIDIA H100 80GB HBM3"; empty when unknown
+    gpu: Gpu | None = None  # if the device is an NVIDIA GPU, and at hand
 
 
 class Backend(NamedTuple):
@@ -236,3 +246,5 @@ class Backend(NamedTuple):
     compute: Callable[[Problem, Target, Operands], jax.Array | Sequence[jax.Array]]
     # Whether the kernel applies this product's stage. If not, it is asked for the sums.
     applies_stage: Callable[[Product], bool]
+    # Whether the weights' sums would save it a pass over them. If not, it is never given them.
+    reads_tap_sums: Callable[[Product], bool] = lambda problem: False

@@ -1,30 +1,40 @@
 """The back ends, and the choice among them."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from bnnjax import _xla, cpu
-from bnnjax._core._problem import Backend, Binarize, Problem, Shaped, Target
+from bnnjax._core._problem import Backend, Binarize, Gpu, Problem, Product, Shaped, Target
 from bnnjax._dispatch import _internals
 from bnnjax.pallas import gpu, tpu
 
-Implementation = Literal["xla", "native", "pallas_gpu", "pallas_gpu_b1", "pallas_tpu"]
+Implementation = Literal[
+    "xla",
+    "native",
+    "pallas_gpu",
+    "pallas_gpu_mma",
+    "pallas_gpu_b1",
+    "pallas_gpu_mma_b1",
+    "pallas_tpu",
+]
 
 BACKENDS: dict[str, Backend] = {
     "xla": _xla.BACKEND,
     "native": cpu.BACKEND,
     "pallas_gpu": gpu.BACKEND,
+    "pallas_gpu_mma": gpu.MMA_BACKEND,
     "pallas_gpu_b1": gpu.B1_BACKEND,
+    "pallas_gpu_mma_b1": gpu.MMA_B1_BACKEND,
     "pallas_tpu": tpu.BACKEND,
 }
 
-# Per platform, what to try before "xla", best first. "pallas_gpu_b1" has hand-written PTX, so it
-# stays behind a back end that covers the same calls until it has matched NumPy on a real GPU.
+# Per platform, what to try before "xla", best first. The "b1" back ends have hand-written PTX, so
+# they stay behind one that covers the same calls until they have matched NumPy on a real GPU.
 PREFERRED: dict[str, tuple[str, ...]] = {
     "cpu": ("native",),
-    "cuda": ("pallas_gpu", "pallas_gpu_b1"),
+    "cuda": ("pallas_gpu", "pallas_gpu_mma", "pallas_gpu_b1", "pallas_gpu_mma_b1"),
     "tpu": ("pallas_tpu",),
 }
 
@@ -58,10 +68,22 @@ def usable(target: Target) -> list[str]:
     return _covering(Binarize(-1), target, {"lhs": jax.ShapeDtypeStruct((1, 1), np.float32)})
 
 
+def reads_tap_sums(implementation: str | None, problem: Product) -> bool:
+    """Whether the named back end would, or else the best one of JAX's default device."""
+    return BACKENDS[implementation or usable(local_target())[0]].reads_tap_sums(problem)
+
+
 def local_target() -> Target:
     """JAX's default device."""
     device = jax.local_devices()[0]
-    return Target("cuda" if _internals.is_cuda(device) else device.platform, device.device_kind)
+    platform = "cuda" if _internals.is_cuda(device) else device.platform
+    return target_of(platform, device.device_kind, device)
+
+
+def target_of(platform: str, kind: str, device: Any) -> Target:
+    """`device` is the one at hand: None or a CPU, if the call is lowered for somewhere else."""
+    is_gpu = platform == "cuda" and device is not None and device.platform == "gpu"
+    return Target(platform, kind, Gpu(*_internals.gpu_properties(device)) if is_gpu else None)
 
 
 def refused(implementation: str, reason: str) -> NotImplementedError:

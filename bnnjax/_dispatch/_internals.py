@@ -64,20 +64,27 @@ def is_export(ctx: mlir.LoweringRuleContext) -> bool:
 
 
 @_internal
-def device_kind(ctx: mlir.LoweringRuleContext) -> str:
-    """The kind of device that a call is lowered for; empty if there is none at hand."""
-    if device := jax.sharding.get_abstract_mesh().abstract_device:
-        return str(device.device_kind)
-    if not (client := ctx.module_context.backend):
-        return ""
-    # Lowering is not told which of the client's devices it is for.
-    kind, *others = {str(device.device_kind) for device in client.devices()}
-    return "a mix of devices" if others else kind
+def device(ctx: mlir.LoweringRuleContext) -> tuple[str, Any]:
+    """The kind of device that a call is lowered for, and one of that kind; or "" and None."""
+    client = ctx.module_context.backend
+    at_hand = {str(device.device_kind): device for device in client.devices()} if client else {}
+    if abstract := jax.sharding.get_abstract_mesh().abstract_device:
+        return str(abstract.device_kind), at_hand.get(abstract.device_kind)
+    if len(at_hand) > 1:  # lowering is not told which of the client's devices it is for
+        return "a mix of devices", None
+    return next(iter(at_hand.items()), ("", None))
 
 
 @_internal
 def is_cuda(device: Any) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+@_internal
+def gpu_properties(device: Any) -> tuple[tuple[int, int], int, int]:
+    """The compute capability, the multiprocessors, and the most shared memory for one block."""
+    major, minor = map(int, device.compute_capability.split("."))
+    return (major, minor), device.core_count, device.shared_memory_per_block_optin
 
 
 # Tracing.

@@ -4,6 +4,7 @@ Each takes the parameters `problem` and `implementation`, and the problem's oper
 back end is chosen at lowering, when the device is known.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -157,6 +158,8 @@ def _run(
         implementation = "xla"
     folded = with_one_batch_axis(problem, operands)
     backend = _backends.BACKENDS[_backends.choose(implementation, problem, target, folded)]
+    if isinstance(problem, Product) and not backend.reads_tap_sums(problem):
+        problem = dataclasses.replace(problem, has_tap_sums=False)
 
     def compute(problem: Problem) -> list[jax.Array]:
         arrays = {name: operands[name].reshape(folded[name].shape) for name in problem.operands}
@@ -187,7 +190,7 @@ def _lower(
     elif implementation is None and _internals.is_export(ctx):
         implementation = "xla"  # the one that runs without this package
 
-    target = Target(platform, _internals.device_kind(ctx)) if platform else _ANY_DEVICE
+    target = _backends.target_of(platform, *_internals.device(ctx)) if platform else _ANY_DEVICE
     run = functools.partial(_run, implementation, target)
 
     def function(*arrays: jax.Array) -> list[jax.Array]:

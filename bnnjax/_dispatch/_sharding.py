@@ -68,7 +68,8 @@ def per_shard(
         if not isinstance(problem, Product):
             return lax.psum(run(problem, shards), split.summed)
         depth = problem.depth // _count(split.mesh, split.summed)
-        (sums,) = run(dataclasses.replace(problem.without_stage(), depth=depth), shards)
+        share = dataclasses.replace(problem.without_stage(), depth=depth, has_tap_sums=False)
+        (sums,) = run(share, shards)
         return problem.stage.apply(lax.psum(sums, split.summed), shards)
 
     with jax.sharding.use_abstract_mesh(split.mesh):

@@ -20,9 +20,10 @@ def matmul(a: Activations, b: Weights, implementation: Implementation | None = N
     Args:
         a: Activations [..., K]: packed on axis -1, or a plain int8, uint8 or float array.
         b: Weights [K, N], packed on axis -2.
-        implementation: `"xla"`, `"native"`, `"pallas_gpu"`, `"pallas_gpu_b1"` or `"pallas_tpu"`.
-            A named back end runs the call or raises `NotImplementedError` with the reason. `None`
-            picks the best one that covers it.
+        implementation: `"xla"`, `"native"`, `"pallas_tpu"`, `"pallas_gpu"` or a variant of that:
+            `"pallas_gpu_b1"`, `"pallas_gpu_mma"`, `"pallas_gpu_mma_b1"`. A named back end runs the
+            call or raises `NotImplementedError` with the reason. `None` picks the best one that
+            covers it.
 
     Returns:
         [..., N]. Integer activations give int32, exactly; a sum that could overflow is refused.

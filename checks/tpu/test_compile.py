@@ -2,7 +2,6 @@
 
 Only this finds a VMEM overflow, or an operation or alignment that a chip lacks.
 """
-# ruff: noqa: ANN001, ANN003, ANN201
 
 import functools
 

@@ -18,6 +18,7 @@ from bnnjax.deploy.fuse._pools import unroll_pools
 from bnnjax.deploy.fuse._program import HeldWeights, Program
 from bnnjax.deploy.fuse._signs import fuse_chains
 from bnnjax.deploy.fuse._snapshot import Snapshot
+from bnnjax.deploy.fuse._tap_sums import TapSums
 from bnnjax.deploy.fuse._thresholds import Known
 
 
@@ -52,7 +53,7 @@ def fuse(
     function = _frozen_function(model, variables)
     snapshot = functools.cache(lambda: Snapshot(function))
     # What is found for one shape of input serves them all.
-    folder, held = Folder(), HeldWeights(copy=function is model)
+    folder, tap_sums, held = Folder(), TapSums(), HeldWeights(copy=function is model)
     thresholds: Known = {}
 
     # Jitted only for its cache, which knows all that a trace depends on. It computes no array.
@@ -70,6 +71,7 @@ def fuse(
         _require_concrete(jaxpr.consts)
         graph = Graph(jaxpr)
         folder.fold(graph)
+        tap_sums.add_to(graph)
         fuse_chains(graph, thresholds)
         unroll_pools(graph)
         return Program(graph, jax.tree.structure(results), held)

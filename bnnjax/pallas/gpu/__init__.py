@@ -1,14 +1,17 @@
-"""The `"pallas_gpu"` and `"pallas_gpu_b1"` back ends: Mosaic GPU kernels for Hopper.
+"""The `"pallas_gpu"` back ends: Mosaic GPU kernels for NVIDIA GPUs from Ampere to Blackwell.
 
-_call      lays out the operands, and computes the sums that correct a kernel's dot products
-_tiles     the choice of tiles
-_kernel    the pipeline that matmul and convolution share
-_unpacked  its inner step on the int8 and 16-bit tensor cores
-_few_rows  its inner step for up to 16 rows of integers
-_one_bit   its inner step on the 1-bit tensor cores
-_scaled    its inner step for block scales
-_blocks    the layout of those scales, and how they apply to a run's sums
-_stages    its output stages
+_call       lays out the operands, and forms the sums that correct a kernel's dot products
+_tiles      the choice of tiles
+_kernel     the loop over a block's tiles, which matmul and convolution share
+_hopper     one family of copies and products: TMA and wgmma
+_ampere     the other: cp.async and mma
+_unpacked   the inner step on the int8 and 16-bit tensor cores
+_scaled     the inner step for block scales; `_blocks` lays out and applies those scales
+_unpacker   how both turn words of weights into the tensor cores' operands
+_one_bit    the inner step on the 1-bit tensor cores; `_one_bit_ptx` has its instructions
+_epilogue   corrections and output stages; `_masked` has its loads and stores
+_layouts    which thread holds what
+_registers  new views of the same registers; `_threads` has each thread's own addresses
 """
 
 import functools
@@ -16,13 +19,16 @@ import re
 
 import jax
 
-from bnnjax._core._problem import Operands, Problem, Product, Shaped, Target
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Backend, Conv, Gpu, Operands, Problem, Product, Shaped, Target
 from bnnjax.pallas import _shared
 
 _OLDEST_JAX = (0, 11, 2)
-_HOPPER = re.compile(r"\bG?H\d{2,3}")  # H100, H200, H800, H20, GH200
-# The device kinds of a call that is lowered for "cuda" with no GPU. Mosaic then assumes Hopper.
-_NO_DEVICE = ("", "cpu")
+_CAPABILITIES = range(8, 13)  # the major versions
+
+# With no GPU at hand, as under `jax.export`, Mosaic assumes Hopper. So does the interpreter.
+_ASSUMED = Gpu(capability=(9, 0), multiprocessors=132, shared_memory=227 * 1024)
+_HOPPER_OR_NO_DEVICE = re.compile(r"\bG?H\d{2,3}|^(cpu)?$")
 
 
 def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
@@ -31,18 +37,46 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
     if target.platform not in ("cuda", "cpu"):
         return f"it needs an NVIDIA GPU, or a CPU to interpret it, not {target.platform!r}"
     kind = target.device_kind
-    if target.platform == "cuda" and kind not in _NO_DEVICE and not _HOPPER.search(kind):
-        return f"it needs a Hopper GPU such as an H100 or H200, not {kind!r}"
+    if target.gpu is None and not _HOPPER_OR_NO_DEVICE.search(kind):
+        return f"it needs a GPU at hand to read its compute capability, and has only {kind!r}"
+    major, minor = (target.gpu or _ASSUMED).capability
+    if major not in _CAPABILITIES:
+        return f"it needs compute capability 8.0 to 12.x, and {kind!r} has {major}.{minor}"
     return None
 
 
-def _product(problem: Product, target: Target, operands: Operands, *, one_bit: bool) -> jax.Array:
-    from bnnjax.pallas.gpu import _call  # imports Pallas, which is slow
+def _product(
+    problem: Product, target: Target, operands: Operands, *, one_bit: bool, only_mma: bool
+) -> jax.Array:
+    # These import Pallas, which is slow.
+    from bnnjax.pallas.gpu import _ampere, _call, _hopper, _plan
 
-    return _call.compute(problem, operands, one_bit, interpret=target.platform == "cpu")
+    gpu = target.gpu or _ASSUMED
+    major, _ = gpu.capability
+    family = _hopper if major == 9 and not only_mma else _ampere
+    device = _plan.Device(gpu, family, interpret=target.platform == "cpu")
+    # From Blackwell on, the 1-bit instruction is only a sequence of int8 ones.
+    return _call.compute(problem, operands, device, one_bit and major < 10)
 
 
-BACKEND = _shared.backend(_refusal, functools.partial(_product, one_bit=False))
-B1_BACKEND = _shared.backend(_refusal, functools.partial(_product, one_bit=True))
+def _reads_tap_sums(problem: Product, *, one_bit: bool) -> bool:
+    """They correct for activations that reach the tensor cores shifted, or padded with zeros."""
+    if problem.lhs_code is None or problem.blocks:
+        return False
+    if one_bit and isinstance(problem.lhs, Code):
+        return problem.lhs.offset != 0 or (isinstance(problem, Conv) and problem.pad_value != 0)
+    return problem.lhs_code.int8_affine[1] != 0
 
-__all__ = ["B1_BACKEND", "BACKEND"]
+
+def _backend(*, one_bit: bool, only_mma: bool) -> Backend:
+    product = functools.partial(_product, one_bit=one_bit, only_mma=only_mma)
+    reads_tap_sums = functools.partial(_reads_tap_sums, one_bit=one_bit)
+    return _shared.backend(_refusal, product)._replace(reads_tap_sums=reads_tap_sums)
+
+
+BACKEND = _backend(one_bit=False, only_mma=False)
+B1_BACKEND = _backend(one_bit=True, only_mma=False)
+MMA_BACKEND = _backend(one_bit=False, only_mma=True)
+MMA_B1_BACKEND = _backend(one_bit=True, only_mma=True)
+
+__all__ = ["B1_BACKEND", "BACKEND", "MMA_B1_BACKEND", "MMA_BACKEND"]

@@ -22,13 +22,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from bnnjax._core._bits import WORD_BITS, unpack_values
 from bnnjax._core._blocks import block_count, repeated
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Blocks, Conv, Operands
-from bnnjax.pallas.gpu._fragments import spread
+from bnnjax.pallas.gpu._layouts import load_along, spread, sums_layout
 from bnnjax.pallas.gpu._plan import Part, Plan, pad_pixels, pad_to, without_padding
 from bnnjax.pallas.gpu._tiles import COPY_BYTES
 
@@ -113,16 +112,16 @@ def stretch(parts: Mapping[str, Part], start: jax.Array, depth: int) -> dict[str
 
 def entry(part: Part, start: int, layout: Any) -> jax.Array:
     """In the kernel: the vector for the run that begins `start` elements into `part`."""
-    along = layout.reduce(0 if part.of_rows else 1)
-    return plgpu.load(part.values.at[start // part.span], layout=along, optimized=False)
+    return load_along(int(not part.of_rows), part.values.at[start // part.span], layout)
 
 
-def scaled(sums: jax.Array, parts: Mapping[str, Part], start: int, layout: Any) -> jax.Array:
-    """In the kernel: what a run with these sums, [columns, rows], adds to the result."""
+def scaled(sums: jax.Array, parts: Mapping[str, Part], start: int) -> jax.Array:
+    """In the kernel: what a run with these sums, [rows, columns], adds to the result."""
+    layout = sums_layout(sums.shape[1])
 
     def factor(name: str) -> jax.Array:
         vector = entry(parts[name], start, layout).astype(jnp.float32)
-        return spread(vector, (sums.shape[0], sums.shape[1]), int(parts[name].of_rows), layout)
+        return spread(vector, sums.shape, int(not parts[name].of_rows), layout)
 
     term = sums.astype(jnp.float32) * factor("rhs_scale")
     if "rhs_offset" in parts:

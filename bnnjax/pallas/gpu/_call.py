@@ -17,9 +17,8 @@ from bnnjax._core._problem import Blocks, Conv, Operands, Product
 from bnnjax._core._window import Window
 from bnnjax.pallas._shared import ceil_div
 from bnnjax.pallas.gpu import _blocks, _kernel, _tiles
-from bnnjax.pallas.gpu._few_rows import FewRows
 from bnnjax.pallas.gpu._one_bit import OneBit
-from bnnjax.pallas.gpu._plan import Method, Part, Plan, Vectors, pad_pixels, pad_to
+from bnnjax.pallas.gpu._plan import Device, Method, Part, Plan, Vectors, pad_pixels, pad_to
 from bnnjax.pallas.gpu._scaled import Scaled
 from bnnjax.pallas.gpu._tiles import COPY_BYTES, FEW_ROWS, MOST_ROWS, ROW_GROUP
 from bnnjax.pallas.gpu._unpacked import Unpacked
@@ -27,7 +26,7 @@ from bnnjax.pallas.gpu._unpacked import Unpacked
 _POINT = Window(shape=(1,), strides=(1,), dilation=(1,), padding=((0, 0),))
 
 
-def compute(problem: Product, operands: Operands, one_bit: bool, interpret: bool) -> jax.Array:
+def compute(problem: Product, operands: Operands, device: Device, one_bit: bool) -> jax.Array:
     x, (result,) = operands["lhs"], problem.results(operands)
     if not isinstance(problem, Conv) or _is_pointwise(problem.window):
         common = {field.name: getattr(problem, field.name) for field in fields(Product)}
@@ -35,18 +34,18 @@ def compute(problem: Product, operands: Operands, one_bit: bool, interpret: bool
         x = x.reshape(-1, 1, x.shape[-1])
     batch, height = x.shape[0], problem.window.output_shape(x.shape[1:-1])[0]
     if problem.blocks:
-        y = _with_blocks(problem, problem.blocks, x, operands, interpret)
+        y = _with_blocks(problem, problem.blocks, x, operands, device)
     else:
         method = _method(problem, batch, one_bit)
         problem, u = method.encode(problem, x)
         problem, u = _cut_into_strips(problem, method, u)
-        y = _convolve(problem, method, u, operands, {}, interpret)
+        y = _convolve(problem, method, u, operands, {}, device)
     joined = y.astype(result.dtype).reshape(batch, -1, result.size // (batch * height))
     return joined[:, :height].reshape(result.shape)
 
 
 def _with_blocks(
-    problem: Conv, blocks: Blocks, x: jax.Array, operands: Operands, interpret: bool
+    problem: Conv, blocks: Blocks, x: jax.Array, operands: Operands, device: Device
 ) -> jax.Array:
     method = Scaled.of(problem, blocks)
     whole, x, of_pixels = _blocks.centred_activations(problem, x, operands, method.run)
@@ -54,15 +53,13 @@ def _with_blocks(
     of_pixels = {name: _cut_into_strips(whole, method, x)[1] for name, x in of_pixels.items()}
     parts = _blocks.row_parts(problem, of_pixels, method.run)
     parts |= _blocks.column_parts(problem, blocks, operands)
-    return _convolve(problem, method, u, operands, parts, interpret)
+    return _convolve(problem, method, u, operands, parts, device)
 
 
 def _method(problem: Conv, rows: int, one_bit: bool) -> Method:
     if one_bit and isinstance(problem.lhs, Code):
         return OneBit(problem.lhs, problem.rhs, small_batch=rows <= FEW_ROWS)
-    if problem.lhs_code and problem.window == _POINT and FewRows.suits(problem, rows):
-        return FewRows(problem.lhs_code, problem.rhs)
-    return Unpacked(problem.lhs_code or problem.lhs, problem.rhs)
+    return Unpacked.of(problem)
 
 
 def _is_pointwise(window: Window) -> bool:
@@ -100,61 +97,57 @@ def _convolve(
     u: jax.Array,
     operands: Operands,
     parts: dict[str, Part],
-    interpret: bool,
+    device: Device,
 ) -> jax.Array:
     """The result as [rows, positions, N], or with words for N."""
     weights = operands["rhs"]
     rows, image, columns = u.shape[0], u.shape[1:-2], weights.shape[-1]
     taps, words = problem.window.taps, word_count(problem.depth)
     positions = math.prod(problem.window.output_shape(image))
-    tiles = _tiles.choose(method.footprint, rows, positions, taps, words, columns)
-    plan = Plan(problem, method, tiles, image, rows, columns, interpret)
-    row_terms, column_terms = _corrections(plan, u, weights)
-    weights = pad_to(weights.reshape(taps, problem.rhs.bits, words, columns), -1, COPY_BYTES // 4)
-    activations = _stack_planes(plan, u)
+    gpu, family, interpret = device
+    shape = rows, positions, taps, words, columns
+    # The interpreter has no copies that go to several blocks.
+    may_cluster = family.ASYNCHRONOUS and not interpret
+    tiles = _tiles.choose(gpu, method.footprint, *shape, may_cluster=may_cluster)
+    plan = Plan(problem, method, tiles, image, rows, columns, family, interpret)
+    weights = weights.reshape(taps, problem.rhs.bits, words, columns)
+    corrections = Vectors(_row_terms(plan, u), _tap_sums(plan, operands))
+    activations, weights = _stack_planes(plan, u), pad_to(weights, -1, COPY_BYTES // 4)
 
     if tiles.splits > 1:
         partial = replace(plan, problem=problem.without_stage())
-        shares = _kernel.launch(partial, activations, weights, Vectors(), parts)
-        sums = shares.sum(1, problem.accumulator, keepdims=True)
-        sums += 0 if row_terms is None else row_terms.T[..., None]
-        sums += 0 if column_terms is None else column_terms
-        return problem.stage.apply(sums, operands)[0]
+        shares = _kernel.launch(partial, activations, weights, corrections, parts)
+        return problem.stage.apply(shares.sum(1, problem.accumulator, keepdims=True), operands)[0]
 
-    vectors = Vectors(
-        None if row_terms is None else pad_to(row_terms, -1, tiles.rows),
-        None if column_terms is None else pad_to(column_terms, -1, tiles.columns),
-        tuple(pad_to(operands[name], -1, tiles.columns) for name in problem.stage.vectors),
-    )
+    vectors = corrections._replace(of_stage=tuple(operands[name] for name in problem.stage.vectors))
     return _kernel.launch(plan, activations, weights, vectors, parts)
 
 
-def _corrections(
-    plan: Plan, u: jax.Array, weights: jax.Array
-) -> tuple[jax.Array | None, jax.Array | None]:
-    """What to add to the multiplied dots: [positions, rows] and [positions or 1, N]."""
-    problem, window = plan.problem, plan.problem.window
-    multiplier, shift = plan.method.lhs_affine
-    row_terms, column_terms = plan.method.row_terms(u), None
-    if row_terms is not None:
-        first, *rest = window.views(row_terms[..., None])
-        row_terms = multiplier * sum(rest, first).reshape(plan.rows, -1).T
-    if shift:
-        column_terms = shift * _arithmetic.tap_sums(problem, weights).sum(
-            0, jnp.int32, keepdims=True
-        )
-    if _pads_wrongly(problem, plan.method):
-        border = _arithmetic.padding_correction(problem, plan.image, weights, shift)
-        border = border.reshape(plan.positions, -1)
-        column_terms = border if column_terms is None else column_terms + border
-    return row_terms, column_terms
+def _row_terms(plan: Plan, u: jax.Array) -> jax.Array | None:
+    """What to add to the multiplied dots, [positions, rows]."""
+    of_pixels = plan.method.row_terms(u)
+    if of_pixels is None:
+        return None
+    first, *rest = plan.problem.window.views(of_pixels[..., None])
+    terms = plan.method.lhs_affine[0] * sum(rest, first).reshape(plan.rows, -1).T
+    return pad_to(terms, -1, plan.tiles.rows)
+
+
+def _tap_sums(plan: Plan, operands: Operands) -> jax.Array | None:
+    """The weights' sums, [taps, N], if the epilogue needs them. A fused model brings its own."""
+    problem = plan.problem
+    if not plan.method.lhs_affine[1] and not _pads_wrongly(problem, plan.method):
+        return None
+    if problem.has_tap_sums:
+        return operands["tap_sums"]
+    return _arithmetic.tap_sums(problem, operands["rhs"])
 
 
 def _stack_planes(plan: Plan, u: jax.Array) -> jax.Array:
     """From [rows, *image, planes, depth] to [rows, pixels, depth], a tile's planes in turn."""
     planes, depth = u.shape[-2:]
     u = pad_pixels(plan.problem, u.reshape(plan.rows, -1, planes, depth))
-    u = pad_to(u, -1, plan.swizzle // u.dtype.itemsize)
+    u = pad_to(u, -1, plan.family.product_bytes(plan) // u.dtype.itemsize)
     if planes == 1:
         return pad_to(u[:, :, 0], 0, ROW_GROUP)
     u = pad_to(u, 0, plan.tiles.rows).reshape(-1, plan.tiles.rows, *u.shape[1:])

@@ -1,19 +1,70 @@
-"""Everything that is static about one launch, and the parts that an inner step supplies."""
+"""Everything that is static about one launch, and what a family and an inner step supply."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax._core._problem import Conv
+from bnnjax._core._problem import Conv, Gpu
 from bnnjax.pallas._shared import round_up
 from bnnjax.pallas.gpu._tiles import Footprint, Tiles
 
 Ref = Any  # a Pallas reference to global or shared memory
+Corners = Mapping[str, Sequence[jax.Array | int]]  # where each copy's box starts
+# `visit(index, work)` calls `work` with step `index`'s tiles in shared memory, by name.
+Visit = Callable[[jax.Array, Callable[[dict[str, Ref]], Any]], Any]
+Product = tuple[jax.Array, int]  # unpacked weights [columns, depth], and where that depth starts
+
+
+class Copy(NamedTuple):
+    """An operand that goes through shared memory a box at a time. Beyond its end lie zeros."""
+
+    source: Ref
+    box: tuple[int | None, ...]  # None for an axis of which one item is taken
+    margin: int = 0  # unused elements at the end of each row in shared memory
+
+    @property
+    def tile(self) -> tuple[int, ...]:
+        """The box's shape in shared memory."""
+        *outer, width = (length for length in self.box if length is not None)
+        return (*outer, width + self.margin)
+
+
+class Family(Protocol):
+    """The instructions that copy and multiply: the module `_hopper` or `_ampere`."""
+
+    ASYNCHRONOUS: bool  # it multiplies with wgmma, and its blocks can form clusters
+
+    def product_bytes(self, plan: "Plan") -> int:
+        """The most bytes of an activation row that one `Product` meets."""
+
+    def left_layout(self, dtype: np.dtype) -> Any:
+        """Of the weights of a `Product`."""
+
+    def multiply(
+        self, plan: "Plan", sums: jax.Array, products: Iterable[Product], u: Ref
+    ) -> jax.Array:
+        """`sums` [rows, columns] plus each product's weights times its stretch of `u`."""
+
+    def stream(
+        self,
+        plan: "Plan",
+        copies: dict[str, Copy],
+        corners: Callable[[jax.Array], Corners],
+        consume: Callable[[Visit], Any],
+    ) -> Any:
+        """Starts the copies, and returns `consume(visit)`, which must visit every step in order."""
+
+
+class Device(NamedTuple):
+    gpu: Gpu
+    family: Family
+    interpret: bool
 
 
 class Pipeline(Protocol):
@@ -41,10 +92,10 @@ class Method(Protocol):
         """
 
     def row_terms(self, u: jax.Array) -> jax.Array | None:
-        """[batch, *image]: each row's correction, if the tensor cores see shifted weights."""
+        """[batch, *image]: each row's correction, if `dots` leaves one to make."""
 
     def dots(self, plan: "Plan", pipeline: Pipeline) -> jax.Array:
-        """In the kernel: a block's sums, [columns, rows]."""
+        """In the kernel: a block's sums, [rows, columns]."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +106,7 @@ class Plan:
     image: tuple[int, ...]
     rows: int
     columns: int
+    family: Family
     interpret: bool
 
     @property
@@ -66,17 +118,28 @@ class Plan:
         return math.prod(self.output)
 
     @property
+    def steps(self) -> int:
+        """Of one block."""
+        return self.problem.window.taps * self.tiles.steps
+
+    @property
+    def cluster(self) -> dict[str, int]:
+        """The blocks of a cluster along each axis that has several."""
+        lengths = zip(("rows", "columns"), self.tiles.cluster, strict=True)
+        return {axis: length for axis, length in lengths if length > 1}
+
+    @property
     def step_bytes(self) -> int:
         """Of one activation row."""
         return self.tiles.words * self.method.footprint.word_bytes
 
     @property
-    def swizzle(self) -> int:
-        return min(self.step_bytes, self.method.footprint.widest_product)
-
-    @property
     def stacked_rows(self) -> int:
         return self.method.footprint.planes * self.tiles.rows
+
+    @property
+    def packs_bits(self) -> bool:
+        return self.problem.stage.results[0].is_packed
 
     @property
     def stored_dtype(self) -> np.dtype:
@@ -84,6 +147,19 @@ class Plan:
         dtype = np.dtype(self.problem.stage.dtype)
         known = dtype.name in ("int32", "uint32", "bfloat16", "float16")
         return dtype if known else np.dtype(np.float32)
+
+    def pixel(self, position: jax.Array, tap: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """In the kernel: the flat index of the pixel that a tap sees, and whether there is one."""
+        window = self.problem.window
+        outputs, offsets = unravel(position, self.output), unravel(tap, window.shape)
+        pixel, inside = jnp.int32(0), jnp.bool_(True)
+        for axis, length in enumerate(self.image):
+            index = outputs[axis] * window.strides[axis] + offsets[axis] * window.dilation[axis]
+            index -= window.padding[axis][0]
+            pixel = pixel * length + index
+            if window.is_padded:
+                inside &= (index >= 0) & (index < length)
+        return pixel, inside
 
 
 class Block(NamedTuple):
@@ -96,10 +172,10 @@ class Block(NamedTuple):
 
 
 class Vectors(NamedTuple):
-    """The small operands of the output stage, padded to whole tiles."""
+    """The small operands of the epilogue."""
 
-    row_terms: Any = None  # [positions, rows], added to the sums
-    column_terms: Any = None  # [positions or 1, columns], likewise
+    row_terms: Any = None  # [positions, rows in whole tiles], added to the sums
+    tap_sums: Any = None  # [taps, columns]: the sums of the weights
     of_stage: tuple[Any, ...] = ()  # the stage's own operands, [columns] each
 
 
@@ -111,6 +187,14 @@ class Part:
     values: Any  # [taps, entries, columns] or [pixels, entries, rows]; a step's lack the first axis
     span: int = field(metadata={"static": True})  # the depth of one entry: a power of two
     of_rows: bool = field(metadata={"static": True})
+
+
+def unravel(index: Any, shape: Sequence[int]) -> list[jax.Array]:
+    index, minor = jnp.int32(index), []
+    for length in map(jnp.int32, reversed(shape[1:])):
+        minor.append(lax.rem(index, length))
+        index = lax.div(index, length)
+    return [index, *reversed(minor)]
 
 
 def without_padding(problem: Conv) -> Conv:

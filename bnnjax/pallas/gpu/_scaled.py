@@ -1,39 +1,34 @@
 """The inner step for block scales: it multiplies one run at a time, and `_blocks` scales the sums.
 
-The weights are unpacked as in `_unpacked`, less their zero point. The tensor cores multiply:
+The weights are unpacked less their zero point. The tensor cores multiply:
 
 | Activations                                                  | Operands                  |
 | integers, if both factors fit int8 and runs are 32 or more   | int8                      |
 | other integers, which reach 510 with a zero point            | float16, which holds them |
 | floats                                                       | as without blocks         |
-
-Mosaic has no int8 product of fewer than 64 elements, so a run of 32 is filled up with zero weights.
 """
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from bnnjax._core._bits import WORD_BITS
-from bnnjax._core._code import INT8
+from bnnjax._core._code import INT8, Code
 from bnnjax._core._problem import Blocks, Conv
 from bnnjax.pallas.gpu import _blocks
-from bnnjax.pallas.gpu._fragments import merge_planes, multiply, zero_sums
-from bnnjax.pallas.gpu._plan import Part, Pipeline, Plan, Ref, pad_to
+from bnnjax.pallas.gpu._layouts import merge_planes, words_layout, zero_sums
+from bnnjax.pallas.gpu._plan import Part, Pipeline, Plan, Product, Ref
 from bnnjax.pallas.gpu._tiles import MOST_ROWS, Footprint, Runs
-from bnnjax.pallas.gpu._unpacked import Unpacked
+from bnnjax.pallas.gpu._unpacked import Unpacked, operand_dtype
+from bnnjax.pallas.gpu._unpacker import WIDE_GROUP, Unpacker
 
-_SHORTEST_INT8_PRODUCT = 64
+_SHORTEST_INT8_PRODUCT = 64  # of Mosaic's wgmma, which fills up a run of 32 with zero weights
 _LONGEST_FLOAT_RUN = 128  # float sums need not be exact, and shorter runs allow shorter steps
-_MOST_RUN_BYTES = 256  # of one row, if two steps of the most rows are to fit in shared memory
 _EXACT_IN_BFLOAT16, _EXACT_IN_FLOAT32 = 2**8, 2**24
 
 
@@ -45,41 +40,47 @@ class Scaled:
     exact_run: int  # the elements of which the tensor cores' sum cannot round
 
     @classmethod
-    def of(cls, problem: Conv, blocks: Blocks) -> Self:
+    def of(cls, problem: Conv, blocks: Blocks) -> "Scaled":
+        def method(lhs: Code | np.dtype, run: int, exact_run: int) -> "Scaled":
+            group = WIDE_GROUP if exact_run >= WIDE_GROUP else min(exact_run, WORD_BITS)
+            unpacked = Unpacked(lhs, Unpacker(problem.rhs, operand_dtype(lhs), group))
+            return cls(unpacked, blocks.parts, run, exact_run)
+
         run = min(blocks.size, max(WORD_BITS, 1 << (problem.depth - 1).bit_length()))
-        unpacked = functools.partial(Unpacked, rhs=problem.rhs, group=min(run, WORD_BITS))
         if problem.lhs_code is None:
             run = min(run, _LONGEST_FLOAT_RUN)
-            return cls(unpacked(problem.lhs), blocks.parts, run, run)
+            return method(problem.lhs, run, run)
         lhs = problem.lhs_code.centred_range("lhs_zero_point" in blocks.parts)
         rhs = problem.rhs.centred_range("rhs_zero_point" in blocks.parts)
         if run >= WORD_BITS and INT8.holds([*lhs, *rhs]).all():
-            return cls(unpacked(INT8), blocks.parts, run, run)
+            return method(INT8, run, run)
         most = _EXACT_IN_FLOAT32 // (max(map(abs, lhs)) * max(map(abs, rhs)))
-        exact_run = min(run, 1 << (most.bit_length() - 1))
-        return cls(unpacked(np.dtype(np.float16)), blocks.parts, run, exact_run)
+        return method(np.dtype(np.float16), run, min(run, 1 << (most.bit_length() - 1)))
+
+    @property
+    def unpacker(self) -> Unpacker:
+        return self.unpacked.unpacker
 
     @property
     def has_two_terms(self) -> bool:
         """Whether the weights go in as two terms, because bfloat16 would round them."""
-        _, highest = self.unpacked.rhs.centred_range("rhs_zero_point" in self.parts)
-        return self.unpacked.dtype == jnp.bfloat16 and highest > _EXACT_IN_BFLOAT16
+        _, highest = self.unpacker.code.centred_range("rhs_zero_point" in self.parts)
+        return self.unpacker.dtype == jnp.bfloat16 and highest > _EXACT_IN_BFLOAT16
 
     @property
     def footprint(self) -> Footprint:
-        plain, itemsize = self.unpacked.footprint, self.unpacked.dtype.itemsize
+        plain, itemsize = self.unpacked.footprint, self.unpacker.dtype.itemsize
         column_parts = sum(name.startswith("rhs") for name in self.parts)
         row_parts = ("lhs_scale" in self.parts) + ("rhs_offset" in self.parts)
         least = max(self.run // WORD_BITS, plain.word_choices[0])
         product = max(self.run, _SHORTEST_INT8_PRODUCT) if itemsize == 1 else self.run
         # Three sets of sums for the most rows leave no registers for more than the weights.
         lacks_registers = plain.planes == 1 and (row_parts > 0 or self.has_two_terms)
-        lacks_memory = self.run * itemsize > _MOST_RUN_BYTES
         return replace(
             plain,
             word_choices=(least, *(n for n in plain.word_choices if n > least)),
             several_sums=True,
-            most_rows=MOST_ROWS // 2 if lacks_registers or lacks_memory else MOST_ROWS,
+            most_rows=MOST_ROWS // 2 if lacks_registers else MOST_ROWS,
             widest_product=min(product * itemsize, plain.widest_product),
             runs=Runs(self.run, column_bytes=4 * column_parts, row_bytes=4 * row_parts),
         )
@@ -90,7 +91,7 @@ class Scaled:
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
         """Takes what `_blocks.centred_activations` gives."""
-        return problem, self.unpacked.in_order(pad_to(x, -1, WORD_BITS))
+        return problem, self.unpacked.in_order(x)
 
     def row_terms(self, u: jax.Array) -> None:
         return None
@@ -108,55 +109,41 @@ class Scaled:
                 own_parts = _blocks.stretch(parts, index * depth, depth)
                 for start in range(0, depth, self.run):
                     sums = self._run_sums(plan, own_weights, own_u, own_parts, start)
-                    total += _blocks.scaled(sums, own_parts, start, plgpu.Layout.WGMMA)
+                    total += _blocks.scaled(sums, own_parts, start)
                 return total
 
             return lax.fori_loop(0, plan.tiles.words // words, add_stretch, total)
 
-        zeros = zero_sums((plan.tiles.columns, plan.tiles.rows), jnp.float32)
-        return pipeline(step, zeros, _blocks.period(plan, self.run))
+        nothing = zero_sums(plan.tiles.rows, plan.tiles.columns, jnp.float32)
+        return pipeline(step, nothing, _blocks.period(plan, self.run))
 
     def _run_sums(
         self, plan: Plan, weights: Ref, u: Ref, parts: Mapping[str, Part], start: int
     ) -> jax.Array:
-        """[columns, rows], for the run that begins `start` elements into these tiles."""
-        unpacked, zero_point = self.unpacked, None
+        """[rows, columns], for the run that begins `start` elements into these tiles."""
+        columns, zero_point = plan.tiles.columns, None
         if "rhs_zero_point" in parts:
-            zero_point = _blocks.entry(parts["rhs_zero_point"], start, unpacked.layout)
-        unpack = unpacked.unpacker(plan.tiles.columns, zero_point)
-        length = plan.swizzle // unpacked.dtype.itemsize  # of one product
+            zero_point = _blocks.entry(parts["rhs_zero_point"], start, words_layout(columns))
 
-        def group(first: int) -> jax.Array:
-            if not start <= first < start + self.run:
-                zeros = jnp.zeros((plan.tiles.columns, unpacked.group), unpacked.dtype)
-                return plgpu.layout_cast(zeros, unpacked.layout)
-            word, shift = divmod(first, WORD_BITS)
-            words = plgpu.load(
-                weights.at[:, word], layout=unpacked.layout.reduce(1), optimized=False
-            )
-            return unpack([words[p] >> shift for p in range(unpacked.rhs.bits)])
+        def products(begin: int) -> Iterator[Product]:
+            end = begin + self.exact_run
+            for left, first in self.unpacker.products(plan, weights, begin, end, zero_point):
+                yield from ((term, first) for term in self._exact_terms(left))
 
-        def accumulate(begin: int, sums: Ref) -> jax.Array:
-            for first in range(begin - begin % length, begin + self.exact_run, length):
-                groups = map(group, range(first, first + length, unpacked.group))
-                for left in self._exact_terms(jnp.concatenate(list(groups), 1)):
-                    multiply(plan, sums, left, u, first)
-            return sums[...]
-
-        dtype = jnp.int32 if unpacked.dtype == np.int8 else jnp.float32
-        accumulator = plgpu.ACC((plan.tiles.columns, plan.stacked_rows), dtype)
+        dtype = jnp.int32 if self.unpacker.dtype == np.int8 else jnp.float32
+        nothing = zero_sums(plan.stacked_rows, columns, dtype)
         first, *rest = (
-            pl.run_scoped(functools.partial(accumulate, begin), accumulator)
+            plan.family.multiply(plan, nothing, products(begin), u)
             for begin in range(start, start + self.run, self.exact_run)
         )
         if rest:
             return sum((piece.astype(jnp.int32) for piece in rest), first.astype(jnp.int32))
-        return merge_planes(first, (1,) * unpacked.footprint.planes)
+        return merge_planes(first, (1,) * self.footprint.planes)
 
     def _exact_terms(self, values: jax.Array) -> list[jax.Array]:
         """One term, or two of about half each: with a 0, an infinite activation would give NaN."""
-        dtype = self.unpacked.dtype
         if not self.has_two_terms:
-            return [values.astype(dtype)]
-        half = (values * 0.5).astype(dtype)
-        return [half, (values - half.astype(values.dtype)).astype(dtype)]
+            return [self.unpacker.narrowed(values)]
+        values = values.astype(jnp.float32)
+        half = (values * 0.5).astype(jnp.bfloat16)
+        return [half, (values - half.astype(jnp.float32)).astype(jnp.bfloat16)]

@@ -1,20 +1,24 @@
-"""The choice of tiles: a pure function of the shapes."""
+"""The choice of tiles: a pure function of the shapes and the GPU."""
 
+import math
 from dataclasses import dataclass
 
 from bnnjax._core._bits import WORD_BITS
+from bnnjax._core._problem import Gpu
 from bnnjax.pallas._shared import ceil_div
 
-MULTIPROCESSORS = 132  # of an H100 SXM or an H200
-SLAB = 64  # the output channels in one wgmma
-ROW_GROUP = 8  # wgmma and its swizzled copies take activation rows in multiples of this
-COPY_BYTES = 16  # the copy engine needs rows of a multiple of this
+SLAB = 64  # the output channels that the four warps of a block multiply at once
+ROW_GROUP = 8  # the tensor cores take activation rows in multiples of this
+COPY_BYTES = 16  # asynchronous copies need rows of a multiple of this
+# If a warp reads four words of its columns at once, this padding puts them in different banks.
+WEIGHT_MARGIN = 8
 
 FEW_ROWS = 16  # up to here, reading the weights takes longer than multiplying them
-# These two leave room for a second block on a multiprocessor.
-MOST_ROWS = 128  # with two slabs, their sums take 128 registers a thread
-_PIPELINE_BYTES = 108 * 1024  # of shared memory
+MOST_ROWS = 128  # with two slabs, their sums take 128 registers a thread, so two blocks fit
 _MOST_SLOTS = 9
+_RESERVED_BYTES = 3584  # of a block's shared memory: for the driver, barriers and alignment
+# A block that reads up to this many words per column ends before another kernel could start.
+_SHORT_SUM = 512
 
 
 @dataclass(frozen=True)
@@ -34,19 +38,22 @@ class Footprint:
     word_choices: tuple[int, ...]  # the words per step that it can take, ascending
     planes: int  # activation planes, which are stacked along the rows
     weight_planes: int
-    margin: int  # columns copied beyond the tile, only to spread its rows over the banks
+    margin: int  # unused columns beside the weights
     several_sums: bool  # it keeps more than one set of sums, so has registers for one slab only
     most_rows: int = MOST_ROWS  # of a tile, over all planes
     widest_product: int = 128  # the bytes of one activation row that are multiplied at once
     runs: Runs | None = None
+    # The largest tiles are multiplied faster than the L2 cache delivers them, unless so many
+    # blocks along the rows and along the columns share their loads.
+    cluster: tuple[int, int] = (1, 1)
 
-    def bytes_per_word(self, rows: int, columns: int) -> int:
-        """The shared memory that a tile takes for each word of a step."""
-        size = self.planes * rows * self.word_bytes
-        size += 4 * self.weight_planes * (columns + self.margin)
+    def slot_bytes(self, rows: int, columns: int, words: int) -> int:
+        """The shared memory that one step's tiles take."""
+        size = self.planes * rows * (words * self.word_bytes + COPY_BYTES)
+        size += 4 * self.weight_planes * words * (columns + self.margin)
         if self.runs:
             per_run = rows * self.runs.row_bytes + columns * self.runs.column_bytes
-            size += ceil_div(per_run * WORD_BITS, self.runs.length)
+            size += per_run * ceil_div(words * WORD_BITS, self.runs.length)
         return size
 
 
@@ -58,41 +65,73 @@ class Tiles:
     steps: int  # per tap and block
     splits: int  # blocks that share one sum
     slots: int  # steps held in shared memory
+    cluster: tuple[int, int]  # blocks along the rows and the columns that share their loads
 
 
 def choose(
-    footprint: Footprint, rows: int, positions: int, taps: int, words: int, columns: int
+    gpu: Gpu,
+    footprint: Footprint,
+    rows: int,
+    positions: int,
+    taps: int,
+    words: int,
+    columns: int,
+    may_cluster: bool = False,
 ) -> Tiles:
     """For `rows` items with `positions` outputs each, and weights [taps, words, columns]."""
-    # Beyond 32 rows, the integer instructions come in multiples of 16.
+    # A second block on each multiprocessor computes while the first unpacks, waits or stores.
+    memory = gpu.shared_memory // 2 - _RESERVED_BYTES
+    least, *more = footprint.word_choices
+
+    def tile_width(tile_rows: int) -> int:
+        narrow = (
+            columns <= SLAB or footprint.several_sums or tile_rows * footprint.planes > MOST_ROWS
+        )
+        return SLAB if narrow else 2 * SLAB
+
+    def fits(tile_rows: int) -> bool:
+        two_slots = 2 * footprint.slot_bytes(tile_rows, tile_width(tile_rows), least)
+        return tile_rows * footprint.planes <= footprint.most_rows and two_slots <= memory
+
+    # Beyond 32 rows, the integer wgmmas come in multiples of 16.
     tile_rows = ROW_GROUP if footprint.planes <= 4 else 2 * ROW_GROUP
-    while tile_rows < rows and 2 * tile_rows * footprint.planes <= footprint.most_rows:
+    while tile_rows < rows and fits(2 * tile_rows):
         tile_rows *= 2
-    one_slab = columns <= SLAB or footprint.several_sums or tile_rows * footprint.planes > MOST_ROWS
-    tile_columns = SLAB if one_slab else 2 * SLAB
+    tile_columns = tile_width(tile_rows)
 
     def blocks() -> int:
         return ceil_div(rows, tile_rows) * positions * ceil_div(columns, tile_columns)
 
-    # A second block on each multiprocessor computes while the first unpacks, waits or stores.
-    if blocks() < 2 * MULTIPROCESSORS:
+    if blocks() < 2 * gpu.multiprocessors:
         tile_columns = SLAB
-    while blocks() < MULTIPROCESSORS and tile_rows > 32:
+    while blocks() < gpu.multiprocessors and tile_rows > 32:
         tile_rows //= 2
 
-    bytes_per_word = footprint.bytes_per_word(tile_rows, tile_columns)
-    least, *more = footprint.word_choices
-    fitting = [least, *(n for n in more if 3 * n * bytes_per_word <= _PIPELINE_BYTES)]
+    # Few rows leave registers for four blocks. If they all run at once, none ends alone.
+    if footprint.planes * tile_rows <= FEW_ROWS and blocks() > 2 * gpu.multiprocessors:
+        memory = gpu.shared_memory // 4 - _RESERVED_BYTES
+
+    def room(step_words: int) -> int:
+        return memory // footprint.slot_bytes(tile_rows, tile_columns, step_words)
+
     # A step's barriers cost about as much as the shortest step's arithmetic.
+    fitting = [least, *(n for n in more if room(n) >= 3)]
     step_words = min(fitting, key=lambda n: ceil_div(words, n) * (n + least))
     steps = ceil_div(words, step_words)
 
-    # Splitting costs a second launch, so it is for a long sum that leaves half the chip idle.
+    # Splitting costs another launch, so it is for a long sum that leaves half the chip idle.
     splits = 1
-    if positions == 1 and 2 * blocks() <= MULTIPROCESSORS:
-        splits = max(1, min(2 * MULTIPROCESSORS // blocks(), steps // 4))
-    split_steps = ceil_div(steps, splits)
-    slots = min(taps * split_steps, _PIPELINE_BYTES // (step_words * bytes_per_word), _MOST_SLOTS)
-    return Tiles(
-        tile_rows, tile_columns, step_words, split_steps, ceil_div(steps, split_steps), slots
-    )
+    is_long = taps * words * footprint.weight_planes > _SHORT_SUM
+    if is_long and positions == 1 and 2 * blocks() <= gpu.multiprocessors:
+        splits = max(1, min(2 * gpu.multiprocessors // blocks(), steps // 4))
+    steps, splits = ceil_div(steps, splits), ceil_div(steps, ceil_div(steps, splits))
+    slots = min(taps * steps, max(2, room(step_words)), _MOST_SLOTS)
+
+    cluster = 1, 1
+    if may_cluster and tile_rows == tile_columns == MOST_ROWS:
+        down, across = footprint.cluster
+        cluster = (
+            math.gcd(down, ceil_div(rows, tile_rows)),
+            math.gcd(across, ceil_div(columns, tile_columns)),
+        )
+    return Tiles(tile_rows, tile_columns, step_words, steps, splits, slots, cluster)

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-import offline
 from jax.extend import core
 
+from bench import gpu_compiler
 from emulator import _host, _schedule
 from emulator._fault import require
 from emulator._memory import GlobalMemory, garbage
@@ -21,8 +21,8 @@ _CALLS = {"jit": "jaxpr", "custom_vmap_call": "call"}  # and the parameter that 
 class Emulation:
     """A compiled function. Call it with arrays of the types that it was prepared for."""
 
-    gpu: offline.Gpu
-    kernel: offline.Kernel
+    gpu: gpu_compiler.Gpu
+    kernel: gpu_compiler.Kernel
     jaxpr: core.ClosedJaxpr
     results: Any  # a pytree of their types
 
@@ -75,12 +75,12 @@ class Emulation:
         return outputs
 
 
-def prepare(gpu: offline.Gpu, function: Callable[..., Any], *arguments: Any) -> Emulation:
+def prepare(gpu: gpu_compiler.Gpu, function: Callable[..., Any], *arguments: Any) -> Emulation:
     """Compiles a function that makes one call of `plgpu.kernel`, outside any control flow.
 
     Only the shapes and dtypes of the arguments matter.
     """
-    with offline.targeting(gpu):
+    with gpu_compiler.targeting(gpu):
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
     calls = list(_kernels(jaxpr))
     if len(calls) != 1:
@@ -88,11 +88,11 @@ def prepare(gpu: offline.Gpu, function: Callable[..., Any], *arguments: Any) -> 
     (call,) = calls
     require(not call.params["input_output_aliases"], "aliased operands are not modelled")
     types = [atom.aval for atom in call.invars]
-    _, (kernel,) = offline.compile_for(gpu, lambda *operands: _bind(call, *operands), *types)
+    _, (kernel,) = gpu_compiler.compile_for(gpu, lambda *operands: _bind(call, *operands), *types)
     return Emulation(gpu, kernel, jaxpr, results)
 
 
-def emulate(gpu: offline.Gpu, function: Callable[..., Any], *arrays: Any) -> Any:
+def emulate(gpu: gpu_compiler.Gpu, function: Callable[..., Any], *arrays: Any) -> Any:
     """What `function(*arrays)` gives on `gpu`, as NumPy arrays."""
     return prepare(gpu, function, *arrays)(*arrays)
 

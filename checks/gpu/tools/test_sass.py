@@ -1,7 +1,8 @@
 """The reader of SASS finds loops, and hazards planted in a short listing."""
 
 import pytest
-from sass import main_loop, parse, wgmma_hazards
+
+from bench.sass import main_loop, parse, wgmma_hazards
 
 # Two GMMAs take turns, each awaited while the other runs. The wait's retries lie past the exit.
 PIPELINE = """

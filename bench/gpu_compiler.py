@@ -17,14 +17,12 @@ from typing import IO, Any, NamedTuple
 from unittest import mock
 
 import jax
-import sass
-from flax import nnx
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.extend.mlir import ir
 
-import bnnjax as bnn
+from bench import sass
 
 _NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
 _TOOLS = _NVIDIA / "cu13" / "bin"
@@ -125,19 +123,6 @@ def targeting(gpu: Gpu) -> Iterator[None]:
         mock.patch.dict(os.environ, _with_our_tools()),
     ):
         yield
-
-
-def frozen_network() -> tuple[Callable[..., Any], jax.ShapeDtypeStruct]:
-    """Three quantized layers with no back end named, and their input."""
-    rngs = nnx.Rngs(0)
-    model = nnx.Sequential(
-        bnn.layers.Conv(64, 96, (3, 3), rngs=rngs),
-        nnx.BatchNorm(96, rngs=rngs),
-        bnn.layers.Conv(96, 32, (3, 3), strides=2, rngs=rngs),
-        lambda x: x.reshape(len(x), -1),
-        bnn.layers.Linear(512, 10, input_quantizer=None, rngs=rngs),
-    )
-    return bnn.freeze(model), jax.ShapeDtypeStruct((4, 8, 8, 64), "float32")
 
 
 def _lower(gpu: Gpu, function: Callable[..., Any], *arguments: Any) -> jax.stages.Lowered:

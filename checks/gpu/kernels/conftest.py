@@ -1,0 +1,39 @@
+"""One run checks one architecture, because Mosaic keeps the first that a process compiles for."""
+
+from pathlib import Path
+
+import pytest
+from soundness import Tally
+
+from bench.gpu_compiler import GPUS, Gpu
+
+_TALLY = pytest.StashKey[Tally]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--gpu", choices=GPUS, default="sm_90a", help="the architecture to check")
+    parser.addoption("--summary", type=Path, help="a file to append the closing line to")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_TALLY] = Tally()
+
+
+@pytest.fixture
+def gpu(request: pytest.FixtureRequest) -> Gpu:
+    return GPUS[request.config.getoption("gpu")]
+
+
+@pytest.fixture
+def tally(request: pytest.FixtureRequest) -> Tally:
+    return request.config.stash[_TALLY]
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, exitstatus: int) -> None:
+    config = terminalreporter.config
+    verdict = "FAILED" if exitstatus else "ok"
+    line = f"{config.getoption('gpu'):8}{verdict:8}{config.stash[_TALLY]}"
+    terminalreporter.write_line(line)
+    if summary := config.getoption("summary"):
+        with summary.open("a") as file:
+            print(line, file=file)

@@ -1,0 +1,210 @@
+"""Every kind of kernel, compiled and then run in the emulator, against the tests' NumPy reference.
+
+The shapes are ragged. On a GPU of one multiprocessor, they get the tiles of large products.
+"""
+
+import functools
+import re
+from dataclasses import dataclass, field
+
+import blocks
+import emulator
+import jax
+import numpy as np
+import pytest
+from harness import BINARY, TERNARY, check_conv, check_matmul, is_float, kind_id
+from soundness import assert_sound, instruction_for
+
+import bnnjax as bnn
+from bnnjax._core._problem import Gpu
+from bnnjax.pallas import gpu as backend
+from bnnjax.pallas.gpu import _call, _kernel
+
+WIDEST, FOUR_BITS = (8, "bipolar"), (4, "unsigned")
+DEFAULT, B1 = "pallas_gpu", "pallas_gpu_b1"
+
+
+@dataclass
+class Launches:
+    plans: list = field(default_factory=list)
+    kernels: list = field(default_factory=list)
+    edit: object = str  # changes the PTX before it runs
+
+
+@pytest.fixture
+def launches(gpu, monkeypatch):
+    """Sends every kernel that a call on the CPU would interpret to the emulator instead."""
+    seen, compute = Launches(), _call.compute
+
+    def compiled(problem, operands, device, one_bit):
+        return compute(problem, operands, device._replace(interpret=False), one_bit)
+
+    def launch(plan, *operands):
+        with jax.enable_x64(False):
+            run = emulator.prepare(gpu, functools.partial(_kernel._launch, plan), *operands)
+        seen.plans.append(plan)
+        seen.kernels.append(run.kernel)
+        result = jax.ShapeDtypeStruct(run.results.shape, run.results.dtype)
+        return jax.pure_callback(run.with_ptx(seen.edit(run.kernel.ptx)), result, *operands)
+
+    monkeypatch.setattr(backend, "_ASSUMED", Gpu(gpu.capability, 1, gpu.shared_memory))
+    monkeypatch.setattr(_call, "compute", compiled)
+    monkeypatch.setattr(_kernel, "launch", launch)
+    return seen
+
+
+@pytest.fixture(params=["own", "mma"])
+def named(request, gpu):
+    """Gives a back end's name for each family of instructions that the GPU has."""
+    if request.param == "own":
+        return str
+    if gpu.arch != "sm_90a":
+        pytest.skip("mma is this GPU's own family")
+    return lambda name: name.replace("gpu", "gpu_mma")
+
+
+@pytest.fixture
+def passed(gpu, launches, tally):
+    """Checks the machine code of the one kernel that ran, and returns its plan."""
+
+    def check(implementation, operands):
+        (kernel,), (plan,) = launches.kernels, launches.plans
+        assert_sound(gpu, kernel, instruction_for(gpu, implementation, operands), tally)
+        tally.emulated += 1
+        return plan
+
+    return check
+
+
+def operands_of(lhs):
+    return "bits" if isinstance(lhs, tuple) else "floats" if is_float(lhs) else "integers"
+
+
+@pytest.mark.parametrize(
+    ("implementation", "shape", "lhs", "rhs", "stage"),
+    [
+        # The most registers that each inner step takes.
+        (DEFAULT, (130, 900, 161), BINARY, BINARY, "threshold"),
+        (DEFAULT, (130, 700, 132), "uint8", WIDEST, "sums"),
+        (DEFAULT, (130, 500, 131), "bfloat16", (8, "signed"), "bfloat16"),
+        (DEFAULT, (130, 500, 200), "float16", (4, "signed"), "float16"),
+        (DEFAULT, (35, 900, 97), "float32", TERNARY, "threshold"),
+        (B1, (130, 5100, 161), BINARY, BINARY, "threshold"),
+        (B1, (70, 3100, 70), (2, "unsigned"), TERNARY, "scale"),
+        (B1, (130, 1100, 66), BINARY, WIDEST, "sums"),
+    ],
+    ids=kind_id,
+)
+def test_several_tiles_and_steps(named, passed, implementation, shape, lhs, rhs, stage):
+    check_matmul(named(implementation), shape, lhs, rhs, stage)
+    plan = passed(named(implementation), operands_of(lhs))
+    assert plan.rows > plan.tiles.rows
+    assert plan.columns > plan.tiles.columns
+    assert plan.steps > plan.tiles.slots > 1
+
+
+@pytest.mark.parametrize(
+    ("implementation", "shape", "lhs", "rhs", "stage"),
+    [
+        (DEFAULT, (1, 1, 1), BINARY, (1, "unsigned"), "sums"),
+        (DEFAULT, (8, 3100, 70), "int8", TERNARY, "scale"),
+        (DEFAULT, (3, 1100, 41), "bfloat16", TERNARY, "threshold"),
+        (DEFAULT, (13, 150, 37), "int8", (5, "bipolar"), "threshold"),
+        (B1, (5, 300, 70), WIDEST, (3, "bipolar"), "threshold"),
+    ],
+    ids=kind_id,
+)
+def test_few_rows(named, passed, implementation, shape, lhs, rhs, stage):
+    check_matmul(named(implementation), shape, lhs, rhs, stage)
+    passed(named(implementation), operands_of(lhs))
+
+
+def test_a_long_sum_is_split(gpu, passed, monkeypatch):
+    monkeypatch.setattr(backend, "_ASSUMED", Gpu(gpu.capability, 2, gpu.shared_memory))
+    check_matmul(DEFAULT, (2, 9000, 9), "uint8", TERNARY, "threshold")
+    assert passed(DEFAULT, "integers").tiles.splits > 1
+
+
+@pytest.mark.parametrize(("depth", "magnification"), [(2**17 - 1, 6), (2**17, 0)])
+def test_weights_are_magnified_only_while_the_sums_fit(passed, depth, magnification):
+    x, weights = np.full((1, depth), -128, np.int8), np.full((depth, 1), -2)
+    y = jax.jit(lambda x, w: bnn.matmul(x, w, DEFAULT))(x, bnn.pack(weights, *TERNARY, axis=-2))
+    np.testing.assert_array_equal(y, x @ weights)
+    assert passed(DEFAULT, "integers").method.unpacker.magnification == magnification
+
+
+@pytest.mark.parametrize(
+    ("implementation", "shape", "rhs", "cluster"),
+    [
+        (B1, (400, 7300, 130), BINARY, (2, 2)),
+        (B1, (130, 7300, 260), BINARY, (2, 1)),
+        (DEFAULT, (300, 1300, 130), (3, "signed"), (1, 2)),
+    ],
+    ids=kind_id,
+)
+def test_blocks_share_their_loads_on_hopper(gpu, passed, implementation, shape, rhs, cluster):
+    if gpu.arch != "sm_90a":
+        pytest.skip("only TMA copies to several blocks")
+    check_matmul(implementation, shape, BINARY, rhs)
+    plan = passed(implementation, "bits")
+    assert plan.tiles.cluster == cluster
+    assert plan.steps > 2 * plan.tiles.slots
+
+
+@pytest.mark.parametrize(
+    ("implementation", "image", "kernel", "lhs", "stage", "options"),
+    [
+        (B1, (130, 2, 1, 260), (3, 3, 260, 130), BINARY, "threshold", {}),
+        (B1, (1, 1, 1, 32), (3, 3, 32, 1), BINARY, "sums", {"pad_value": 1}),
+        (DEFAULT, (2, 261, 35), (3, 35, 9), "float32", "scale", {"strides": 2, "dilation": 3}),
+        (DEFAULT, (3, 2, 3, 2, 33), (2, 2, 2, 33, 5), WIDEST, "sums", {"strides": 2}),
+    ],
+    ids=kind_id,
+)
+def test_convolutions(named, passed, implementation, image, kernel, lhs, stage, options):
+    check_conv(named(implementation), image, kernel, lhs, BINARY, stage, **options)
+    passed(named(implementation), operands_of(lhs))
+
+
+ALL = ["float16", "zero_point", "offset"]
+CENTRED = {"lhs_parts": ["zero_point"], "parts": ALL}
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "case", "operands"),
+    [
+        (130, 700, {"rhs": (7, "unsigned"), "parts": ["zero_point"]}, "integers"),
+        (130, 1100, {"rhs": TERNARY, "size": 256, "dtype": "bfloat16"}, "integers"),
+        (3, 2100, {"rhs": BINARY, "size": 96, "lhs_size": 32, "parts": ["offset"]}, "integers"),
+        (130, 300, {"lhs": "uint8", "rhs": FOUR_BITS, "size": 16, "parts": ALL[:2]}, "floats"),
+        (70, 700, {"lhs": "bfloat16", "rhs": WIDEST, "size": 128, "parts": ALL[:2]}, "floats"),
+        (35, 300, {"lhs": "float32", "rhs": WIDEST, "size": 16, "parts": ALL}, "floats"),
+        (70, 700, {"lhs": WIDEST, "rhs": WIDEST, "size": 256, "lhs_size": 256} | CENTRED, "floats"),
+    ],
+    ids=kind_id,
+)
+def test_blocks(named, passed, rows, depth, case, operands):
+    blocks.check("matmul", named(DEFAULT), (rows, depth), (depth, 70), **case)
+    passed(named(DEFAULT), operands)
+
+
+def test_blocks_in_a_convolution(named, passed):
+    case = {"lhs": "uint8", "rhs": BINARY, "size": 16, "lhs_size": 16} | CENTRED
+    with jax.enable_x64():
+        blocks.check("conv", named(DEFAULT), (2, 1, 1, 35), (3, 3, 35, 67), **case)
+    passed(named(DEFAULT), "floats")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (r"shfl\.sync\.bfly", "shfl.sync.idx"),
+        (r"cp\.async\.wait_group\s+\d+;|wgmma\.wait_group\.sync\.aligned 0;", ""),
+        (r"\b(bar|barrier)\.sync\b[^;]*;", ""),
+    ],
+    ids=["wrong lanes", "no wait", "no barrier"],
+)
+def test_a_planted_bug_is_found(launches, old, new):
+    launches.edit = functools.partial(re.sub, old, new)
+    with pytest.raises(Exception, match=r"Arrays are not equal|Fault"):
+        check_matmul(DEFAULT, (130, 900, 161), BINARY, BINARY, "threshold")
