@@ -66,3 +66,16 @@ def test_exports_and_meshes_use_plain_jax():
     sharded = jax.jit(layer, in_shardings=NamedSharding(mesh, P("batch")))
     assert "all-gather" not in sharded.lower(x).compile().as_text()
     np.testing.assert_allclose(sharded(x), layer(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["highest", "default"])
+def test_it_follows_the_default_precision_where_it_was_called(precision):
+    layer = float_conv(3, 8, (3, 3))
+
+    def call(x):
+        with jax.default_matmul_precision(precision):
+            return layer(x)
+
+    traced = jax.jit(call).trace(np.ones((1, 5, 5, 3), np.float32))
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("HIGHEST" in program) == (precision == "highest")

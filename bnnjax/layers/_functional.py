@@ -127,7 +127,9 @@ def conv(
         x = jnp.pad(x, [(0, 0), *window.padding, (0, 0)], mode)
         window = window.without_padding()
     groups, pad_value = layer.feature_group_count, one_pad_value(layer.pad_value)
-    y = _apply(layer, FloatConv(window, groups, pad_value, layer.precision), x, kernel, bias)
+    # The default is read now, because its context may have ended when the call is lowered.
+    precision = jax.default_matmul_precision.value if layer.precision is None else layer.precision
+    y = _apply(layer, FloatConv(window, groups, pad_value, precision), x, kernel, bias)
     return _resharded(y, out_sharding).reshape(*batch, *y.shape[1:])
 
 
