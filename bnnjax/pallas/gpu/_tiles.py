@@ -134,4 +134,6 @@ def choose(
             math.gcd(down, ceil_div(rows, tile_rows)),
             math.gcd(across, ceil_div(columns, tile_columns)),
         )
+        if 4 < slots < taps * steps:  # a cluster finds two slots a step, so make that a mask
+            slots = 1 << (slots.bit_length() - 1)
     return Tiles(tile_rows, tile_columns, step_words, steps, splits, slots, cluster)

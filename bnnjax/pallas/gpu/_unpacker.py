@@ -15,7 +15,6 @@ Several planes are first merged into words of whole codes, each of which serves 
 
 import functools
 import itertools
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -75,20 +74,8 @@ class Unpacker:
     ) -> Iterator[Product]:
         """That stretch of the depth of `weights` [planes, words, columns], less a zero point."""
         centre = self._centre(plan, zero_point)
-        place, flips = self._field
-        bits = self._repeated((2**self.code.bits - 1) << place)
-        # An instruction has room for one constant, and ptxas would set up a second at every use.
-        mask = opaque(plan, bits) if flips else bits
-
-        def register(planes: list[jax.Array], q: int) -> jax.Array:
-            fields = self._codes(planes, q, place) & mask ^ self._repeated(flips)
-            if self.dtype != np.int8 or self._is_one_step:
-                return fields
-            # Each value plus 128 lies from 0 to 255, so in the end no byte has borrowed or carried.
-            return fields + (self._repeated(128) - centre) ^ self._repeated(128)
-
         groups = (self._planes(plan, weights, first) for first in range(start, stop, self.group))
-        registers = (register(planes, q) for planes in groups for q in self._shifts)
+        registers = (r for planes in groups for r in self._registers(plan, planes, centre))
         depth = min(stop - start, plan.family.product_bytes(plan) // self.dtype.itemsize)
         count = depth // (QUAD * self.per_register)
         for first in range(start, stop, depth):
@@ -120,18 +107,35 @@ class Unpacker:
         lane = indices(shape, 0, layout).astype(jnp.uint32)
         return [spread(w, shape, 1, layout) >> lane for w in words]
 
-    def _codes(self, planes: list[jax.Array], q: int, place: int) -> jax.Array:
-        """A word with the codes of register `q` at `place` in each field, and others around them.
+    def _registers(
+        self, plan: Plan, planes: list[jax.Array], centre: jax.Array
+    ) -> Iterator[jax.Array]:
+        """A lane's registers of one group.
 
-        The compiler merges the planes once for all the registers that need the same word.
+        An instruction has room for one constant, and ptxas would set up a second one at every use.
+        Opaque masks stay in registers instead.
         """
-        width = 1 << (self.code.bits - 1).bit_length()
+        width, (place, flips) = 1 << (self.code.bits - 1).bit_length(), self._field
         lowest_bits = (2**WORD_BITS - 1) // (2**width - 1)
-        bits = (
-            _shifted(plane, p - q % width) & np.uint32(lowest_bits << p)
-            for p, plane in enumerate(planes)
-        )
-        return _shifted(functools.reduce(operator.or_, bits), place - (q - q % width))
+        of_code = self._repeated((2**self.code.bits - 1) << place)
+        mask = opaque(plan, of_code) if flips else of_code
+        of_planes = [opaque(plan, np.uint32(lowest_bits << p)) for p in range(1, len(planes))]
+
+        @functools.cache
+        def merged(first: int) -> jax.Array:
+            """The codes of the elements `first`, `first + width` and so on, side by side."""
+            codes, *others = (_shifted(plane, p - first) for p, plane in enumerate(planes))
+            for plane, own in zip(others, of_planes, strict=True):
+                codes ^= (codes ^ plane) & own
+            return codes
+
+        for q in self._shifts:
+            fields = _shifted(merged(q % width), place - q + q % width) & mask
+            fields ^= self._repeated(flips)
+            if self.dtype == np.int8 and not self._is_one_step:
+                # Each value plus 128 lies from 0 to 255, so in the end no byte borrows or carries.
+                fields = (fields + (self._repeated(128) - centre)) ^ self._repeated(128)
+            yield fields
 
     @property
     def _is_one_step(self) -> bool:
