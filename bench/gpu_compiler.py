@@ -103,11 +103,13 @@ _first_seen: dict[str, str] = {}
 def compile_for(
     gpu: Gpu, function: Callable[..., Any], *arguments: Any
 ) -> tuple[str, list[Kernel]]:
-    """The optimized HLO, and the distinct Mosaic kernels that it calls."""
-    with targeting(gpu):
-        lowered = _lower(gpu, function, *arguments)
-        kernels = [_kernel(gpu, call) for call in _kernel_calls(lowered.compiler_ir())]
-        return lowered.compile(_OPTIONS).as_text(), kernels
+    """The optimized HLO, and the distinct Mosaic kernels that it calls.
+
+    bnnjax's operations tell Mosaic their device. A bare Pallas kernel needs `targeting`.
+    """
+    lowered = _lower(gpu, function, *arguments)
+    kernels = [_kernel(gpu, call) for call in _kernel_calls(lowered.compiler_ir())]
+    return lowered.compile(_OPTIONS).as_text(), kernels
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from bnnjax._core._code import BINARY, Code
 from bnnjax._core._problem import Binarize, Blocks, Gpu, Matmul, Target
 from bnnjax._core._stages import Sums
 from bnnjax._dispatch import _backends
+from bnnjax.deploy import _check
 from bnnjax.pallas import gpu
 from bnnjax.pallas.gpu import _tiles
 
@@ -111,11 +112,27 @@ def test_tiles_cover_the_sum_and_fit(properties, footprint, lengths):
     per_split = tiles.steps * tiles.words
     assert (tiles.splits - 1) * per_split < words <= tiles.splits * per_split
     assert footprint.planes * tiles.rows in (8, 24, *range(16, 145, 16))  # shapes that wgmma has
-    row_bytes = (
-        footprint.planes * tiles.rows * 4 + footprint.weight_planes * (tiles.columns + 8) * 4
+    planes = footprint.planes * tiles.rows * (4 * tiles.words + 16)
+    used = tiles.slots * (planes + footprint.weight_planes * tiles.words * (tiles.columns + 8) * 4)
+    # Only the widest codes on both sides leave a small GPU no room for a second block.
+    is_crowded = properties == RTX_4090 and min(footprint.planes, footprint.weight_planes) > 4
+    assert 0 < used * (1 if is_crowded else 2) <= properties.shared_memory - 7 * 1024
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("name", "cluster"), [("pallas_gpu", (1, 2)), ("pallas_gpu_b1", (2, 2))])
+def test_the_self_check_refills_slots_in_a_cluster(monkeypatch, name, cluster):
+    from bnnjax.pallas.gpu import _kernel
+
+    plans, launch = [], _kernel.launch
+    monkeypatch.setattr(_kernel, "launch", lambda plan, *a: plans.append(plan) or launch(plan, *a))
+    rows, depth, columns = _check.LARGE_CASES[0].shape
+    operands = jax.eval_shape(
+        lambda: (bnn.pack(jnp.ones((rows, depth))), bnn.pack(jnp.ones((depth, columns)), axis=-2))
     )
-    blocks = 1 if properties == RTX_4090 else 2  # on a multiprocessor
-    assert 0 < blocks * tiles.slots * tiles.words * row_bytes <= properties.shared_memory - 7 * 1024
+    traced = jax.jit(lambda a, b: bnn.matmul(a, b, name)).trace(*operands)
+    traced.lower(lowering_platforms=("cuda",))
+    assert [(p.tiles.cluster, p.steps > 2 * p.tiles.slots) for p in plans] == [(cluster, True)]
 
 
 @needs_mosaic

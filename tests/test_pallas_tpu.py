@@ -34,7 +34,7 @@ def play(monkeypatch):
 
     def play(kind, **changes):
         monkeypatch.setitem(_tiles.CHIPS, kind, _tiles.CHIPS[kind]._replace(**changes))
-        monkeypatch.setattr(_internals, "device_kind", lambda *_: kind)
+        monkeypatch.setattr(_internals, "device", lambda _: (kind, None))
 
     return play
 

@@ -90,7 +90,7 @@ def test_the_model_is_near_what_libtpu_scheduled(kind, lowest, highest, side, ch
 
 @pytest.mark.parametrize(("implementation", "kernels"), [(None, 0), (TPU, 1)])
 def test_the_choice_reaches_the_program(monkeypatch, implementation, kernels):
-    monkeypatch.setattr(_internals, "device_kind", lambda *_: V5E)
+    monkeypatch.setattr(_internals, "device", lambda _: (V5E, None))
     w = bnn.pack(np.ones((3, 3, 128, 128)), axis=-2)
     call = jax.jit(lambda x: bnn.conv(x, w, implementation=implementation))
     traced = call.trace(jax.ShapeDtypeStruct((8, 28, 28, 128), np.int8))

@@ -72,14 +72,14 @@ def test_a_convolution_that_overhangs_raises(monkeypatch):
 def test_the_last_tiles_are_exact(monkeypatch, image, stage, options):
     chip = _tiles.CHIPS[V5E]._replace(step_work=128 * 3 * 32 * 128)  # tiles of up to 128 pixels
     monkeypatch.setitem(_tiles.CHIPS, V5E, chip)
-    monkeypatch.setattr(_internals, "device_kind", lambda *_: V5E)
+    monkeypatch.setattr(_internals, "device", lambda _: (V5E, None))
     check_conv(TPU, image, (3, 1, 3, 5), BINARY, TERNARY, stage, **options)
 
 
 def test_a_window_that_leaves_no_room_for_slack_has_its_image_padded(monkeypatch):
     tiles, conv_tile = [], _tiles.conv_tile
     monkeypatch.setitem(_tiles.CHIPS, V5E, _tiles.CHIPS[V5E]._replace(vmem=440_000))
-    monkeypatch.setattr(_internals, "device_kind", lambda *_: V5E)
+    monkeypatch.setattr(_internals, "device", lambda _: (V5E, None))
     monkeypatch.setattr(_tiles, "conv_tile", lambda *a: tiles.append(conv_tile(*a)) or tiles[-1])
     options = {"dilation": (20, 1), "strides": (20, 1), "padding": [(0, 20), (0, 0)]}
     check_conv(TPU, (1, 41, 8, 3), (2, 1, 3, 5), **options, pad_value=1)
@@ -131,7 +131,7 @@ def test_no_shape_overhangs(monkeypatch):
                 [None, None, 32, 256],
             )
         )
-        monkeypatch.setattr(_internals, "device_kind", lambda *_, chip=chip: chip)
+        monkeypatch.setattr(_internals, "device", lambda _, chip=chip: (chip, None))
         function = jax.jit(functools.partial(call, op, kind, stage, block_size, options))
         function.lower(*(jax.ShapeDtypeStruct(shape, np.int8) for shape in (x, w)))
     assert compiled.call_count == 33

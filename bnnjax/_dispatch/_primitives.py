@@ -4,6 +4,7 @@ Each takes the parameters `problem` and `implementation`, and the problem's oper
 back end is chosen at lowering, when the device is known.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -190,7 +191,8 @@ def _lower(
     elif implementation is None and _internals.is_export(ctx):
         implementation = "xla"  # the one that runs without this package
 
-    target = _backends.target_of(platform, *_internals.device(ctx)) if platform else _ANY_DEVICE
+    kind, device = _internals.device(ctx) if platform else ("", None)
+    target = _backends.target_of(platform, kind, device)
     run = functools.partial(_run, implementation, target)
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
@@ -198,8 +200,13 @@ def _lower(
             return _sharding.per_shard(run, problem, split, problem.named(arrays))
         return run(problem, problem.named(arrays))
 
-    # The caller's strictness is about the caller's code, not about how a kernel is written.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with (
+        # The caller's strictness is about the caller's code, not about how a kernel is written.
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        # Mosaic picks its instructions for the default device, which may be another one.
+        jax.default_device(device) if target.gpu else contextlib.nullcontext(),
+    ):
         return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 

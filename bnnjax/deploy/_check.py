@@ -79,7 +79,7 @@ CASES = (
 )
 # Only these fill a GPU or a TPU, and so get its largest tiles. They are too slow to interpret.
 LARGE_CASES = (
-    Case((2100, 4200, 2100), stage="bits"),
+    Case((2000, 8400, 2300), stage="bits"),  # even numbers of tiles, which Hopper runs in clusters
     Case((2100, 1100, 2100), "int8", _TERNARY, "floats"),
     Case((2100, 1100, 2100), "bfloat16", _TERNARY),
     Case((16, 5000, 8500), stage="bits"),
@@ -113,7 +113,7 @@ def _report(implementation: str, work: str, agrees: Callable[[Any], bool]) -> bo
         verdict = "ok" if agrees(implementation) else "DIFFERS"
     except Exception as error:  # one kernel that fails must not hide the state of the others
         verdict, work = "FAILS", f"{work}: {type(error).__name__}: {error}"
-    print(f"{verdict:8}{implementation:15}{work}", flush=True)
+    print(f"{verdict:8}{implementation:19}{work}", flush=True)
     return verdict == "ok"
 
 

@@ -108,7 +108,11 @@ def _convolve(
     shape = rows, positions, taps, words, columns
     # The interpreter has no copies that go to several blocks.
     may_cluster = family.ASYNCHRONOUS and not interpret
-    tiles = _tiles.choose(gpu, method.footprint, *shape, may_cluster=may_cluster)
+    footprint = method.footprint
+    if footprint.runs and footprint.planes == 1 and not family.ASYNCHRONOUS:
+        # Block scales keep three sets of sums, and mma needs registers for the activations too.
+        footprint = replace(footprint, most_rows=MOST_ROWS // 2)
+    tiles = _tiles.choose(gpu, footprint, *shape, may_cluster=may_cluster)
     plan = Plan(problem, method, tiles, image, rows, columns, family, interpret)
     weights = weights.reshape(taps, problem.rhs.bits, words, columns)
     corrections = Vectors(_row_terms(plan, u), _tap_sums(plan, operands))

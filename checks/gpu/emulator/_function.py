@@ -1,5 +1,6 @@
 """Runs a JAX function on the CPU, with the emulator in place of its one kernel."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -88,7 +89,8 @@ def prepare(gpu: gpu_compiler.Gpu, function: Callable[..., Any], *arguments: Any
     (call,) = calls
     require(not call.params["input_output_aliases"], "aliased operands are not modelled")
     types = [atom.aval for atom in call.invars]
-    _, (kernel,) = gpu_compiler.compile_for(gpu, lambda *operands: _bind(call, *operands), *types)
+    with gpu_compiler.targeting(gpu):
+        _, (kernel,) = gpu_compiler.compile_for(gpu, functools.partial(_bind, call), *types)
     return Emulation(gpu, kernel, jaxpr, results)
 
 
