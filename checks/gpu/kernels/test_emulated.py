@@ -90,8 +90,8 @@ def operands_of(lhs):
         (DEFAULT, (130, 500, 200), "float16", (4, "signed"), "float16"),
         (DEFAULT, (35, 900, 97), "float32", TERNARY, "threshold"),
         (B1, (130, 5100, 161), BINARY, BINARY, "threshold"),
-        (B1, (70, 3100, 70), (2, "unsigned"), TERNARY, "scale"),
-        (B1, (130, 1100, 66), BINARY, WIDEST, "sums"),
+        (B1, (130, 3100, 130), (2, "unsigned"), TERNARY, "scale"),
+        (B1, (130, 1100, 130), BINARY, WIDEST, "sums"),
     ],
     ids=kind_id,
 )
