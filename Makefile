@@ -47,7 +47,7 @@ check-gpu check-tpu check-install:
 check-release: $(installed)
 	PYTHON=$(PYTHON) .ci/check-install --release
 	$(bin)/python checks/soak.py
-	$(MAKE) check-gpu ARGS=--oldest
+	$(MAKE) check-gpu ARGS=--release
 
 $(installed): pyproject.toml bnnjax/__init__.py $(native)
 	$(PYTHON) -m venv $(VENV)

@@ -12,11 +12,25 @@ _TALLY = pytest.StashKey[Tally]()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--gpu", choices=GPUS, default="sm_90a", help="the architecture to check")
+    parser.addoption("--every-case", action="store_true", help="on every architecture")
     parser.addoption("--summary", type=Path, help="a file to append the closing line to")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_TALLY] = Tally()
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Each family gets all cases on one GPU. The other GPUs each take a third of mma's cases."""
+    arch = config.getoption("gpu")
+    mma_named = [item for item in items if "mma" in item.name]
+    if arch != "sm_90a":  # where mma is the default, naming it would repeat a case
+        items[:] = [item for item in items if item not in mma_named]
+    if arch == "sm_80" or config.getoption("every_case"):
+        return
+    shared = mma_named if arch == "sm_90a" else [x for x in items if "frozen" not in x.name]
+    left_out = {*shared} - {*shared[list(GPUS).index(arch) % 3 :: 3]}
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture

@@ -28,8 +28,6 @@ def operands_of(work):
     ids=str,
 )
 def test_benchmark_shapes(gpu, tally, work, implementation):
-    if implementation not in work.implementations(both_families=gpu.arch == "sm_90a"):
-        pytest.skip("mma is this GPU's own family")
     operands, _ = jax.eval_shape(work.operands, jax.random.key(0))
     hlo, (kernel,) = compile_for(gpu, functools.partial(work.packed, implementation), *operands)
     assert_sound(gpu, kernel, instruction_for(gpu, implementation, operands_of(work)), tally)

@@ -54,13 +54,9 @@ def launches(gpu, monkeypatch):
 
 
 @pytest.fixture(params=["own", "mma"])
-def named(request, gpu):
-    """Gives a back end's name for each family of instructions that the GPU has."""
-    if request.param == "own":
-        return str
-    if gpu.arch != "sm_90a":
-        pytest.skip("mma is this GPU's own family")
-    return lambda name: name.replace("gpu", "gpu_mma")
+def named(request):
+    """Gives a back end's name for the GPU's own family of instructions, and for mma."""
+    return lambda name: name if request.param == "own" else name.replace("gpu", "gpu_mma")
 
 
 @pytest.fixture
