@@ -89,7 +89,7 @@ def quantized_kernels(
     """
     if isinstance(model, nnx.Module):
         kernels = {
-            id(vars(layer)["kernel"])
+            id(vars(layer)[layer._weight])
             for _, layer in nnx.iter_modules(model)
             if isinstance(layer, _nnx.QuantizedLayer) and layer.kernel_quantizer is not None
         }
@@ -99,7 +99,7 @@ def quantized_kernels(
         raise TypeError(
             f"model must be an NNX module or a linen module's params, got {type(model).__name__}."
         )
-    marked = {(*path, "kernel") for path in _linen.marks(model)}
+    marked = {(*path, mark.weight) for path, mark in _linen.marks(model).items()}
 
     def is_marked(path: Any, _: Any) -> bool:
         return tuple(key.key for key in path if isinstance(key, jax.tree_util.DictKey)) in marked

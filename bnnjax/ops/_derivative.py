@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from bnnjax._core._problem import FloatConv
 from bnnjax._core._scales import with_rank
+from bnnjax._core._window import Window
 from bnnjax._xla import _floats
 from bnnjax.arrays import PackedArray, QuantizedArray
 
@@ -23,12 +24,25 @@ class FloatDot:
     out_sharding: Any = None
 
 
-FloatProduct = FloatDot | FloatConv
+@dataclass(frozen=True)
+class FloatConvTranspose:
+    """A convolution in float whose window's strides spread out the input before it is padded."""
+
+    window: Window
+    precision: Any = None
+
+
+FloatProduct = FloatDot | FloatConv | FloatConvTranspose
 
 
 def float_product(product: FloatProduct, x: jax.Array, kernel: jax.Array) -> jax.Array:
     if isinstance(product, FloatConv):
         return _floats.conv(product, x, kernel)
+    if isinstance(product, FloatConvTranspose):
+        window = product.window
+        return lax.conv_transpose(
+            x, kernel, window.strides, window.padding, window.dilation, precision=product.precision
+        )
     summed = ((x.ndim - 1,), (0,)), ((), ())
     return lax.dot_general(x, kernel, summed, product.precision, out_sharding=product.out_sharding)
 

@@ -2,9 +2,10 @@
 
 import abc
 import functools
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import jax
+from flax import nnx
 
 from bnnjax._core._inputs import ArrayLike
 from bnnjax._dispatch._backends import Implementation
@@ -38,7 +39,7 @@ class Surrogate(abc.ABC):
     """A quantizer whose derivative is `_slope`. `_slope` gets float32 or float64."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return _with_slope(self, floats(x))
+        return _with_slope(self, floats(x), {})
 
     @abc.abstractmethod
     def _values(self, x: jax.Array) -> jax.Array: ...
@@ -47,12 +48,48 @@ class Surrogate(abc.ABC):
     def _slope(self, x: jax.Array) -> jax.Array: ...
 
 
+class Annealed(Surrogate):
+    """Mixed into a surrogate whose sharpness is traced or an NNX variable. That is its one leaf."""
+
+    _sharpness: ClassVar[str]  # the field's name
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        moving = nnx.as_pure({self._sharpness: getattr(self, self._sharpness)})
+        return _with_slope(self._fixed(), floats(x), moving)
+
+    def _fixed(self) -> Any:
+        """The plain surrogate with the same values."""
+        return _with_fields(type(self).__bases__[1], vars(self) | {self._sharpness: 1.0})
+
+
+@functools.cache
+def annealed(kind: Any, name: str) -> type:
+    own = type(kind.__name__, (Annealed, kind), {"_sharpness": name})
+
+    def flatten(quantizer: Any) -> tuple[list[Any], Any]:
+        return [(jax.tree_util.GetAttrKey(name), getattr(quantizer, name))], quantizer._fixed()
+
+    def unflatten(fixed: Any, leaves: Any) -> Any:
+        return _with_fields(own, vars(fixed) | {name: leaves[0]})
+
+    jax.tree_util.register_pytree_with_keys(own, flatten, unflatten)
+    return own
+
+
+def _with_fields(kind: Any, fields: dict[str, Any]) -> Any:
+    quantizer = object.__new__(kind)
+    vars(quantizer).update(fields)
+    return quantizer
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_slope(quantizer: Surrogate, x: jax.Array) -> jax.Array:
+def _with_slope(quantizer: Surrogate, x: jax.Array, moving: dict[str, Any]) -> jax.Array:
+    """`moving` replaces fields of the quantizer that only the slope reads."""
     return quantizer._values(x).astype(x.dtype)
 
 
 @_with_slope.defjvp
 def _with_slope_jvp(quantizer: Surrogate, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (x,), (tangent,) = primals, tangents
-    return _with_slope(quantizer, x), tangent * quantizer._slope(wide(x)).astype(x.dtype)
+    (x, moving), (tangent, _) = primals, tangents
+    slope = _with_fields(type(quantizer), vars(quantizer) | moving)._slope(wide(x))
+    return _with_slope(quantizer, x, moving), tangent * slope.astype(x.dtype)

@@ -97,7 +97,7 @@ def quantize(
         blocking = Blocking(size, _inputs.negative_axis(axis, values.ndim))
         kept = tuple(range(values.ndim)) if scale_axes is None else kept
         kept = tuple(sorted({*kept, values.ndim + blocking.axis}))
-    stored_as = _scale_dtype(scale_dtype, blocking)
+    stored_as = checked_scale_dtype(scale_dtype, blocking is not None)
     step: Any
     zero: Any
     if scale is None:
@@ -132,7 +132,7 @@ def quantize(
         if kind == BINARY and mode == "away" and not may_be_negative:
             x = lax.stop_gradient(x) if is_differentiable else x
             return ops.binarize(x if _inputs.is_float(x) else floats(x), axis)
-        codes = _rounded(x, step, zero, kind, mode, limits, blocking)
+        codes = rounded(x, step, zero, kind, mode, limits, blocking)
         return pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
 
     if _slabs.are_needed(values) and values.ndim > 1:  # no slab may cut a word or a block
@@ -197,10 +197,10 @@ def _given_per_block(
     return parts["scale"], parts["zero_point"]
 
 
-def _scale_dtype(value: Any, blocking: Blocking | None) -> np.dtype:
+def checked_scale_dtype(value: Any, has_blocks: bool) -> np.dtype:
     options = ("float16", "float32")
     dtype = dtype_among("float32" if value is None else value, "scale_dtype", options)
-    if dtype == np.float16 and blocking is None:
+    if dtype == np.float16 and not has_blocks:
         raise ValueError(
             "scale_dtype='float16' is for the scales of blocks, but block_size is None: pass a "
             "block_size such as 32, or leave scale_dtype out."
@@ -238,7 +238,7 @@ def _real_numbers(x: ArrayLike) -> Any:
 
 
 @jax.jit(static_argnums=(3, 4, 5, 6))
-def _rounded(
+def rounded(
     x: jax.Array,
     scale: Any,
     zero: Any,

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import lax
 
 from bnnjax import ops
@@ -17,7 +18,7 @@ from bnnjax._core._inputs import ArrayLike
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized
 from bnnjax.quant._numeric import divide, floats, wide
-from bnnjax.quant._protocol import Encoded, Surrogate
+from bnnjax.quant._protocol import Annealed, Encoded, Surrogate, annealed
 
 TERNARY = Code(2, "signed")
 
@@ -46,7 +47,7 @@ class SteSign(_Sign):
     clip_value: float | None = 1.0
 
     def __post_init__(self) -> None:
-        _tidy(self, "clip_value", optional=True)
+        _tidy_sharpness(self, "clip_value", optional=True)
 
     def _slope(self, x: jax.Array) -> jax.Array:
         return _window(x, self.clip_value)
@@ -67,7 +68,7 @@ class SwishSign(_Sign):
     beta: float = 5.0
 
     def __post_init__(self) -> None:
-        _tidy(self, "beta")
+        _tidy_sharpness(self, "beta")
 
     def _slope(self, x: jax.Array) -> jax.Array:
         z = jnp.clip(self.beta * x, -40, 40)  # the slope has vanished; cosh(z)**2 would overflow
@@ -81,7 +82,7 @@ class SteHeaviside(Surrogate):
     clip_value: float | None = 1.0
 
     def __post_init__(self) -> None:
-        _tidy(self, "clip_value", optional=True)
+        _tidy_sharpness(self, "clip_value", optional=True)
 
     def _values(self, x: jax.Array) -> jax.Array:
         return jnp.where(jnp.isnan(x), x, (x > 0).astype(x.dtype))
@@ -108,7 +109,7 @@ class SteTern(Surrogate):
 
     def __post_init__(self) -> None:
         _tidy(self, "threshold_value")
-        _tidy(self, "clip_value", optional=True)
+        _tidy_sharpness(self, "clip_value", optional=True)
 
     def _values(self, x: jax.Array) -> jax.Array:
         x = wide(x)
@@ -134,7 +135,7 @@ class MagnitudeAwareSign(Surrogate):
     clip_value: float | None = 1.0
 
     def __post_init__(self) -> None:
-        _tidy(self, "clip_value", optional=True)
+        _tidy_sharpness(self, "clip_value", optional=True)
 
     def _values(self, x: jax.Array) -> jax.Array:
         return filter_magnitude(x) * wide(_sign(x))
@@ -311,6 +312,16 @@ def _pack_truth(
     """One bit that is set where `truth` is, through `binarize` so that `fuse` can find it."""
     signs = ops.binarize(jnp.where(truth, np.float32(1), np.float32(-1)), axis, implementation)
     return PackedArray(signs.words, signs.size, 1, encoding, signs.axis)
+
+
+def _tidy_sharpness(quantizer: Any, name: str, optional: bool = False) -> None:
+    """A field that shapes only the gradient may also be traced or a variable, for annealing."""
+    value = getattr(quantizer, name)
+    if (_inputs.is_traced(value) or isinstance(value, nnx.Variable)) and not np.shape(value):
+        kind: Any = type(quantizer._fixed() if isinstance(quantizer, Annealed) else quantizer)
+        object.__setattr__(quantizer, "__class__", annealed(kind, name))
+    else:
+        _tidy(quantizer, name, optional)
 
 
 def _tidy(quantizer: Any, name: str, optional: bool = False) -> None:
