@@ -10,7 +10,7 @@ from flax import nnx
 from bnnjax import layers, quant
 from bnnjax._core import _inputs, _scales
 from bnnjax._core._inputs import ArrayLike, one_of
-from bnnjax.layers._nnx import freeze_layer
+from bnnjax.layers._nnx_freezing import freeze_layer
 from bnnjax.quant._numeric import floats
 
 __all__ = ["linear"]

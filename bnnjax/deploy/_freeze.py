@@ -12,9 +12,11 @@ from flax import linen as nn
 from flax import nnx, traverse_util
 from flax.core import FrozenDict
 
+from bnnjax._core import _scales
 from bnnjax._dispatch import _backends
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _linen, _nnx, _quantizers
+from bnnjax.layers import _extras, _linen, _nnx, _nnx_freezing, _quantizers
+from bnnjax.layers._arrangement import Arrangement
 from bnnjax.layers._frozen import FrozenKernel, freeze_kernel
 from bnnjax.layers._partitioned import PartitionedKernel
 
@@ -30,6 +32,8 @@ def freeze(model: Model, *, implementation: Implementation | None = None) -> Mod
 def freeze(
     model: Linen, variables: Variables, implementation: Implementation | None = None
 ) -> tuple[Linen, Variables]: ...
+@overload
+def freeze(model: LinenPair, *, implementation: Implementation | None = None) -> LinenPair: ...
 
 
 def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any:
@@ -43,7 +47,7 @@ def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any
     32768
 
     Args:
-        model: An NNX module, or a linen module.
+        model: An NNX module, a linen module, or `(module, variables)`.
         variables: For linen, all the module's variables. The result is then `(module, variables)`,
             and inference mode is still yours to pass to `apply`.
         implementation: The back end for every packed layer, as in `matmul`. None keeps each
@@ -51,10 +55,12 @@ def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any
     """
     if isinstance(variables, str) and implementation is None:  # freeze(model, "xla")
         variables, implementation = None, variables
+    if is_linen_pair(model) and variables is None:
+        model, variables = model
     _backends.check_name(implementation)
     if isinstance(model, nnx.Module) and variables is None:
         graph, state = nnx.split(_freeze_nnx(model, implementation))
-        return nnx.merge(graph, _copied(state))
+        return nnx.merge(graph, copied(state))
     if isinstance(model, nn.Module) and isinstance(variables, Mapping) and "params" in variables:
         return model, _freeze_linen(model, variables, implementation)
     given = type(model).__name__ + ("" if variables is None else f" and {type(variables).__name__}")
@@ -85,9 +91,10 @@ def abstract_frozen(tree: Any) -> Any:
             return node
         name = jax.tree_util.keystr(path, simple=True, separator="/")
         (mark,) = _linen.marks({name: node}).values()
-        kernel = jax.eval_shape(functools.partial(_freeze_marked, mark, name), node["kernel"])
-        entries = {key: entry for key, entry in node.items() if key != _linen.MARK}
-        return type(node)(entries | {"kernel": kernel})
+        entries = dict(node)
+        used = {key: entries.pop(key) for key in _used_up(mark) if key in entries}
+        kernel = jax.eval_shape(functools.partial(_freeze_marked, mark, name), used)
+        return type(node)(entries | {mark.weight: kernel})
 
     return jax.tree.map_with_path(frozen, tree, is_leaf=is_layer)
 
@@ -97,17 +104,20 @@ def _freeze_nnx(
 ) -> Model:
     frozen = nnx.clone(model)
     frozen.eval()  # first, or a quantizer's training noise would be frozen into the kernel
-    for path, layer in list(nnx.iter_modules(frozen)):
-        if not isinstance(layer, _nnx.QuantizedLayer):
-            continue
+    layers = [(p, m) for p, m in nnx.iter_modules(frozen) if isinstance(m, _nnx.QuantizedLayer)]
+    keys, firsts = [_nnx_freezing.tie_key(layer) for _, layer in layers], {}  # type: ignore[var-annotated]
+    for (path, layer), key in zip(layers, keys, strict=True):
         if implementation:
             layer.implementation = implementation
         if layer.kernel_format is None:
             name = ".".join(map(str, path)) or type(layer).__name__
             with _naming(name):
-                kernel = _nnx.freeze_layer(layer, abstract)
+                kernel = _nnx_freezing.freeze_layer(layer, abstract)
+            if firsts.setdefault(key, layer) is not layer:
+                _nnx_freezing.tie(layer, firsts[key])
             if not abstract:
                 _warn_if_float(name, layer.kernel_quantizer, kernel)
+                _warn_if_unstarted(name, _nnx.extras_of(layer, {}).get("input_step"))
     return frozen
 
 
@@ -117,16 +127,19 @@ def _freeze_linen(
     entries = traverse_util.flatten_dict(variables, keep_empty_nodes=True)
     marks = _linen.marks(variables)
     latent = entries.get(("params", "kernel"))
-    if isinstance(module, _linen.QuantizedLayer) and not isinstance(latent, FrozenKernel | None):
+    if isinstance(module, _linen.Dense | _linen.Conv) and not isinstance(
+        latent, FrozenKernel | None
+    ):
         # The module is a single layer, so its own settings replace the mark, which params that
         # were made by hand lack.
         shape = marks["params",].shape if ("params",) in marks else _unboxed(latent).shape
-        marks["params",] = _linen.mark_of(module, shape)
+        marks["params",] = _linen.mark_of(module, Arrangement.plain(shape))
     for path, mark in marks.items():
         name = "/".join(path)
-        entries[*path, "kernel"] = _freeze_marked(mark, name, entries[*path, "kernel"])
-        _warn_if_float(name, mark.quantizer, entries[*path, "kernel"])
-        entries.pop((*path, _linen.MARK), None)
+        used = {key: entries.pop((*path, key)) for key in _used_up(mark) if (*path, key) in entries}
+        entries[*path, mark.weight] = kernel = _freeze_marked(mark, name, used)
+        _warn_if_float(name, mark.quantizer, kernel)
+        _warn_if_unstarted(name, entries.get((*path, "input_step")))
     kernels = {path: entry for path, entry in entries.items() if isinstance(entry, FrozenKernel)}
     if not kernels:
         raise ValueError(
@@ -135,20 +148,32 @@ def _freeze_linen(
         )
     for path, frozen in kernels.items():
         entries[path] = frozen.replace(implementation=implementation or frozen.implementation)
-    result = _copied(traverse_util.unflatten_dict(entries))
+    result = copied(traverse_util.unflatten_dict(entries))
     return FrozenDict(result) if isinstance(variables, FrozenDict) else result
 
 
-def _freeze_marked(mark: _linen.Mark, name: str, latent: Any) -> FrozenKernel:
-    kernel, rank = _unboxed(latent), len(mark.shape)
-    if kernel.shape[-rank:] != mark.shape:
+def _used_up(mark: _linen.Mark) -> tuple[str, ...]:
+    """The entries of a layer's params that its frozen kernel replaces."""
+    return _linen.MARK, mark.weight, *_extras.OF_KERNEL
+
+
+def _freeze_marked(mark: _linen.Mark, name: str, entries: dict[str, Any]) -> FrozenKernel:
+    latent, arrangement = entries[mark.weight], mark.arrangement
+    kernel = _unboxed(latent)
+    if kernel.shape[-len(mark.shape) :] != mark.shape:
         raise ValueError(
-            f"{name}/kernel must have shape {mark.shape}, or be a stack of such kernels along "
-            f"leading axes, got {kernel.shape}."
+            f"{name}/{mark.weight} must have shape {mark.shape}, or be a stack of such kernels "
+            f"along leading axes, got {kernel.shape}."
         )
+    extras = {key: _unboxed(entries[key]) for key in _extras.OF_KERNEL if key in entries}
+    static = len(arrangement.product_shape), mark.settings, mark.input_codes
     with _naming(name):
-        frozen = freeze_kernel(mark.quantizer, kernel, rank, mark.settings, mark.input_codes)
-    return PartitionedKernel.like(latent, frozen) if isinstance(latent, nn.Partitioned) else frozen
+        frozen = freeze_kernel(mark.quantizer, arrangement.apply(kernel), extras, *static)
+    if not isinstance(latent, nn.Partitioned):
+        return frozen
+    if not arrangement.is_plain:
+        latent = latent.replace(names=arrangement.names(latent.names, kernel.ndim))
+    return PartitionedKernel.like(latent, frozen)
 
 
 def _unboxed(latent: Any) -> jax.Array:
@@ -178,6 +203,15 @@ def _warn_if_float(layer: str, quantizer: _quantizers.AnyQuantizer, kernel: Froz
         )
 
 
-def _copied(tree: Any) -> Any:
+def _warn_if_unstarted(layer: str, step: Any) -> None:
+    if step is not None and _scales.is_visible(step) and not jnp.all(step):
+        warnings.warn(
+            f"The Lsq on the input of {layer} has no step yet, so it has learned nothing, and each "
+            "batch finds its own. Call bnnjax.calibrate before you train.",
+            stacklevel=4,
+        )
+
+
+def copied(tree: Any) -> Any:
     """With buffers of its own, since training may go on to donate the original's."""
     return jax.tree.map(lambda leaf: leaf.copy() if hasattr(leaf, "copy") else leaf, tree)

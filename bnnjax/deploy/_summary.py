@@ -24,7 +24,7 @@ from bnnjax.layers._functional import FLOAT_SCOPE
 
 _NO_LAYER = "(no weights)"
 # Around a linen weight's own path: its collection, and the field of a frozen kernel or of a box.
-_LINEN_WRAPPING = re.compile(r"^\w+\.|(?<=\.kernel)\.\w+$|\.value$")
+_LINEN_WRAPPING = re.compile(r"^\w+\.|(?<=\.kernel)\.\w+$|(?<=\.embedding)\.\w+$|\.value$")
 
 # The layers whose weights a value is computed from; None if it depends on the model's input.
 Owners = frozenset[str] | None

@@ -37,5 +37,5 @@ def frozen_kernels(tree: Any) -> dict[str, FrozenKernel]:
         kernels[dotted((*prefix, "data"))] = node
         for path, layer in nnx.iter_modules(node) if is_module(node) else ():
             if isinstance(layer, _nnx.QuantizedLayer):
-                kernels[dotted((*prefix, *path, "kernel"))] = _nnx.kernel_of(layer)
+                kernels[dotted((*prefix, *path, layer._weight))] = _nnx.kernel_of(layer)
     return {name: kernel for name, kernel in kernels.items() if isinstance(kernel, FrozenKernel)}

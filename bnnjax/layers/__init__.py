@@ -2,5 +2,7 @@
 
 from bnnjax.layers import linen
 from bnnjax.layers._nnx import Conv, Linear
+from bnnjax.layers._nnx_shaped import ConvTranspose, Einsum, Embed, LinearGeneral
+from bnnjax.layers._rprelu import RPReLU
 
-__all__ = ["Conv", "Linear", "linen"]
+__all__ = ["Conv", "ConvTranspose", "Einsum", "Embed", "Linear", "LinearGeneral", "RPReLU", "linen"]

@@ -13,7 +13,7 @@ from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import Code, code_of
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, pack_held, unchecked_quantized
-from bnnjax.layers import _quantizers
+from bnnjax.layers import _extras, _quantizers
 from bnnjax.layers._quantizers import AnyQuantizer
 from bnnjax.ops._operands import Weights
 
@@ -147,12 +147,21 @@ _register(FrozenKernel)
 
 
 def freeze_kernel(
-    quantizer: AnyQuantizer, kernel: jax.Array, rank: int, settings: str, input_codes: str
+    quantizer: AnyQuantizer,
+    kernel: jax.Array,
+    extras: _extras.Extras,
+    rank: int,
+    settings: str,
+    input_codes: str,
 ) -> FrozenKernel:
-    """`kernel` has `rank` axes of its own. Each layer of a stack gets its own scales."""
+    """`kernel` is arranged, with `rank` axes of its own. A stack gets scales for each layer."""
     if kernel.ndim > rank:
-        return jax.vmap(lambda k: freeze_kernel(quantizer, k, rank, settings, input_codes))(kernel)
-    name = _quantizers.name_of(quantizer)
+        return jax.vmap(
+            lambda k, own: freeze_kernel(quantizer, k, own, rank, settings, input_codes),
+            (0, _extras.stacked_axes(extras, rank)),
+        )(kernel, dict(extras))
+    kernel = _extras.whole_along(-2, kernel, quantizer)
+    name, quantizer = _quantizers.name_of(quantizer), _extras.for_kernel(quantizer, extras, rank)
     in_float = KernelFormat(kernel.shape[-2], None, kernel.dtype, name, settings, input_codes)
     if (encoded := _encoded_as_called(quantizer, kernel)) is None:
         values = _quantizers.values(_quantizers.private_copy(quantizer), kernel)

@@ -1,7 +1,7 @@
 """Quantized dense and convolution layers as functions, for the NNX and linen shells."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,13 @@ from bnnjax._core._stages import BoundStage, Scale
 from bnnjax._core._window import Padding, Window
 from bnnjax._dispatch import _backends, _primitives
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _quantizers
+from bnnjax.layers import _extras, _quantizers, _transposed
 from bnnjax.layers._frozen import FrozenKernel
 from bnnjax.layers._quantizers import AnyQuantizer
 from bnnjax.ops._binarize import warn_if_unsigned
 from bnnjax.ops._conv import one_pad_value, staged_conv
 from bnnjax.ops._derivative import (
+    FloatConvTranspose,
     FloatDot,
     FloatProduct,
     add_bias,
@@ -55,6 +56,20 @@ class ConvLayer(Layer, Protocol):
     kernel_dilation: Any
     feature_group_count: int
     pad_value: float
+
+
+class Parameters(NamedTuple):
+    kernel: jax.Array | FrozenKernel  # arranged
+    bias: Any
+    extras: _extras.Extras
+
+
+class _Bound(NamedTuple):
+    """A layer for one call, whose quantizers hold their extras."""
+
+    input_quantizer: AnyQuantizer
+    kernel_quantizer: AnyQuantizer
+    implementation: Implementation | None
 
 
 def check(layer: Layer) -> None:
@@ -96,50 +111,84 @@ def as_input(x: _inputs.ArrayLike, item_rank: int) -> jax.Array:
 
 
 def dense(
-    layer: Layer,
-    inputs: _inputs.ArrayLike,
-    kernel: jax.Array | FrozenKernel,
-    bias: Any,
-    out_sharding: Any = None,
+    layer: Layer, inputs: _inputs.ArrayLike, parameters: Parameters, out_sharding: Any = None
 ) -> jax.Array:
     x = as_input(inputs, 1)
-    _check_shapes(x, kernel, rank=2, groups=1)
-    return _apply(layer, FloatDot(layer.precision, out_sharding), x, kernel, bias)
+    _check_shapes(x, parameters.kernel, rank=2, groups=1)
+    return _apply(layer, FloatDot(layer.precision, out_sharding), x, parameters)
 
 
 def conv(
     layer: ConvLayer,
     rank: int,
     inputs: _inputs.ArrayLike,
-    kernel: jax.Array | FrozenKernel,
-    bias: Any,
+    parameters: Parameters,
     out_sharding: Any = None,
 ) -> jax.Array:
     """`rank` counts the spatial axes. As in Flax, there may be any number of batch axes."""
-    x = as_input(inputs, rank + 1)
-    _check_shapes(x, kernel, rank + 2, layer.feature_group_count)
-    batch, item = x.shape[: -rank - 1], x.shape[-rank - 1 :]
-    x = lax.collapse(x, 0, len(batch)) if batch else x[None]
-    window = window_of(
-        item[:-1], kernel.shape[:-2], layer.strides, layer.padding, layer.kernel_dilation
-    )
+    batch, x = _images(layer, rank, inputs, parameters.kernel)
+    taps = parameters.kernel.shape[:-2]
+    window = window_of(x.shape[1:-1], taps, layer.strides, layer.padding, layer.kernel_dilation)
     if mode := _copying_mode(layer.padding):
         x = jnp.pad(x, [(0, 0), *window.padding, (0, 0)], mode)
         window = window.without_padding()
     groups, pad_value = layer.feature_group_count, one_pad_value(layer.pad_value)
     # The default is read now, because its context may have ended when the call is lowered.
     precision = jax.default_matmul_precision.value if layer.precision is None else layer.precision
-    y = _apply(layer, FloatConv(window, groups, pad_value, precision), x, kernel, bias)
-    return _resharded(y, out_sharding).reshape(*batch, *y.shape[1:])
+    y = _apply(layer, FloatConv(window, groups, pad_value, precision), x, parameters)
+    return resharded(y, out_sharding).reshape(*batch, *y.shape[1:])
 
 
-def _apply(
-    layer: Layer, product: FloatProduct, x: jax.Array, kernel: jax.Array | FrozenKernel, bias: Any
+def conv_transpose(
+    layer: Any, rank: int, inputs: _inputs.ArrayLike, parameters: Parameters
 ) -> jax.Array:
-    dtype = _result_dtype(layer, x, kernel, bias)
+    batch, x = _images(layer, rank, inputs, parameters.kernel)
+    taps = parameters.kernel.shape[:-2]
+    window = _transposed.window_of(taps, layer.strides, layer.padding, layer.kernel_dilation)
+    product = FloatConvTranspose(window, layer.precision)
+    if not _copying_mode(layer.padding):
+        y = _apply(layer, product, x, parameters)
+    else:  # several results are added for each pixel, so the bias comes afterwards
+        y = _apply(layer, product, x, parameters._replace(bias=None))
+        periods = np.multiply(x.shape[1:-1], window.strides).tolist()
+        y = _transposed.wrapped(y, periods, odd_one_first=not layer.transpose_kernel)
+        y = y if parameters.bias is None else add_bias(y, parameters.bias.astype(y.dtype))
+    return y.reshape(*batch, *y.shape[1:])
+
+
+def _images(
+    layer: ConvLayer, rank: int, inputs: _inputs.ArrayLike, kernel: jax.Array | FrozenKernel
+) -> tuple[tuple[int, ...], jax.Array]:
+    """The input's batch axes, and the input with exactly one."""
+    x = as_input(inputs, rank + 1)
+    _check_shapes(x, kernel, rank + 2, layer.feature_group_count)
+    batch = x.shape[: -rank - 1]
+    return batch, lax.collapse(x, 0, len(batch)) if batch else x[None]
+
+
+def _apply(own: Layer, product: FloatProduct, x: jax.Array, parameters: Parameters) -> jax.Array:
+    kernel, bias, extras = parameters
+    dtype = _result_dtype(own, x, kernel, bias)
     bias = None if bias is None else jnp.asarray(bias, dtype)
-    if _quantizers.name_of(layer.input_quantizer) == "sign":
+    if _extras.PROBE in extras:
+        zero = _extras.report(extras[_extras.PROBE], product, x).astype(dtype)
+        y = float_product(product, x.astype(dtype), jnp.asarray(kernel, dtype))
+        return add_bias(y, bias) + zero
+    if _quantizers.name_of(own.input_quantizer) == "sign":
         warn_if_unsigned(x, "inputs")
+
+    x, kernel = (
+        _extras.whole_along(*each, own.kernel_quantizer) for each in ((-1, x), (-2, kernel))
+    )
+    is_frozen, rank = isinstance(kernel, FrozenKernel), kernel.ndim
+    extras = without_derivative(extras) if is_frozen else extras
+    layer = _Bound(
+        _extras.for_inputs(own.input_quantizer, extras, rank - 1),
+        own.kernel_quantizer
+        if is_frozen
+        else _extras.for_kernel(own.kernel_quantizer, extras, rank),
+        own.implementation,
+    )
     if isinstance(kernel, FrozenKernel):
         return _apply_frozen(layer, product, x, kernel, bias, dtype)
 
@@ -162,7 +211,7 @@ def _apply(
 
 
 def _apply_frozen(
-    layer: Layer, product: FloatProduct, x: jax.Array, kernel: FrozenKernel, bias: Any, dtype: Any
+    layer: _Bound, product: FloatProduct, x: jax.Array, kernel: FrozenKernel, bias: Any, dtype: Any
 ) -> jax.Array:
     x, (kernel, bias) = without_derivative(x), without_derivative((kernel, bias))
     implementation = kernel.implementation or layer.implementation
@@ -190,14 +239,14 @@ def _in_float(
 ) -> jax.Array:
     # On a mesh, XLA's own convolution accepts more shardings than ours do.
     on_mesh = any(not jax.typeof(operand).sharding.mesh.empty for operand in (x, kernel))
-    if isinstance(product, FloatDot) or on_mesh or implementation not in (None, "native"):
+    if not isinstance(product, FloatConv) or on_mesh or implementation not in (None, "native"):
         return float_product(product, x, kernel)
     (y,) = _primitives.bind(product, None, {"lhs": x, "rhs": kernel})
     return y
 
 
 def _packed(
-    layer: Layer,
+    layer: _Bound,
     product: FloatProduct,
     x: jax.Array,
     real_x: Callable[[], jax.Array],
@@ -208,28 +257,29 @@ def _packed(
 ) -> jax.Array:
     """The product with packed weights. `real_x` gives the quantized input, if it has no codes."""
 
+    def convolve(x: Activations, kernel: Weights, window: Window, **options: Any) -> jax.Array:
+        geometry = {name: getattr(window, name) for name in ("strides", "padding", "dilation")}
+        return staged_conv(x, kernel, stage, implementation, **geometry, **options)
+
+    def bias_alone(image: Any) -> jax.Array:
+        bias = jnp.asarray(stage.operands["bias"], stage.stage.dtype)
+        return jnp.broadcast_to(bias, (len(x), *image, kernel.shape[-1]))
+
     def run(activations: Activations) -> jax.Array:
         if isinstance(product, FloatDot):
             y = staged_matmul(activations, kernel, stage, implementation)
-            return _resharded(y, product.out_sharding)
-        return staged_conv(
-            activations,
-            kernel,
-            stage,
-            implementation,
-            strides=product.window.strides,
-            padding=product.window.padding,
-            pad_value=product.pad_value,
-            dilation=product.window.dilation,
-            groups=product.groups,
-        )
+            return resharded(y, product.out_sharding)
+        if isinstance(product, FloatConv):
+            options = {"pad_value": product.pad_value, "groups": product.groups}
+            return convolve(activations, kernel, product.window, **options)
+
+        def phase(taps: tuple[slice, ...], window: Window) -> jax.Array:
+            return convolve(activations, kernel[taps], window)
+
+        return _transposed.by_phases(product.window, x.shape[1:-1], phase, bias_alone)
 
     quantizer, code = layer.input_quantizer, code_of(x.dtype)
-    if (
-        quantizer is None
-        and code
-        and (isinstance(product, FloatDot) or code.holds(product.pad_value))
-    ):
+    if quantizer is None and code and code.holds(getattr(product, "pad_value", 0)):
         return run(x)  # bytes, whose sums are exact
     codes = _quantizers.encode(quantizer, _real(x), -1, implementation) if x_is_steady else None
     if codes is not None and scales_fit(codes, kernel):
@@ -242,7 +292,7 @@ def _real(x: jax.Array) -> jax.Array:
     return x if _inputs.is_float(x) else x.astype(jnp.float32)
 
 
-def _resharded(y: jax.Array, out_sharding: Any) -> jax.Array:
+def resharded(y: jax.Array, out_sharding: Any) -> jax.Array:
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
@@ -265,12 +315,16 @@ def _copying_mode(padding: Padding) -> str | None:
     return _COPYING_PADDINGS.get(padding.upper()) if isinstance(padding, str) else None
 
 
-def _check_shapes(x: jax.Array, kernel: jax.Array | FrozenKernel, rank: int, groups: int) -> None:
+def check_rank(kernel: jax.Array | FrozenKernel, rank: int) -> None:
     if len(kernel.shape) != rank:
         raise ValueError(
             f"This layer's kernel needs {rank} axes, but has shape {kernel.shape}. Call a stack of "
             "layers under scan or vmap."
         )
+
+
+def _check_shapes(x: jax.Array, kernel: jax.Array | FrozenKernel, rank: int, groups: int) -> None:
+    check_rank(kernel, rank)
     if x.shape[-1] != groups * kernel.shape[-2]:
         raise ValueError(
             f"This layer takes {groups * kernel.shape[-2]} features on the last axis of inputs, "

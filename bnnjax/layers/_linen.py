@@ -12,11 +12,13 @@ from flax.typing import Dtype, Initializer, PrecisionLike
 from bnnjax._core import _inputs
 from bnnjax._core._window import Padding
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _functional
+from bnnjax.layers import _extras, _functional, _rprelu
+from bnnjax.layers._arrangement import Arrangement
 from bnnjax.layers._frozen import FrozenKernel
 from bnnjax.layers._quantizers import AnyQuantizer, name_of
 from bnnjax.layers._settings import input_codes_of, settings_of
-from bnnjax.quant import SteSign
+from bnnjax.quant import Lsq, SteSign, Uniform
+from bnnjax.quant._learned import Learned
 
 MARK = "kernel_quantizer"
 
@@ -33,17 +35,36 @@ class Mark:
     shape: tuple[int, ...] = struct.field(pytree_node=False)  # of one layer's kernel
     settings: str = struct.field(pytree_node=False)
     input_codes: str = struct.field(pytree_node=False, default="")
+    shaped: Arrangement | None = struct.field(pytree_node=False, default=None)
+    weight: str = struct.field(pytree_node=False, default="kernel")  # the kernel's key
+    input_quantizer: AnyQuantizer = struct.field(pytree_node=False, default=None)
+
+    @property
+    def arrangement(self) -> Arrangement:
+        return self.shaped or Arrangement.plain(self.shape)
 
 
-def mark_of(layer: "QuantizedLayer", shape: tuple[int, ...]) -> Mark:
+def mark_of(layer: "QuantizedLayer", arrangement: Arrangement) -> Mark:
+    shape = arrangement.product_shape
     return Mark(
-        layer.kernel_quantizer, shape, settings_of(layer, shape), input_codes_of(layer, shape)
+        layer.kernel_quantizer,
+        arrangement.shape,
+        settings_of(layer, shape),
+        input_codes_of(layer, shape),
+        None if arrangement.is_plain else arrangement,
+        layer._weight,
+        calibrated_part(layer.input_quantizer),
     )
+
+
+def calibrated_part(quantizer: AnyQuantizer) -> AnyQuantizer:
+    """Marks are compared, so they hold an input quantizer only if `calibrate` has work to do."""
+    return quantizer if isinstance(quantizer, Uniform | Lsq) else None
 
 
 def is_marked(node: Any) -> bool:
     """Whether this is the params of one layer whose quantized kernel is not frozen yet."""
-    return isinstance(node, Mapping) and MARK in node and "kernel" in node
+    return isinstance(node, Mapping) and MARK in node and ("kernel" in node or "embedding" in node)
 
 
 def marks(variables: Mapping[str, Any]) -> dict[tuple[str, ...], Mark]:
@@ -61,7 +82,7 @@ def marks(variables: Mapping[str, Any]) -> dict[tuple[str, ...], Mark]:
 
 
 class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
-    """The arguments and parameters that `Dense` and `Conv` have in common."""
+    """The arguments and parameters that all layers have in common."""
 
     input_quantizer: AnyQuantizer = SteSign()
     kernel_quantizer: AnyQuantizer = SteSign()
@@ -73,28 +94,55 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
     implementation: Implementation | None = None
     precision: PrecisionLike = None
 
+    _weight = "kernel"  # its key in the params
+
     @nn.nowrap
-    def _weights(self, shape: tuple[int, ...]) -> tuple[Any, jax.Array | None]:
+    def _parameters(
+        self,
+        x: jax.Array | None,
+        arrangement: Arrangement,
+        bias_shape: tuple[int, ...] | None = None,
+        inits: tuple[Initializer, Initializer] | None = None,
+    ) -> _functional.Parameters:
+        """For a call on `x`, from which a learned quantizer may take its first value."""
         _functional.check(self)
-        kernel: Any = self.get_variable("params", "kernel")
+        kernel_init, bias_init = inits or (self.kernel_init, self.bias_init)
+        kernel, bias = self._kernel(arrangement, kernel_init), None
+        if self.use_bias:
+            shape = arrangement.arranged[-1:] if bias_shape is None else bias_shape
+            bias = self.param("bias", bias_init, shape, self.param_dtype)
+
+        held: Any = {name: self.get_variable("params", name) for name in _extras.CALIBRATED}
+        extras = {name: value for name, value in held.items() if value is not None}
+        *_, depth, columns = arrangement.arranged
+        sides: Any = {"input": (x, depth * getattr(self, "feature_group_count", 1))}
+        sides |= {} if isinstance(kernel, FrozenKernel) else {"kernel": (kernel, columns)}
+        for side, operand in sides.items():
+            if isinstance(quantizer := getattr(self, f"{side}_quantizer"), Learned):
+                name = _extras.learned_name(side, quantizer)
+                extras[name] = self.param(name, lambda _, q=quantizer, o=operand: q._initial(*o))
+        return _functional.Parameters(kernel, bias, extras)
+
+    @nn.nowrap
+    def _kernel(self, arrangement: Arrangement, init: Initializer) -> Any:
+        kernel: Any = self.get_variable("params", self._weight)
         if kernel is None and self.is_initializing() and self.kernel_quantizer is not None:
-            self.put_variable("params", MARK, mark_of(self, shape))
+            self.put_variable("params", MARK, mark_of(self, arrangement))
         if not isinstance(kernel, FrozenKernel):
-            kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
-        elif kernel.shape != shape:
+            latent = self.param(self._weight, init, arrangement.shape, self.param_dtype)
+            return arrangement.apply(latent)
+        if kernel.shape != arrangement.arranged:
             raise ValueError(
-                f"{self.name or 'This layer'} needs a kernel of shape {shape} for these inputs, "
-                f"but the frozen one has shape {kernel.shape}."
+                f"{self.name or 'This layer'} needs a kernel of shape {arrangement.arranged} for "
+                f"these inputs, but the frozen one has shape {kernel.shape}."
             )
-        elif kernel.format.quantizer != (own := name_of(self.kernel_quantizer)):
+        if kernel.format.quantizer != (own := name_of(self.kernel_quantizer)):
             raise ValueError(
                 f"{self.name or 'This layer'} has the kernel_quantizer {own!r}, but its variables "
                 f"come from an init with {kernel.format.quantizer!r} and were frozen with that. "
                 "Copy the trained arrays into the tree from this module's init, and freeze that."
             )
-        if not self.use_bias:
-            return kernel, None
-        return kernel, self.param("bias", self.bias_init, shape[-1:], self.param_dtype)
+        return kernel
 
 
 class Dense(QuantizedLayer):
@@ -107,11 +155,15 @@ class Dense(QuantizedLayer):
 
     features: int
 
+    @nn.nowrap
+    def _arrangement(self, x: jax.Array) -> Arrangement:
+        features = _inputs.as_int(self.features, "features", minimum=0)
+        return Arrangement.plain((x.shape[-1], features))
+
     @nn.compact
     def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
         x = _functional.as_input(inputs, 1)
-        features = _inputs.as_int(self.features, "features", minimum=0)
-        return _functional.dense(self, x, *self._weights((x.shape[-1], features)))
+        return _functional.dense(self, x, self._parameters(x, self._arrangement(x)))
 
 
 class Conv(QuantizedLayer):
@@ -125,11 +177,34 @@ class Conv(QuantizedLayer):
     kernel_dilation: int | Sequence[int] | None = 1
     feature_group_count: int = 1
 
+    @nn.nowrap
+    def _arrangement(self, x: jax.Array) -> Arrangement:
+        features = _inputs.as_int(self.features, "features", minimum=0)
+        groups = self.feature_group_count
+        return Arrangement.plain(
+            _functional.kernel_shape(self.kernel_size, x.shape[-1], features, groups)
+        )
+
     @nn.compact
     def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
         x = _functional.as_input(inputs, 1)
-        features = _inputs.as_int(self.features, "features", minimum=0)
-        shape = _functional.kernel_shape(
-            self.kernel_size, x.shape[-1], features, self.feature_group_count
+        arrangement = self._arrangement(x)
+        return _functional.conv(
+            self, len(arrangement.shape) - 2, x, self._parameters(x, arrangement)
         )
-        return _functional.conv(self, len(shape) - 2, x, *self._weights(shape))
+
+
+class RPReLU(nn.Module):
+    """`layers.RPReLU` for linen."""
+
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+
+    @nn.compact
+    def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
+        x = _functional.as_input(inputs, 1)
+        parameters = (
+            self.param(name, nn.initializers.constant(value), x.shape[-1:], self.param_dtype)
+            for name, value in _rprelu.INITIAL.items()
+        )
+        return _rprelu.rprelu(x, self.dtype, *parameters)

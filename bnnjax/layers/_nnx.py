@@ -10,38 +10,46 @@ from flax.typing import Dtype, Initializer, PrecisionLike
 
 from bnnjax._core import _inputs
 from bnnjax._core._window import Padding
-from bnnjax._dispatch import _internals
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _functional, _quantizers
-from bnnjax.layers._frozen import FrozenKernel, KernelFormat, freeze_kernel
+from bnnjax.layers import _extras, _functional, _quantizers
+from bnnjax.layers._arrangement import Arrangement
+from bnnjax.layers._frozen import FrozenKernel, KernelFormat
 from bnnjax.layers._kernel_view import KernelView, unwrapped
 from bnnjax.layers._quantizers import AnyQuantizer
-from bnnjax.layers._settings import input_codes_of, settings_of
 from bnnjax.ops._conv import one_pad_value
 from bnnjax.quant import SteSign
+from bnnjax.quant._learned import Learned
+from bnnjax.quant._protocol import Annealed
 
-_PARTS = ("scale", "zero_point", "offset")  # a frozen layer has each as `kernel_<name>`
-_SIGN = SteSign()
-_LECUN_NORMAL = nnx.initializers.lecun_normal()
-_jitted_freeze_kernel = jax.jit(freeze_kernel, static_argnums=(0, 2, 3, 4))
+PARTS = ("scale", "zero_point", "offset")  # a frozen layer has each, as in `kernel_scale`
+SIGN = SteSign()
+LECUN_NORMAL = nnx.initializers.lecun_normal()
 
 
 class FrozenWeight(nnx.Variable):
     """Packed words, or what makes them real numbers. Not a `Param`, so optimizers pass it by."""
 
 
+class Calibrated(nnx.Variable):
+    """A scale, zero point or offset that `calibrate` chose. Optimizers pass it by."""
+
+
 class QuantizedLayer(nnx.Module):
-    """The parameters that `Linear` and `Conv` have in common."""
+    """The parameters that all layers have in common."""
 
     input_quantizer: AnyQuantizer
     kernel_quantizer: AnyQuantizer
     kernel: nnx.Variable
     kernel_format: KernelFormat | None  # None until the layer is frozen
     precision: PrecisionLike = None
+    _weight = "kernel"  # the attribute that holds it
+    _shaped: Arrangement | None = None  # None for a kernel that is used as it is
+    # Set by `convert`. Layers that are tied by hand keep a frozen copy each, as saved files expect.
+    _freezes_tied = False
 
     def __init__(
         self,
-        kernel_shape: tuple[int, ...],
+        arrangement: Arrangement,
         input_quantizer: AnyQuantizer,
         kernel_quantizer: AnyQuantizer,
         use_bias: bool,
@@ -54,22 +62,26 @@ class QuantizedLayer(nnx.Module):
         precision: PrecisionLike,
         kernel_metadata: Mapping[str, Any] | None,
         bias_metadata: Mapping[str, Any] | None,
+        bias_shape: tuple[int, ...] | None = None,
     ) -> None:
-        self.kernel_shape, self.kernel_format = kernel_shape, None
+        self.kernel_shape, self.kernel_format = arrangement.shape, None
+        if not arrangement.is_plain:
+            self._shaped = arrangement
         self.input_quantizer, self.kernel_quantizer = input_quantizer, kernel_quantizer
         self.use_bias, self.dtype, self.param_dtype = use_bias, dtype, param_dtype
         self.precision, self.implementation = precision, implementation
         _functional.check(self)
-        kernel = kernel_init(rngs.params(), kernel_shape, param_dtype)
-        self.kernel = nnx.Param(kernel, **(kernel_metadata or {}))
+        kernel = kernel_init(rngs.params(), arrangement.shape, param_dtype)
+        setattr(self, self._weight, nnx.Param(kernel, **(kernel_metadata or {})))
         self.bias: nnx.Param | None = nnx.data(None)
         if use_bias:
-            bias = bias_init(rngs.params(), kernel_shape[-1:], param_dtype)
+            shape = arrangement.arranged[-1:] if bias_shape is None else bias_shape
+            bias = bias_init(rngs.params(), shape, param_dtype)
             self.bias = nnx.Param(bias, **(bias_metadata or {}))
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
-        if name == "kernel" and isinstance(value, FrozenWeight):
+        if isinstance(value, FrozenWeight) and name == self._weight:
             return KernelView(value, vars(self)["kernel_format"])
         return value
 
@@ -78,69 +90,49 @@ class QuantizedLayer(nnx.Module):
         if name in _quantizers.NAMES and (value is None or callable(value)):
             # Flax fixes whether an attribute holds state when it is first set. A quantizer with
             # state may take the place of one without, and the other way round.
-            value = nnx.data(value) if nnx.is_data(value) else nnx.static(value)
+            has_state = isinstance(value, Annealed) or nnx.is_data(value)
+            value = nnx.data(value) if has_state else nnx.static(value)
         super().__setattr__(name, value)
 
-    def _weights(self) -> tuple[jax.Array | FrozenKernel, jax.Array | None]:
-        return kernel_of(self), _value(self, "bias")
+    @property
+    def _arrangement(self) -> Arrangement:
+        return self._shaped or Arrangement.plain(self.kernel_shape)
+
+    def _parameters(self, x: jax.Array | None) -> _functional.Parameters:
+        """For a call on `x`, from which a learned quantizer may take its first value."""
+        kernel = kernel_of(self)
+        if not isinstance(kernel, FrozenKernel):
+            kernel = self._arrangement.apply(kernel)
+        starts = {} if self.kernel_format else {"input": x, "kernel": kernel}
+        return _functional.Parameters(kernel, _value(self, "bias"), extras_of(self, starts))
 
 
 def kernel_of(layer: QuantizedLayer) -> jax.Array | FrozenKernel:
+    kernel = _value(layer, layer._weight)
     if layer.kernel_format is None:
-        return _value(layer, "kernel")
-    parts = {name: _value(layer, f"kernel_{name}") for name in _PARTS}
-    return FrozenKernel(_value(layer, "kernel"), format=layer.kernel_format, **parts)
+        return kernel
+    parts = {name: _value(layer, f"{layer._weight}_{name}") for name in PARTS}
+    return FrozenKernel(kernel, format=layer.kernel_format, **parts)
+
+
+def extras_of(layer: QuantizedLayer, starts: Mapping[str, Any]) -> dict[str, jax.Array]:
+    """`starts` has the operands that may start a learned quantizer, by side."""
+    extras = {name: _value(layer, name) for name in calibrated_names(layer)}
+    for side in ("input", "kernel"):
+        if isinstance(quantizer := getattr(layer, f"{side}_quantizer"), Learned):
+            x = starts.get(side)
+            value = quantizer._value if x is None else quantizer._started(x)
+            extras[_extras.learned_name(side, quantizer)] = value
+    return extras
+
+
+def calibrated_names(layer: QuantizedLayer) -> list[str]:
+    return [name for name in _extras.CALIBRATED if isinstance(vars(layer).get(name), Calibrated)]
 
 
 def _value(layer: QuantizedLayer, name: str) -> Any:
     variable = vars(layer).get(name)
     return None if variable is None else variable.get_value()
-
-
-def freeze_layer(layer: QuantizedLayer, abstract: bool = False) -> FrozenKernel:
-    """Swaps the latent kernel for its quantized form, or if `abstract` for that form's shapes."""
-    shape = layer.kernel_shape
-    settings = settings_of(layer, shape), input_codes_of(layer, shape)
-    quantizer = layer.kernel_quantizer
-    graph, state = nnx.split(quantizer) if isinstance(quantizer, nnx.Module) else (None, None)
-
-    def freeze(latent: Any, state: Any) -> FrozenKernel:
-        own = quantizer if graph is None else nnx.merge(graph, state)
-        return freeze_kernel(own, jnp.asarray(latent), len(shape), *settings)
-
-    latent = layer.kernel.get_value()
-    if not abstract:
-        frozen = freeze(latent, state)
-    elif _quantizers.name_of(quantizer) == "custom":
-        frozen = jax.eval_shape(freeze, latent, state)
-    else:  # ours can be hashed, so that layers of one shape are traced once
-        frozen = _jitted_freeze_kernel.eval_shape(quantizer, latent, len(shape), *settings)
-    variable = nnx.Param if frozen.format.code is None else FrozenWeight
-    # The words have the kernel's rank, so its sharding annotations still apply.
-    metadata = _internals.metadata_for_copy(layer.kernel)
-    layer.kernel_format, layer.kernel = frozen.format, variable(frozen.data, **metadata)
-    for name in _PARTS:
-        if (part := getattr(frozen, name)) is not None:
-            own = _sharded_with_kernel(part.shape, metadata) if frozen.format.block_size else {}
-            setattr(layer, f"kernel_{name}", FrozenWeight(part, **own))
-    return frozen
-
-
-def _sharded_with_kernel(shape: tuple[int, ...], metadata: dict[str, Any]) -> dict[str, Any]:
-    """The metadata for scales per block, which are too big to copy to every device.
-
-    The summed axis stays whole, since the number of blocks may not divide among the devices.
-    """
-    if not (sharding := metadata.get("out_sharding")):
-        return {}
-    names = sharding.spec if isinstance(sharding, jax.NamedSharding) else sharding
-    kept = tuple(
-        name if length > 1 and axis != len(shape) - 2 else None
-        for axis, (name, length) in enumerate(zip(names, shape, strict=False))
-    )
-    if isinstance(sharding, jax.NamedSharding):
-        return metadata | {"out_sharding": sharding.update(spec=jax.P(*kept))}
-    return metadata | {"out_sharding": jax.P(*kept) if isinstance(sharding, jax.P) else kept}
 
 
 class Linear(QuantizedLayer):
@@ -165,12 +157,12 @@ class Linear(QuantizedLayer):
         in_features: int,
         out_features: int,
         *,
-        input_quantizer: AnyQuantizer = _SIGN,
-        kernel_quantizer: AnyQuantizer = _SIGN,
+        input_quantizer: AnyQuantizer = SIGN,
+        kernel_quantizer: AnyQuantizer = SIGN,
         use_bias: bool = True,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
-        kernel_init: Initializer = _LECUN_NORMAL,
+        kernel_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = nnx.initializers.zeros,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
@@ -181,14 +173,15 @@ class Linear(QuantizedLayer):
         self.in_features = _inputs.as_int(in_features, "in_features", minimum=0)
         self.out_features = _inputs.as_int(out_features, "out_features", minimum=0)
         super().__init__(
-            (self.in_features, self.out_features),
+            Arrangement.plain((self.in_features, self.out_features)),
             *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
             *(kernel_init, bias_init, implementation, rngs),
             *(precision, kernel_metadata, bias_metadata),
         )
 
     def __call__(self, inputs: _inputs.ArrayLike, out_sharding: Any = None) -> jax.Array:
-        return _functional.dense(self, inputs, *self._weights(), out_sharding)
+        x = _functional.as_input(inputs, 1)
+        return _functional.dense(self, x, self._parameters(x), out_sharding)
 
 
 class Conv(QuantizedLayer):
@@ -217,12 +210,12 @@ class Conv(QuantizedLayer):
         pad_value: float = 0,
         kernel_dilation: int | Sequence[int] | None = 1,
         feature_group_count: int = 1,
-        input_quantizer: AnyQuantizer = _SIGN,
-        kernel_quantizer: AnyQuantizer = _SIGN,
+        input_quantizer: AnyQuantizer = SIGN,
+        kernel_quantizer: AnyQuantizer = SIGN,
         use_bias: bool = True,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
-        kernel_init: Initializer = _LECUN_NORMAL,
+        kernel_init: Initializer = LECUN_NORMAL,
         bias_init: Initializer = nnx.initializers.zeros,
         implementation: Implementation | None = None,
         rngs: nnx.Rngs,
@@ -242,11 +235,12 @@ class Conv(QuantizedLayer):
         self.strides, self.kernel_dilation = window.strides, window.dilation
         self.padding: Padding = padding.upper() if isinstance(padding, str) else window.padding
         super().__init__(
-            shape,
+            Arrangement.plain(shape),
             *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
             *(kernel_init, bias_init, implementation, rngs),
             *(precision, kernel_metadata, bias_metadata),
         )
 
     def __call__(self, inputs: _inputs.ArrayLike, out_sharding: Any = None) -> jax.Array:
-        return _functional.conv(self, len(self.kernel_size), inputs, *self._weights(), out_sharding)
+        x = _functional.as_input(inputs, len(self.kernel_size) + 1)
+        return _functional.conv(self, len(self.kernel_size), x, self._parameters(x), out_sharding)

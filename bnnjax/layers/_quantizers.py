@@ -13,6 +13,7 @@ from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray, is_straight_through, straight_through
 from bnnjax.ops._operands import Weights
 from bnnjax.ops._quantized import scales_fit
+from bnnjax.quant._protocol import Annealed
 
 AnyQuantizer = Callable[[jax.Array], jax.Array] | None
 
@@ -32,12 +33,20 @@ _SAVED_AS: dict[type, tuple[str, ...]] = {
     quant.DoReFa: ("DoReFa", "k_bit", "mode"),
     quant.AbsmeanTernary: ("AbsmeanTernary",),
     quant.AbsmaxInt8: ("AbsmaxInt8",),
+    quant.Uniform: ("Uniform", "bits", "block_size", "calibration"),
+    quant.Lsq: ("Lsq", "bits", "signed"),
+    quant.RSign: ("RSign",),
 }
+
+
+def fixed(quantizer: AnyQuantizer) -> AnyQuantizer:
+    """Without a sharpness that is being annealed, which only a gradient needs."""
+    return quantizer._fixed() if isinstance(quantizer, Annealed) else quantizer
 
 
 def name_of(quantizer: AnyQuantizer) -> str:
     """Tells our quantizers apart by their values, whatever their gradients."""
-    name, *fields = _SAVED_AS.get(type(quantizer), ("custom",))
+    name, *fields = _SAVED_AS.get(type(fixed(quantizer)), ("custom",))
     return " ".join([name, *(str(getattr(quantizer, field)) for field in fields)])
 
 
@@ -72,6 +81,12 @@ def call(quantizer: AnyQuantizer, x: jax.Array) -> tuple[jax.Array, bool]:
     result = values(quantizer, x)
     after = _state(quantizer)
     return result, all(after.get(path) is leaf for path, leaf in before.items())
+
+
+def identity_of(quantizer: AnyQuantizer) -> Any:
+    """Equal for quantizers that are sure to round alike, now and later."""
+    is_ours = name_of(quantizer) != "custom" and not isinstance(quantizer, nnx.Module)
+    return (name_of(quantizer), getattr(quantizer, "scale_dtype", "")) if is_ours else id(quantizer)
 
 
 def private_copy(quantizer: AnyQuantizer) -> AnyQuantizer:

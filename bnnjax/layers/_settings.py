@@ -27,6 +27,7 @@ def settings_of(layer: Any, kernel_shape: tuple[int, ...]) -> str:
             ("groups", str(int(layer.feature_group_count)), "1"),
             ("padding", padding.lower(), "same"),
             ("pad_value", str(float(layer.pad_value)), "0.0"),
+            ("transposed", str(hasattr(layer, "transpose_kernel")), "False"),
         ]
     return "".join(f", {name} {value}" for name, value, default in settings if value != default)
 
