@@ -8,6 +8,8 @@ from bnnjax.arrays import PackedArray, QuantizedArray, pack, unpack
 from bnnjax.cpu._library import register_native
 from bnnjax.deploy._freeze import freeze
 from bnnjax.deploy._summary import summary
+from bnnjax.deploy.calibrate import calibrate
+from bnnjax.deploy.convert import convert
 from bnnjax.deploy.files import load, save
 from bnnjax.deploy.fuse import fuse
 from bnnjax.layers import _frozen
@@ -23,8 +25,10 @@ __all__ = [
     "QuantizedArray",
     "__version__",
     "binarize",
+    "calibrate",
     "compat",
     "conv",
+    "convert",
     "freeze",
     "fuse",
     "layers",

@@ -81,6 +81,7 @@ def test_float_signs_load_into_a_layer_that_packs_them():
 
 def test_every_quantizer_has_a_name_of_its_own_in_files():
     classes = (getattr(bnn.quant, name) for name in bnn.quant.__all__ if name[0].isupper())
-    names = [name_of(kind()) for kind in classes if kind is not bnn.quant.Quantizer]
+    bits = {bnn.quant.Uniform: [4], bnn.quant.Lsq: [4]}
+    names = [name_of(k(*bits.get(k, []))) for k in classes if k is not bnn.quant.Quantizer]
     assert len(names) >= 10
     assert "custom" not in names

@@ -16,6 +16,7 @@ from bnnjax.deploy._freeze import abstract_frozen, is_linen_pair
 from bnnjax.deploy._weights import is_module
 from bnnjax.deploy.files import _container, _tensors
 from bnnjax.deploy.files._container import Tensor, plain
+from bnnjax.deploy.files._ranges import with_input_ranges
 from bnnjax.deploy.files._slots import Slot, Slots
 from bnnjax.layers import _linen, _nnx
 
@@ -60,7 +61,7 @@ def load(path: str | os.PathLike[str], like: Saved) -> Saved:
         )
     file = Path(path).expanduser()
     version, tensors = _container.read(file)
-    slots = Slots(abstract_frozen(like), version, tensors)
+    slots = Slots(with_input_ranges(abstract_frozen(like), tensors), version, tensors)
     if version == 1:
         tensors = {
             name: _migrated(tensor, slots.by_name.get(name)) for name, tensor in tensors.items()

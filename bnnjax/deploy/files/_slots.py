@@ -33,7 +33,7 @@ class Slots:
         self._bare_words = {
             dotted((*path, "value"))
             for path, node in jax.tree.leaves_with_path(model, _is_module_or_variable)
-            if isinstance(node, FrozenWeight) and dotted(path[-1:]) == "kernel"
+            if isinstance(node, FrozenWeight) and dotted(path[-1:]) in ("kernel", "embedding")
         }
         self._splits = jax.tree.map_with_path(
             lambda path, node: SplitModule(node, path, names_in_file) if is_module(node) else node,
