@@ -153,3 +153,12 @@ def test_binarize_checks_its_buffers():
     call = jax.ffi.ffi_call("bnnjax_binarize", jax.ShapeDtypeStruct((1, 1, 1), np.uint32))
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"must be U32\[1,2,1\]"):
         call(np.ones((1, 33, 1), np.float32)).block_until_ready()
+
+
+@pytest.mark.parametrize("taps", [85, 86, 400])
+def test_few_channels_of_bytes_stay_exact_at_their_largest(taps):
+    """Up to 85 taps they are multiplied as floats. Float32 would round the sum of 400."""
+    x, kernel = np.full((1, taps, 3), 255, np.uint8), np.full((taps, 3, 1), 127)
+    x[0, 0, 0] = 254
+    y = bnn.conv(x, bnn.pack(kernel, 8, "signed", -2), padding="VALID", implementation="native")
+    assert y.item() == 127 * x.sum(dtype=int)

@@ -5,6 +5,7 @@ into its neighbours.
 """
 
 import dataclasses
+import functools
 import math
 from typing import get_args
 
@@ -28,6 +29,7 @@ from bnnjax._core._problem import (
 from bnnjax._core._stages import Scale, Stage, Sums, Threshold
 from bnnjax.cpu import _library
 
+_FEW_CHANNELS = 8
 _STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold)  # in the order of kernels.h
 _OPTIONAL_PARTS = ("rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point")  # of ffi.cc
 
@@ -53,6 +55,11 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
         (result,) = problem.results(operands)
         return _call_product(problem, operands, result, depth=operands["rhs"].shape[-2])
     assert isinstance(problem, Product)
+    if _is_faster_in_float(problem):
+        problem = dataclasses.replace(problem, lhs=np.dtype(np.float32))
+        dtype = functools.partial(problem.stage.operand_dtype, accumulator=problem.accumulator)
+        vectors = {name: operands[name].astype(dtype(name)) for name in problem.stage.vectors}
+        operands = {**operands, **vectors}
     if problem.lhs_code is None:
         lhs = lhs.astype(jnp.float32)
     if isinstance(problem, Conv) and problem.groups > 1:
@@ -61,6 +68,18 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
 
 
 BACKEND = Backend(_refusal, _compute, lambda problem: type(problem.stage) in _STAGES)
+
+
+def _is_faster_in_float(problem: Product) -> bool:
+    """Whether this is a convolution of a few channels of bytes, whose sums float32 holds exactly.
+
+    For so few channels, the integer kernels take two to four times as long.
+    """
+    code = None if isinstance(problem.lhs, Code) or problem.blocks else problem.lhs_code
+    if code is None or not isinstance(problem, Conv) or problem.groups > 1:
+        return False
+    largest_sum = problem.terms * code.magnitude * problem.rhs.magnitude
+    return problem.depth <= _FEW_CHANNELS and largest_sum < 2**23
 
 
 def _binarize(x: jax.Array, axis: int) -> jax.Array:
