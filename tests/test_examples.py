@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 
 
 @pytest.fixture
@@ -52,3 +53,16 @@ def test_fashion_mnist_names_a_missing_or_truncated_file(example, tmp_path):
     (tmp_path / "labels").write_bytes(b"\0\0\x08\x01\0\0\0\xff" + bytes(20))
     with pytest.raises(SystemExit, match="truncated"):
         read_idx(tmp_path, "labels")
+
+
+def test_resnet_survives_converting_calibrating_and_saving(example, tmp_path, capsys):
+    resnet, rngs = example("resnet"), nnx.Rngs(0)
+    images = np.random.default_rng(0).standard_normal((3, 4, 8, 8, 3), np.float32)
+    logits = nnx.eval_shape(lambda: resnet.ResNet18(rngs=nnx.Rngs(0))(images[0]))
+    assert logits.shape == (4, 1000)
+    model = resnet.Block(3, 3, 1, rngs)  # the whole network is slow to compile
+    model.eval()
+    resnet.main(model, list(images[:2]), images[2], tmp_path / "model.safetensors")
+    correlations = re.findall(r"correlate by ([\d.]+)", capsys.readouterr().out)
+    assert len(correlations) == 3
+    assert min(map(float, correlations)) > 0.8
