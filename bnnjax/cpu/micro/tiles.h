@@ -84,7 +84,13 @@ void find_lowest(const std::byte* zero_points, int bytes, int64_t count, float s
 template <class Way, int kRows, int kVectors, class Reader>
 BNNJAX_INLINE void scaled_tile(const Block& block, Reader& reader, const Runs& runs, int64_t column,
                                uint32_t* to) {
-  Floats totals[kRows][kVectors], earlier[kRows][kVectors];
+  Floats storage[kRows][kVectors], earlier[kRows][kVectors];
+  // A large tile needs its registers for the sums. If GCC could see where the totals lie, it would
+  // load them ahead of each run, only to spill them again.
+  const auto find_totals = [&]() BNNJAX_INLINE_LAMBDA {
+    return kRows * kVectors > kRegisters / 4 ? opaque(&storage[0]) : &storage[0];
+  };
+  auto* totals = find_totals();
   BNNJAX_EACH(totals[r][v] = Floats{});
   for (const Run* run = runs.first; run != runs.first + runs.count; ++run) {
     Floats t[kRows][kVectors];
@@ -115,14 +121,15 @@ BNNJAX_INLINE void scaled_tile(const Block& block, Reader& reader, const Runs& r
       if (runs.has_row_scales) BNNJAX_EACH(t[r][v] *= row(r).scale);
     }
     load_reals(run->scale, runs.scale_bytes, column, of_column);
+    totals = find_totals();
     BNNJAX_EACH(t[r][v] = multiply_add(t[r][v], of_column[v], totals[r][v]));
     if (run->offset) {
       load_reals(run->offset, runs.offset_bytes, column, of_column);
       BNNJAX_EACH(t[r][v] = multiply_add(splat(row(r).scaled_sum), of_column[v], t[r][v]));
     }
     BNNJAX_EACH(totals[r][v] = t[r][v]);
-    if (kRows * kVectors > kRegisters / 4) asm("" : "+m"(totals));  // the sums need the registers
   }
+  totals = find_totals();
   const Floats multiplier = splat(float(block.multiplier));
   const auto at = [&](int r, int v) { return to + r * block.sums_stride + v * kLanes; };
   if (block.accumulate) {
