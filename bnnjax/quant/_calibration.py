@@ -120,7 +120,9 @@ def _reduce(how: str, x: Any, sharing: Sharing, magnitudes: bool = False) -> jax
 
 @jax.jit(static_argnums=(0, 2, 3))
 def _reduce_whole(how: str, x: jax.Array, sharing: Sharing, magnitudes: bool) -> jax.Array:
-    x = abs(x.astype(jnp.float32)) if magnitudes else x.astype(jnp.float32)
+    x = x.astype(jnp.float32)
+    if magnitudes:  # fused into a reduction, XLA's CPU would write them to fresh pages on each call
+        x = lax.optimization_barrier(abs(x))
     neutral = np.inf if magnitudes and how == "min" else 0
     if blocking := sharing.blocking:
         x = getattr(blocking.split(x, neutral), how)(blocking.axis, initial=neutral)
