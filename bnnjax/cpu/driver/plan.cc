@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kFewRows = 6, kFewRowsOfNarrowCodes = 8;
 constexpr int64_t kStreamedWords = 8;  // as many rows of words as the L1 cache has ways
 constexpr int64_t kStreamedColumns = 2048, kStreamedStagedBytes = 16 << 10;
+constexpr int64_t kHalvedWords = 64, kHalvedSums = 8192;  // the least, and the most in a task
 constexpr int64_t kFewestTableColumns = 256, kLeastTableDepth = 128;  // to pay for row tables
 constexpr int64_t kTableColumns = 1024;      // their sums stay within an L2 cache
 constexpr int64_t kPanelBytes = 40 << 10;    // about an L1 cache
@@ -76,7 +77,10 @@ int64_t Plan::most_words() const {
     return kMostFloatSteps * (adds_each_word ? 1 : 2);
   }
   if (form == Form::kStream) {  // with several rows, fewer passes over the sums matter more
-    return std::min(kStreamedWords * (p.rows() > 1 ? 2 : 1) / formula.rhs.front().planes,
+    // One row of scaled byte dot products waits for memory, which serves fewer streams faster.
+    const bool waits = p.blocks.size && p.storage != Storage::kFloats && kernels.dot_bits == 8;
+    const int64_t streams = p.rows() > 1 ? 2 * kStreamedWords : kStreamedWords / (waits ? 2 : 1);
+    return std::min(streams / formula.rhs.front().planes,
                     kStreamedStagedBytes / (p.rows() * method.steps_per_word * method.step_bytes));
   }
   return kPanelBytes / (p.taps() * method.steps_per_word * method.panel_bytes * strip);
@@ -113,15 +117,22 @@ int64_t Plan::additions() const {
                        : ceil_div(taps * tap_steps, kMostFloatSteps);
 }
 
-// Long rows of words come from memory fastest, so no worker gets more strips than it must.
+// Long rows of words come from memory fastest, so no worker gets more strips than it must. Under
+// block scales, as in a language model, the depth is halved before the columns are. The shape alone
+// decides that, because it changes the order of the additions.
 void Plan::cut_into_wide_strips() {
   const Product& p = product;
   const bool has_tables = form == Form::kRowTables;
   rows = chunk = has_tables ? method.tile_rows : p.rows();
-  const int64_t shares = ceil_div(workers, p.groups * ceil_div(p.rows(), rows));
+  if (!has_tables && p.blocks.size && p.groups * p.taps() == 1 && depth_blocks > 1 &&
+      p.words() * p.rhs.bits >= kHalvedWords) {
+    depth_parts = 2;
+  }
+  const int64_t shares = ceil_div(workers, p.groups * ceil_div(p.rows(), rows) * depth_parts);
+  const int64_t widest = std::max(kStreamedColumns, depth_parts > 1 ? kHalvedSums / rows : 0);
   const int64_t share = ceil_div(p.columns, shares);
   const int64_t most = has_tables ? std::clamp(share, kFewestTableColumns, kTableColumns)
-                                  : std::min(share, kStreamedColumns);
+                                  : std::min(share, widest);
   columns = strip = even_piece(p.columns, most, kStripColumns);
 }
 

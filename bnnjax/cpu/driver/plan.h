@@ -1,7 +1,8 @@
 // How a product is cut up: a pure function of its shape.
 //
 // A task is a block of rows by a block of columns, in one group. It goes through the depth a block
-// of words at a time, and through its columns a strip at a time.
+// of words at a time, and through its columns a strip at a time. A few rows under block
+// scales also split their depth among tasks.
 #pragma once
 
 #include "formula.h"
@@ -26,6 +27,7 @@ struct Plan {
   int64_t strip;                 // columns per panel; without panels, a block is one strip
   int64_t chunk;                 // rows whose sums are finished while still in the L1 cache
   int64_t row_blocks, column_blocks, depth_blocks;
+  int64_t depth_parts = 1;  // the tasks that share one block of results
   int64_t carry_blocks;  // depth blocks between carries (see carry.h); 0 if the sums need none
   int64_t tap_steps;     // in a whole block of words
   int64_t tap_runs;      // likewise; 0 without block scales
@@ -34,7 +36,7 @@ struct Plan {
 
   Plan(const Product&, const Kernels&, const Threads&);
 
-  int64_t tasks() const { return product.groups * row_blocks * column_blocks; }
+  int64_t tasks() const { return product.groups * row_blocks * column_blocks * depth_parts; }
   // The steps that this many elements of one tap take.
   int64_t steps(int64_t elements) const;
   // The elements of one tap in a block of words.

@@ -1,5 +1,6 @@
 // The driver of matmul and convolution: the loops around the micro-kernels.
 #include "carry.h"
+#include "depth_parts.h"
 #include "plan.h"
 #include "rows.h"
 #include "scratch.h"
@@ -11,27 +12,31 @@ namespace {
 
 class Worker {
  public:
-  explicit Worker(const Plan& plan)
+  Worker(const Plan& plan, DepthParts& parts)
       : plan_(plan),
+        parts_(parts),
         rows_(plan, scratch_),
         strip_(plan, scratch_),
         one_pass_(plan.depth_blocks == 1 && plan.formula.rhs.size() == 1),
         sums_count_(one_pass_ ? plan.chunk * plan.strip : plan.rows * plan.columns),
         sums_(scratch_.take<uint32_t>(sums_count_)),
         totals_(scratch_.take<double>(plan.carry_blocks ? sums_count_ : 0)) {
-    if (!plan.carry_blocks) return;
-    // Carries cover whole strips. Stale bits past a ragged one's end could be slow denormals.
-    std::fill_n(sums_, sums_count_, 0);
-    std::fill_n(totals_, sums_count_, 0);
+    // Both cover whole strips. Stale bits past a ragged one's end could be slow denormals.
+    if (plan.carry_blocks || plan.depth_parts > 1) std::fill_n(sums_, sums_count_, 0);
+    if (plan.carry_blocks) std::fill_n(totals_, sums_count_, 0);
   }
 
   void run(int64_t task) {
     const Product& p = plan_.product;
+    part_ = task % plan_.depth_parts, task /= plan_.depth_parts;
+    first_block_ = plan_.depth_blocks * part_ / plan_.depth_parts;
+    end_block_ = plan_.depth_blocks * (part_ + 1) / plan_.depth_parts;
+    column_block_ = task % plan_.column_blocks;
     const int64_t group = task / plan_.column_blocks / plan_.row_blocks;
     const int64_t row_block = task / plan_.column_blocks % plan_.row_blocks;
-    const int64_t first = task % plan_.column_blocks * plan_.columns;
+    const int64_t first = column_block_ * plan_.columns;
     const int64_t end = std::min(first + plan_.columns, p.columns);
-    for (int64_t depth_block = 0; depth_block < plan_.depth_blocks; ++depth_block) {
+    for (int64_t depth_block = first_block_; depth_block < end_block_; ++depth_block) {
       rows_.stage(group, row_block, depth_block);
       for (int64_t column = first; column < end; column += plan_.strip) {
         strip_.select(group * p.columns + column, std::min(plan_.strip, end - column));
@@ -45,8 +50,8 @@ class Worker {
   // All rows against one part of the strip's weights. The last pass finishes them.
   void pass(const Part& rhs, int64_t depth_block, uint32_t* sums) {
     const Formula& formula = plan_.formula;
-    const bool is_first = depth_block == 0 && &rhs == &formula.rhs.front();
-    const bool is_last = depth_block == plan_.depth_blocks - 1 && &rhs == &formula.rhs.back();
+    const bool is_first = depth_block == first_block_ && &rhs == &formula.rhs.front();
+    const bool is_last = depth_block == end_block_ - 1 && &rhs == &formula.rhs.back();
     const Panel panel = plan_.method.stream
                             ? Panel{}
                             : strip_.panel(rhs, depth_block, rows_.steps, rows_.step_offsets);
@@ -72,6 +77,7 @@ class Worker {
         carry_sums(block);
       }
       if (!is_last) continue;
+      if (plan_.depth_parts > 1 && !parts_.complete(column_block_, part_, block.sums)) continue;
       finish.sums = block.sums;
       finish.sums_stride = block.sums_stride;
       finish.rows = block.rows;
@@ -139,6 +145,8 @@ class Worker {
   }
 
   const Plan& plan_;
+  DepthParts& parts_;
+  int64_t column_block_ = 0, part_ = 0, first_block_ = 0, end_block_ = 0;  // of the task
   Scratch scratch_;
   Rows rows_;
   Strip strip_;
@@ -154,8 +162,9 @@ void run(const Product& product, const Kernels& kernels, const Threads& threads)
   if (product.is_depthwise()) return run_depthwise(product, kernels, threads);
   const ClearedProduct cleared(product);
   const Plan plan(cleared.product, kernels, threads);
+  DepthParts parts(plan);
   share(threads, plan.workers, plan.tasks(), [&](const NextTask& next) {
-    Worker worker(plan);
+    Worker worker(plan, parts);
     for (int64_t task; (task = next()) >= 0;) worker.run(task);
   });
 }
