@@ -10,8 +10,11 @@ from flax import nnx
 from bnnjax import layers, quant
 from bnnjax._core import _inputs, _scales
 from bnnjax._core._inputs import ArrayLike, one_of
-from bnnjax.layers._nnx_freezing import freeze_layer
+from bnnjax.arrays import PackedArray, unchecked_quantized
+from bnnjax.compat import _planes
+from bnnjax.layers._nnx_freezing import frozen_layer
 from bnnjax.quant._numeric import floats
+from bnnjax.quant._training import TERNARY
 
 __all__ = ["linear"]
 
@@ -55,36 +58,44 @@ def linear(
         rms_norm_weight: [in], the checkpoint's `rms_norm.weight` for this layer. By default, ones.
         rms_norm_eps: As in the `quantization_config`.
     """
+    layer = scaled_layer(unpacked(weight), weight_scale, bias, linear_class, quant.AbsmaxInt8())
+    if use_rms_norm:
+        add_norm(layer, rms_norm_weight, rms_norm_eps)
+    elif rms_norm_weight is not None:
+        raise ValueError("rms_norm_weight is given, so use_rms_norm must be True.")
+    return layer
+
+
+def scaled_layer(
+    weights: np.ndarray, weight_scale: Any, bias: Any, linear_class: Any, input_quantizer: Any
+) -> _BitLinear:
+    """For ternary int8 weights [out, in], and a checkpoint's scale and bias."""
     divides = one_of(linear_class, "linear_class", ("bitlinear", "autobitlinear")) == "bitlinear"
     scale = _inputs.as_array(weight_scale, "weight_scale")
     if scale.size != 1:
         raise ValueError(f"weight_scale must be one number, got shape {scale.shape}.")
     number = _scales.checked_scale(float(scale.reshape(())), (), "weight_scale")
-    kernel = _ternary(weight)
-    offsets = _vector(bias, "bias", kernel.shape[1], 0) * (1 if divides else number)
-    layer = _BitLinear(
-        *kernel.shape,
-        input_quantizer=quant.AbsmaxInt8(),
+    offsets = _vector(bias, "bias", len(weights), 0) * (1 if divides else number)
+    words = _planes.words_of(weights.view(np.uint8), TERNARY.bits).T
+    codes = PackedArray(jnp.asarray(words), weights.shape[1], TERNARY.bits, TERNARY.encoding, -2)
+    return frozen_layer(
+        _BitLinear,
+        unchecked_quantized(codes, 1 / number if divides else number),
+        *codes.shape,
+        input_quantizer=input_quantizer,
         kernel_quantizer=quant.AbsmeanTernary(),
         use_bias=bias is not None,
-        kernel_init=lambda *_: jnp.asarray(kernel, jnp.float32),
         bias_init=lambda *_: offsets,
+    )
+
+
+def add_norm(layer: _BitLinear, gains: ArrayLike | None, epsilon: float) -> None:
+    layer.rms_norm = nnx.RMSNorm(
+        layer.in_features,
+        epsilon=float(_scales.checked_scale(epsilon, (), "rms_norm_eps")),
+        scale_init=lambda *_: _vector(gains, "rms_norm_weight", layer.in_features, 1),
         rngs=nnx.Rngs(0),
     )
-    if use_rms_norm:
-        gains = _vector(rms_norm_weight, "rms_norm_weight", kernel.shape[0], 1)
-        layer.rms_norm = nnx.RMSNorm(
-            len(gains),
-            epsilon=float(_scales.checked_scale(rms_norm_eps, (), "rms_norm_eps")),
-            scale_init=lambda *_: gains,
-            rngs=nnx.Rngs(0),
-        )
-    elif rms_norm_weight is not None:
-        raise ValueError("rms_norm_weight is given, so use_rms_norm must be True.")
-    freeze_layer(layer)  # keeps the codes, whose mean magnitude is at most 1
-    step = jnp.full((1, 1), 1 / number if divides else number, jnp.float32)
-    nnx.update(layer, {"kernel_scale": step})
-    return layer
 
 
 def _vector(value: ArrayLike | None, name: str, length: int, default: float) -> jax.Array:
@@ -94,8 +105,8 @@ def _vector(value: ArrayLike | None, name: str, length: int, default: float) -> 
     return jnp.asarray(array, jnp.float32)
 
 
-def _ternary(weight: ArrayLike) -> np.ndarray:
-    """The weights as [in, out]."""
+def unpacked(weight: ArrayLike) -> np.ndarray:
+    """The weights as int8 [out, in]."""
     packed = np.asarray(_inputs.as_array(weight, "weight"))
     is_bytes = packed.dtype.kind in "iu" and ((packed >= 0) & (packed <= 255)).all()
     if not is_bytes or packed.ndim != 2:
@@ -107,4 +118,4 @@ def _ternary(weight: ArrayLike) -> np.ndarray:
     pairs = np.concatenate([(packed >> 2 * i) & 3 for i in range(4)]).astype(np.int8)
     if (pairs == 3).any():
         raise ValueError("weight holds the bit pair 3, so it is not ternary in BitNet's layout.")
-    return pairs.T - 1
+    return pairs - 1

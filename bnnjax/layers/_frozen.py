@@ -166,6 +166,11 @@ def freeze_kernel(
     if (encoded := _encoded_as_called(quantizer, kernel)) is None:
         values = _quantizers.values(_quantizers.private_copy(quantizer), kernel)
         return FrozenKernel(values, None, None, in_float)
+    return packed_kernel(encoded, in_float)
+
+
+def packed_kernel(encoded: Weights, in_float: KernelFormat) -> FrozenKernel:
+    """`in_float` is the format that the kernel would have without codes."""
     codes = encoded.codes if isinstance(encoded, QuantizedArray) else encoded
     if not isinstance(codes, PackedArray):
         if (code := code_of(codes.dtype)) is None:
@@ -178,7 +183,7 @@ def freeze_kernel(
     def leaf(part: Any, dtype: type) -> jax.Array:
         """Even a static number becomes an array, so that checkpoints hold it."""
         keeps_dtype = encoded.block_size and not _scales.is_static(part)  # which may be narrow
-        return _scales.with_rank(jnp.asarray(part, None if keeps_dtype else dtype), rank)
+        return _scales.with_rank(jnp.asarray(part, None if keeps_dtype else dtype), codes.ndim)
 
     zero_point, offset = (
         None if _scales.is_zero(part) else leaf(part, dtype)

@@ -1,14 +1,16 @@
 """Swaps an NNX layer's latent kernel for its frozen form."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from bnnjax._dispatch import _internals
+from bnnjax.arrays import QuantizedArray
 from bnnjax.layers import _extras, _quantizers
-from bnnjax.layers._frozen import FrozenKernel, freeze_kernel
+from bnnjax.layers._frozen import FrozenKernel, KernelFormat, freeze_kernel, packed_kernel
 from bnnjax.layers._nnx import (
     PARTS,
     FrozenWeight,
@@ -18,6 +20,8 @@ from bnnjax.layers._nnx import (
     kernel_of,
 )
 from bnnjax.layers._settings import input_codes_of, settings_of
+
+Layer = TypeVar("Layer", bound=QuantizedLayer)
 
 _jitted_freeze_kernel = jax.jit(freeze_kernel, static_argnums=(0, 3, 4, 5))
 
@@ -35,8 +39,7 @@ def freeze_layer(layer: QuantizedLayer, abstract: bool = False) -> FrozenKernel:
         own = quantizer if graph is None else nnx.merge(graph, state)
         return freeze_kernel(own, arrangement.apply(jnp.asarray(latent)), extras, *static)
 
-    variable = vars(layer)[layer._weight]
-    latent = variable.get_value()
+    latent = vars(layer)[layer._weight].get_value()
     extras = {name: x for name, x in extras_of(layer, {}).items() if name in _extras.OF_KERNEL}
     is_plain = arrangement.is_plain and graph is None
     if not abstract:
@@ -46,11 +49,33 @@ def freeze_layer(layer: QuantizedLayer, abstract: bool = False) -> FrozenKernel:
         frozen = _jitted_freeze_kernel.eval_shape(quantizer, latent, extras, *static)
     else:
         frozen = jax.eval_shape(freeze, latent, extras, state)
+    _hold(layer, frozen)
+    return frozen
 
+
+def frozen_layer(kind: type[Layer], kernel: QuantizedArray, *sizes: Any, **settings: Any) -> Layer:
+    """`kind(*sizes, **settings)`, frozen around packed weights [K, N] that never had floats."""
+    init = "embedding_init" if kind._weight == "embedding" else "kernel_init"
+    settings.update({init: no_weights, "rngs": nnx.Rngs(0)})
+    layer = kind(*sizes, **settings)
+    name = _quantizers.name_of(layer.kernel_quantizer)
+    texts = settings_of(layer, kernel.shape), input_codes_of(layer, kernel.shape)
+    in_float = KernelFormat(kernel.shape[0], None, np.dtype(np.float32), name, *texts)
+    _hold(layer, packed_kernel(kernel, in_float))
+    return layer
+
+
+def no_weights(key: jax.Array, shape: Any, dtype: Any) -> np.ndarray:
+    """An initializer for weights that are about to be replaced. Its result takes no memory."""
+    return np.broadcast_to(np.zeros((), np.float32), shape)
+
+
+def _hold(layer: QuantizedLayer, frozen: FrozenKernel) -> None:
     # The words have the arranged kernel's rank, so its sharding annotations still apply.
+    variable, arrangement = vars(layer)[layer._weight], layer._arrangement
     metadata = _internals.metadata_for_copy(variable)
     if not arrangement.is_plain:
-        metadata = _renamed(metadata, lambda names: arrangement.names(names, latent.ndim))
+        metadata = _renamed(metadata, lambda names: arrangement.names(names, variable.ndim))
     kind = nnx.Param if frozen.format.code is None else FrozenWeight
     layer.kernel_format = frozen.format
     setattr(layer, layer._weight, kind(frozen.data, **metadata))
@@ -60,7 +85,6 @@ def freeze_layer(layer: QuantizedLayer, abstract: bool = False) -> FrozenKernel:
             setattr(layer, f"{layer._weight}_{name}", FrozenWeight(part, **own))
     for name in set(_extras.KERNEL_GRID) & set(calibrated_names(layer)):
         delattr(layer, name)
-    return frozen
 
 
 def tie_key(layer: QuantizedLayer) -> Any:
