@@ -29,6 +29,16 @@ def named_weights(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> di
     return named
 
 
+def module_settings(tree: Any) -> dict[str, str]:
+    """The settings that whole models want compared, by the name of a weight that carries them."""
+    return {
+        dotted((*prefix, *path, name)): text
+        for prefix, node in jax.tree.leaves_with_path(tree, is_module)
+        for path, module in (nnx.iter_modules(node) if is_module(node) else ())
+        for name, text in getattr(module, "_settings_in_files", dict)().items()
+    }
+
+
 def frozen_kernels(tree: Any) -> dict[str, FrozenKernel]:
     """Each frozen kernel, by the name of its words or floats."""
     kernels: dict[str, Any] = {}

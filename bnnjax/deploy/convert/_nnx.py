@@ -19,6 +19,7 @@ from bnnjax.deploy.convert._request import (
 )
 from bnnjax.layers import _extras
 from bnnjax.layers._nnx import QuantizedLayer, calibrated_names, kernel_of
+from bnnjax.layers._nnx_freezing import no_weights
 from bnnjax.layers._quantizers import AnyQuantizer
 from bnnjax.quant._learned import Learned
 
@@ -91,14 +92,9 @@ def _twin(layer: nnx.Module) -> QuantizedLayer:
     ours: Any = _OURS[base]
     names = inspect.signature(ours.__init__).parameters
     settings = {name: value for name, value in vars(layer).items() if name in names}
-    # These stand in until the real variables move over, and take no memory.
-    settings |= {name: _nothing for name in names if name.endswith("_init")}
+    settings |= {name: no_weights for name in names if name.endswith("_init")}
     twin = ours(**settings, rngs=nnx.Rngs(0))
     for name, value in vars(layer).items():
         if isinstance(value, nnx.Variable | nnx.Module):
             setattr(twin, name, value)
     return twin
-
-
-def _nothing(key: jax.Array, shape: Any, dtype: Any) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), np.float32), shape)

@@ -1,6 +1,7 @@
 """Named tensors in a safetensors file, with a version and a checksum. See docs/file-format.md."""
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -54,6 +55,13 @@ def describe(kind: object, shape: tuple[int, ...]) -> str:
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """The array's bytes in C order, without a copy where it has that order."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Memory that `jax.device_put` need not copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -121,8 +129,7 @@ def _checked_target(path: Path) -> Path:
 
 def _read_array(file: BinaryIO, start: int, entry: Mapping[str, Any]) -> np.ndarray:
     first, end = entry["data_offsets"]
-    memory = np.empty(end - first + _ALIGNMENT, np.uint8)
-    data = memory[-memory.ctypes.data % _ALIGNMENT :][: end - first]
+    data = aligned_empty((end - first,), np.uint8)
     file.seek(start + first)
     file.readinto(data)  # type: ignore[attr-defined]
     try:

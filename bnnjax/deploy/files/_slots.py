@@ -10,7 +10,7 @@ from flax import nnx
 
 from bnnjax._core import _inputs, _scales
 from bnnjax.arrays import PackedArray, QuantizedArray, kind_of, unchecked_quantized
-from bnnjax.deploy._weights import dotted, frozen_kernels, is_module, named_weights
+from bnnjax.deploy._weights import dotted, frozen_kernels, is_module, module_settings, named_weights
 from bnnjax.deploy.files._container import describe, plain
 from bnnjax.deploy.files._modules import SplitModule
 from bnnjax.layers._nnx import FrozenWeight
@@ -28,7 +28,7 @@ class Slots:
 
     def __init__(self, model: Any, version: int, names_in_file: Collection[str] = ()) -> None:
         self._version = version
-        self._kernels = frozen_kernels(model)
+        self._kernels, self._settings = frozen_kernels(model), module_settings(model)
         # In an `nnx.state`, a packed kernel comes without the layer that describes it.
         self._bare_words = {
             dotted((*path, "value"))
@@ -84,7 +84,8 @@ class Slots:
             return {name: Slot(value.words, text, value)}
         value = _as_array(name, value)
         if (kernel := self._kernels.get(name)) is None:
-            return {name: Slot(value, plain(value), holds_integers=name in self._bare_words)}
+            text = plain(value) + self._settings.get(name, "")
+            return {name: Slot(value, text, holds_integers=name in self._bare_words)}
         kernel_format = kernel.format
         text = describe(kernel_format.code or value.dtype, kernel.shape) + kernel_format.settings
         if self._version > 1:
