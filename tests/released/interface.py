@@ -6,7 +6,7 @@ import inspect
 MODULES = (
     *("bnnjax", "bnnjax.quant", "bnnjax.layers", "bnnjax.layers.linen", "bnnjax.optim"),
     *("bnnjax.models", "bnnjax.compat"),
-    *(f"bnnjax.compat.{name}" for name in ("tvm", "xnor", "larq", "bitnet")),
+    *(f"bnnjax.compat.{name}" for name in ("tvm", "xnor", "larq", "bitnet", "gguf", "huggingface")),
 )
 # Public modules with no `__all__`.
 _OTHER_NAMES = {

@@ -1,0 +1,181 @@
+"""What the loaders of language models share: reading settings, and filling a `Decoder`."""
+
+import abc
+import contextlib
+import dataclasses
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from flax import nnx
+
+from bnnjax._core import _inputs
+from bnnjax.deploy.files._container import aligned_empty
+from bnnjax.models import Decoder, DecoderConfig
+from bnnjax.models._decoder._config import LARGEST_HEAD, checked_size, positive
+
+ARCHITECTURES = ("llama", "qwen3", "bitnet")
+_TRANSPOSED_AT_ONCE = 64  # rows, which then stay in cache
+
+
+class Settings:
+    """A file's settings. `finish` refuses those that were not read, so that none is ignored."""
+
+    def __init__(self, values: Any, prefix: str = "") -> None:
+        if not isinstance(values, Mapping):
+            raise ValueError(f"{prefix.rstrip('.')} must hold settings, got {values!r:.80}.")
+        self._prefix = prefix
+        self._unread = {k.removeprefix(prefix): v for k, v in values.items() if v is not None}
+
+    def has(self, name: str) -> bool:
+        return name in self._unread
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Without a default, the setting must be there."""
+        if (value := self._unread.pop(name, default)) is None:
+            raise ValueError(f"it lacks the setting {self._prefix}{name}.")
+        return value
+
+    def size(self, name: str, default: int | None = None) -> int:
+        return checked_size(self.get(name, default), self._prefix + name)
+
+    def head_size(self, name: str, default: int) -> int:
+        return checked_size(self.get(name, default), self._prefix + name, LARGEST_HEAD)
+
+    def number(self, name: str, default: float | None = None) -> float:
+        return positive(self.get(name, default), self._prefix + name)
+
+    def strings(self, name: str) -> list[str]:
+        if not isinstance(values := self.get(name, []), list):
+            raise ValueError(f"{self._prefix}{name} must be a list, got {values!r:.80}.")
+        return [str(value) for value in values]
+
+    def numbers_for(self, kind: str, *names: str) -> list[float]:
+        """The settings that this kind of rotary scaling cannot do without."""
+        if missing := [self._prefix + name for name in names if not self.has(name)]:
+            raise ValueError(f"its rotary scaling is {kind!r}, but it lacks {missing[0]}.")
+        return [self.number(name) for name in names]
+
+    def choice(self, name: str, options: Collection[Any], default: Any = None) -> Any:
+        if (value := self.get(name, default)) not in list(options):
+            known = " or ".join(map(repr, options))
+            raise ValueError(
+                f"it has {self._prefix}{name}={value!r:.80}, but only {known} is known."
+            )
+        return value
+
+    def finish(
+        self, neutral: Mapping[str, Collection[Any]] = {}, without_effect: Collection[str] = ()
+    ) -> None:
+        """`neutral` lists the values at which a setting changes nothing."""
+        for name in filter(self.has, neutral):
+            self.choice(name, neutral[name])
+        if unknown := [name for name in self._unread if name not in without_effect]:
+            shown = ", ".join(f"{self._prefix}{n}={self._unread[n]!r:.40}" for n in unknown[:5])
+            raise ValueError(f"it has settings that are not known, and may change it: {shown}.")
+
+
+class Checkpoint(abc.ABC):
+    """An open file or folder. A matrix has the shape [outputs, inputs]."""
+
+    names: ClassVar[Mapping[str, str]]  # the format's name for each attribute of `Decoder`
+    config: DecoderConfig
+    unread: dict[str, tuple[int, ...]]  # the shapes of the tensors that nothing has taken yet
+
+    @abc.abstractmethod
+    def floats(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Takes a tensor, which must have this shape and some float dtype."""
+
+    @abc.abstractmethod
+    def embed(self, name: str, shape: tuple[int, int]) -> nnx.Module: ...
+
+    @abc.abstractmethod
+    def linear(self, name: str, shape: tuple[int, int]) -> nnx.Module: ...
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.unread:
+            raise ValueError(f"it lacks the tensor {name}.")
+        return self.unread[name]
+
+    def take(self, name: str, shape: tuple[int, ...]) -> None:
+        if (found := self.shape(name)) != shape:
+            raise ValueError(f"{name} has the shape {found}, but the settings call for {shape}.")
+        del self.unread[name]
+
+
+def decoder_of(checkpoint: Checkpoint) -> Decoder:
+    config = checkpoint.config
+    # Only one block is traced, so time goes to the blocks that the file really has.
+    one_block = dataclasses.replace(config, layers=1)
+    model = nnx.eval_shape(lambda: Decoder(one_block, rngs=nnx.Rngs(0)))
+
+    def filled(module: Any, prefix: str) -> Any:
+        for attribute, layer in list(vars(module).items()):
+            name = prefix + checkpoint.names.get(attribute, "")
+            if isinstance(layer, nnx.RMSNorm):
+                scale = checkpoint.floats(f"{name}.weight", (layer.num_features,))
+                layer.scale = nnx.Param(on_device(scale))
+            elif isinstance(layer, nnx.Linear):
+                shape = layer.out_features, layer.in_features
+                setattr(module, attribute, checkpoint.linear(name, shape))
+            elif isinstance(layer, nnx.Embed):
+                module.embed = checkpoint.embed(name, (layer.num_embeddings, layer.features))
+        return module
+
+    prefixes = (f"{checkpoint.names['blocks']}.{index}." for index in range(config.layers))
+    model.blocks = nnx.List(filled(nnx.clone(model.blocks[0]), prefix) for prefix in prefixes)
+    model.config = config
+    filled(model, "")
+    if unknown := list(checkpoint.unread):
+        more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
+        raise ValueError(f"it has tensors that are not known: {', '.join(unknown[:3])}{more}.")
+    return model
+
+
+def on_device(values: np.ndarray) -> jax.Array:
+    """In float32. The copy goes by columns, a few at a time, which suits a transposed matrix."""
+    copy = aligned_empty(values.shape, np.float32)
+    step = _TRANSPOSED_AT_ONCE if not values.flags.c_contiguous else values.shape[-1]
+    for first in range(0, values.shape[-1], step):
+        copy[..., first : first + step] = values[..., first : first + step]
+    return jax.device_put(copy)
+
+
+def bias_settings(bias: np.ndarray | None) -> dict[str, Any]:
+    """The arguments that give a dense layer this bias."""
+    return {"use_bias": False} if bias is None else {"bias_init": lambda *_: on_device(bias)}
+
+
+def float_linear(weights: np.ndarray, bias: np.ndarray | None) -> nnx.Linear:
+    settings = {"kernel_init": lambda *_: on_device(weights.T), **bias_settings(bias)}
+    return nnx.Linear(*weights.shape[::-1], **settings, rngs=nnx.Rngs(0))
+
+
+def float_embed(table: np.ndarray) -> nnx.Embed:
+    return nnx.Embed(*table.shape, embedding_init=lambda *_: on_device(table), rngs=nnx.Rngs(0))
+
+
+def checked_bits(activation_bits: Any) -> int | None:
+    if activation_bits is None:
+        return None
+    if not 2 <= (bits := _inputs.as_int(activation_bits, "activation_bits")) <= 8:
+        raise ValueError(f"activation_bits must be from 2 to 8, or None for float, got {bits}.")
+    return bits
+
+
+def as_path(path: Any, name: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a str or a Path, got {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The arguments have been checked, so what is wrong now is wrong with the file."""
+    try:
+        yield
+    except (OverflowError, TypeError, ValueError) as error:
+        raise ValueError(f"Cannot load {path}: {error}") from error
