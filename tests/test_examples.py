@@ -1,4 +1,4 @@
-"""Runs each training example, cut short."""
+"""Runs each example, cut short."""
 
 import gzip
 import importlib
@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from flax import nnx
+
+from tests import decoders
 
 
 @pytest.fixture
@@ -66,3 +68,19 @@ def test_resnet_survives_converting_calibrating_and_saving(example, tmp_path, ca
     correlations = re.findall(r"correlate by ([\d.]+)", capsys.readouterr().out)
     assert len(correlations) == 3
     assert min(map(float, correlations)) > 0.8
+
+
+def test_generate_gives_one_answer_from_a_folder_and_from_a_gguf_file(example, tmp_path, capsys):
+    generate, case = example("generate"), decoders.CASES["llama"]
+    file = decoders.write_gguf(tmp_path / "model.gguf")
+    folder = decoders.write_folder(tmp_path / "folder", case, decoders.tensors_for(case))
+    tokenizer = generate.tokenizer_in(file)
+    assert generate.encode(tokenizer, "a ab") == [64, 95, 94]
+    tokenizer.save_pretrained(folder)
+    answers = []
+    for path in (file, folder):
+        generate.main(str(path), "a ab", steps=5, temperature=0, seed=0)
+        answer, speeds = capsys.readouterr().out.split("The first token")
+        assert "4 more came at" in speeds
+        answers.append(answer.strip())
+    assert answers[0] == answers[1] != ""
