@@ -30,17 +30,17 @@ def _on_all_threads(work: Callable[[int], object]) -> None:
         other.result()
 
 
-def _built(source: str, *flags: str) -> ctypes.CDLL:
+def built(source: str, *flags: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/library.so"
-        build = ["c++", "-O2", "-shared", "-fPIC", *flags, _here / source, "-o", library]
+        build = ["c++", "-O2", "-shared", "-fPIC", _here / source, *flags, "-o", library]
         subprocess.run(build, check=True)
         return ctypes.CDLL(library)
 
 
 def peak(isa: str, products: int) -> Callable[[], None]:
     """That many one-bit products at the rate of the bare inner instructions."""
-    loop = getattr(_built("peak.cc"), f"peak_{isa}")
+    loop = getattr(built("peak.cc"), f"peak_{isa}")
     return lambda: _on_all_threads(lambda _: loop(ctypes.c_int64(products // THREADS)))
 
 
@@ -49,7 +49,7 @@ def readers(arrays: object) -> Contenders:
     leaves = jax.tree.leaves(arrays)
     buffers = (ctypes.c_void_p * len(leaves))(*(x.unsafe_buffer_pointer() for x in leaves))
     sizes = (ctypes.c_int64 * len(leaves))(*(x.nbytes for x in leaves))
-    read = _built("read.cc", "-march=native").read_buffers
+    read = built("read.cc", "-march=native").read_buffers
 
     def reader(way: int) -> None:
         _on_all_threads(lambda thread: read(buffers, sizes, len(leaves), thread, THREADS, way))
