@@ -52,7 +52,7 @@ def test_imports_point_one_way():
 @pytest.mark.parametrize(
     "module",
     ["", ".quant", ".layers", ".layers.linen", ".optim", ".models", ".compat"]
-    + [f".compat.{name}" for name in ("tvm", "xnor", "larq", "bitnet")],
+    + [f".compat.{name}" for name in ("tvm", "xnor", "larq", "bitnet", "gguf", "huggingface")],
 )
 def test_every_public_name_is_in_the_reference(module):
     reference = (ROOT / "docs/api.md").read_text()
