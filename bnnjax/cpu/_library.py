@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-_HANDLERS = ("bnnjax_binarize", "bnnjax_product")
+_HANDLERS = ("bnnjax_binarize", "bnnjax_gradient", "bnnjax_product")
 
 
 class Status(NamedTuple):

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 namespace bnnjax {
 
@@ -131,8 +132,9 @@ enum class Arithmetic { kXor, kAnd, kBytes, kFloats, kFloatProducts };
 enum class Form { kStream, kNarrowPanel, kWidePanel, kRowTables };
 enum class Stage { kSums, kScale, kThreshold };  // as in _stages.py
 
+constexpr int kLineBytes = 64, kLineLanes = kLineBytes / 4;
 // The workspace of row tables, in cache lines: the tables, and then some for each column.
-constexpr int kLineBytes = 64, kTableLines = 256, kLinesPerColumn = 3;
+constexpr int kTableLines = 256, kLinesPerColumn = 3;
 
 // Which method is wanted.
 struct Request {
@@ -156,13 +158,19 @@ struct Finish {
   int64_t out_stride;
 };
 
+// For a float's bits, in the top of a word: whether `bits & mask <= limit`, or it is -0.0. With all
+// of the mask and infinity for a limit, that is `x >= 0`. Without the sign it is `abs(x) <= limit`.
+struct BitTest {
+  uint32_t mask, limit;
+};
+
 // The signs of [count, length] floats packed along length, or of [length, count] floats, with
 // length at most a word, packed into one row of `count` words.
 struct Signs {
   const std::byte* x;
   int64_t count, length, stride;  // `stride` elements lie between rows of x
   int bytes;                      // per element: 2 or 4
-  uint32_t infinity;              // its bits, in the top of a word
+  BitTest test;
   uint32_t* out;
 };
 
@@ -174,6 +182,20 @@ struct Depthwise {
   int64_t rows, tap_count, columns, width;
   bool is_float;
   uint32_t* sums;  // [row][kStripColumns]
+};
+
+// sums[c][lane] (+)= the sum over k of x[k][lane] * (lowest + step * bit k of words[c])
+struct WordProduct {
+  const float* x;
+  int64_t stride;           // between its rows
+  bool rows_are_lanes;      // if so, x is [lane][k]
+  int64_t elements, lanes;  // that x has: at most a word, and a line
+  const uint32_t* words;
+  int64_t columns;
+  float lowest, step;
+  float* sums;  // a line for each column
+  bool accumulate;
+  std::byte* tables;  // kTableLines of workspace
 };
 
 struct Kernels {
@@ -190,6 +212,10 @@ struct Kernels {
   void (*depthwise)(const Depthwise&);
   void (*pack_rows)(const Signs&);
   void (*pack_columns)(const Signs&);
+  void (*multiply_word)(const WordProduct&);
+  // rows[lane][first + c] += sums[c][lane], for each row that is not null
+  void (*add_to_rows)(const float* sums, int64_t columns, float* const* rows, int64_t first);
+  void (*transpose_bits)(uint32_t* squares, int64_t count);  // of 32 words each, in place
 };
 
 extern const Kernels kPortable, kAvx2, kAvx2Vnni, kAvx512Bw, kAvx512Vnni, kAvx512, kNeon, kNeonDot;

@@ -33,7 +33,7 @@ void run(const Binarize& problem, const Kernels& kernels, const Threads& threads
       signs.out = p.out + (o * words + k / kWordBits) * p.inner + i;
       signs.length = std::min(length, p.length - k);
       signs.bytes = p.bytes;
-      signs.infinity = p.infinity;
+      signs.test = p.test;
       if (p.inner == 1) {
         signs.count = std::min(outer, p.outer - o);
         signs.stride = p.length;

@@ -19,11 +19,6 @@ constexpr int64_t kBlockRows = 256, kBlockColumns = 256;
 constexpr int64_t kTasksPerWorker = 4;
 constexpr double kBytesPerStep = 16;  // that a core reads from memory in the time of a step
 
-// The length of each of the fewest equal pieces that are about `most` long, in whole `unit`s.
-int64_t even_piece(int64_t total, int64_t most, int64_t unit = 1) {
-  return round_up(ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1))), unit);
-}
-
 }  // namespace
 
 Plan::Plan(const Product& p, const Kernels& kernels, const Threads& threads)

@@ -12,6 +12,11 @@ namespace bnnjax {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// The length of each of the fewest equal pieces that are about `most` long, in whole `unit`s.
+constexpr int64_t even_piece(int64_t total, int64_t most, int64_t unit = 1) {
+  return round_up(ceil_div(total, ceil_div(total, most > 1 ? most : 1)), unit);
+}
+
 enum class Encoding { kBipolar, kUnsigned, kSigned };
 
 // value = offset + the sum of plane_weight(i) * bit[i], as in _code.py.
@@ -93,8 +98,28 @@ struct Binarize {
   const std::byte* x;
   int64_t outer, length, inner;
   int bytes;
-  uint32_t infinity;
+  BitTest test;
   uint32_t* out;
+};
+
+// One of the two products of a backward pass, whose other factor is one plane of bits.
+struct Gradient {
+  bool of_kernel;  // or of the input
+  Code code;
+  int64_t batch;
+  std::array<Axis, 3> axes;
+  int64_t depth, columns;  // the input and the output channels
+
+  const float* cotangent;  // [batch, *output, columns]
+  // Of the other operand: [batch, *input, word], or [*window, word, columns]. Padding counts as a
+  // clear bit.
+  const uint32_t* words;
+  float* out;  // [*window, depth, columns], or [batch, *input, depth]
+
+  int64_t depth_words() const { return ceil_div(depth, kWordBits); }
+  int64_t taps() const { return axes[0].window * axes[1].window * axes[2].window; }
+  int64_t inputs() const { return axes[0].input * axes[1].input * axes[2].input; }  // per image
+  int64_t outputs() const { return axes[0].output * axes[1].output * axes[2].output; }
 };
 
 // None takes an empty problem. They throw std::bad_alloc if scratch memory runs out, and pass on
@@ -102,5 +127,6 @@ struct Binarize {
 void run(const Product&, const Kernels&, const Threads&);
 void run_depthwise(const Product&, const Kernels&, const Threads&);
 void run(const Binarize&, const Kernels&, const Threads&);
+void run(const Gradient&, const Kernels&, const Threads&);
 
 }  // namespace bnnjax

@@ -20,7 +20,9 @@
 #include "tiles.h"
 #include "panels.h"
 #include "streams.h"
+#include "line_tables.h"
 #include "row_tables.h"
+#include "gradients.h"
 #include "depthwise.h"
 #include "finish.h"
 #include "signs.h"
@@ -178,6 +180,6 @@ Method any_method(Request request) {
 }
 
 constexpr Kernels kernels(const char* name, int most_plane_pairs, Method (*method)(Request)) {
-  return {name,        kLanes, most_plane_pairs, kDotBits,  method,      finish,
-          find_lowest, widen,  depthwise,        pack_rows, pack_columns};
+  return {name,      kLanes,    most_plane_pairs, kDotBits,      method,      finish, find_lowest,
+          widen,     depthwise, pack_rows,        pack_columns,  multiply_word, add_to_rows, transpose_bits};
 }

@@ -1,19 +1,19 @@
-// Binarizing, by bit pattern: x >= 0 where the pattern is at most infinity's, or is -0.0.
+// Binarizing, by bit pattern: see BitTest in kernels.h.
 
 template <class Element>
-BNNJAX_INLINE Ints nonnegative(const Element* x, uint32_t infinity) {
+BNNJAX_INLINE Ints passes(const Element* x, BitTest test) {
   typedef Element Elements __attribute__((vector_size(sizeof(Element) * kLanes)));
   const Words pattern = __builtin_convertvector(load<Elements>(x), Words)
                         << (kWordBits - 8 * sizeof(Element));
-  return (pattern <= infinity) | (pattern == 0x80000000u);
+  return ((pattern & test.mask) <= test.limit) | (pattern == 0x80000000u);
 }
 
 template <class Element>
-BNNJAX_INLINE uint32_t sign_word(const Element* x, uint32_t infinity) {
+BNNJAX_INLINE uint32_t sign_word(const Element* x, BitTest test) {
   uint32_t word = 0;
   BNNJAX_UNROLL
   for (int lane = 0; lane < kWordBits; lane += kLanes) {
-    word |= lane_bits(nonnegative(x + lane, infinity)) << lane;
+    word |= lane_bits(passes(x + lane, test)) << lane;
   }
   return word;
 }
@@ -24,14 +24,14 @@ void pack_rows_of(const Signs signs) {
   uint32_t* out = signs.out;
   for (int64_t row = 0; row < signs.count; ++row) {
     const Element* x = reinterpret_cast<const Element*>(signs.x) + row * signs.stride;
-    for (int64_t i = 0; i < whole; ++i, x += kWordBits) *out++ = sign_word(x, signs.infinity);
+    for (int64_t i = 0; i < whole; ++i, x += kWordBits) *out++ = sign_word(x, signs.test);
     if (!left) continue;
     Element last[kWordBits];
     if ((signs.count - 1 - row) * signs.stride < kWordBits) {  // a whole word would overrun x
       __builtin_memset(last, 0, sizeof last);
       x = static_cast<const Element*>(__builtin_memcpy(last, x, left * sizeof(Element)));
     }
-    *out++ = sign_word(x, signs.infinity) & ((1u << left) - 1);
+    *out++ = sign_word(x, signs.test) & ((1u << left) - 1);
   }
 }
 
@@ -42,13 +42,13 @@ void pack_columns_of(const Signs signs) {
   for (int bit = 0; bit < signs.length; ++bit) {
     const Element* x = reinterpret_cast<const Element*>(signs.x) + bit * signs.stride;
     for (int64_t c = 0; c < whole; c += kLanes) {
-      const Words bits = Words(nonnegative(x + c, signs.infinity)) & 1u << bit;
+      const Words bits = Words(passes(x + c, signs.test)) & 1u << bit;
       store(signs.out + c, load<Words>(signs.out + c) | bits);
     }
     if (whole == signs.count) continue;
     Element last[kLanes] = {};
     __builtin_memcpy(last, x + whole, (signs.count - whole) * sizeof(Element));
-    const Ints bits = nonnegative(last, signs.infinity);
+    const Ints bits = passes(last, signs.test);
     for (int64_t c = whole; c < signs.count; ++c) signs.out[c] |= bits[c - whole] & 1u << bit;
   }
 }
