@@ -89,5 +89,6 @@ def pack_signs(x: jax.Array, axis: int) -> jax.Array:
     return pack_plane(is_nonnegative(x), axis)
 
 
-def _positions(ndim: int, axis: int) -> np.ndarray:
-    return np.arange(WORD_BITS, dtype=np.uint32).reshape(with_length((1,) * ndim, axis, WORD_BITS))
+def _positions(ndim: int, axis: int) -> jax.Array:
+    """Not a NumPy constant, which every layer would keep for its backward pass."""
+    return lax.broadcasted_iota(np.uint32, with_length((1,) * ndim, axis, WORD_BITS), axis)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax._core._axes import Axes, Axis
-from bnnjax._core._bits import Shape, with_length, word_count
+from bnnjax._core._bits import Shape, pack_plane, pack_signs, with_length, word_count
 from bnnjax._core._code import Code, code_of
 from bnnjax._core._stages import Stage, Sums
 from bnnjax._core._window import Window
@@ -50,6 +50,14 @@ class Binarize(Problem):
     """The signs of float16, bfloat16, float32 or float64 values, packed along `axis`."""
 
     axis: int  # negative
+    within: float | None = None  # if given, a bit says instead whether `abs(x) <= within`
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        """The words, in plain jnp."""
+        if self.within is None:
+            return pack_signs(x, self.axis)
+        wide = x.astype(jnp.promote_types(x.dtype, np.float32))
+        return pack_plane(abs(wide) <= self.within, self.axis)
 
     @property
     def operands(self) -> dict[str, Axes]:

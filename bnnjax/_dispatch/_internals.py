@@ -7,11 +7,13 @@ word: a missing mesh would be read as one device.
 import contextlib
 import functools
 import math
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import flax
 import jax
+import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters import mlir
@@ -135,6 +137,48 @@ def settings_of(equation: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
 def scope_of(equation: JaxprEqn) -> str:
     """The `jax.named_scope`s around an equation, joined by slashes."""
     return str(equation.source_info.name_stack)
+
+
+@functools.cache
+@_internal
+def empty_dtype(tangent_dtype: np.dtype) -> Any:
+    """A dtype whose elements take no memory, and whose tangents have the given dtype.
+
+    `lax.convert_element_type` makes such an array from uint8 with one more axis, of length 0.
+    """
+    from jax._src import core, dtypes, earray, sharding_impls
+    from jax._src.interpreters import pxla
+
+    class EmptyArray(earray.EArray):
+        nbytes = 0
+        addressable_shards = property(lambda self: self._data.addressable_shards)
+
+    pxla.shard_arg_handlers[EmptyArray] = pxla.shard_arg_handlers[earray.EArray]
+
+    def result_handler(aval: Any, sharding: Any, is_committed: bool) -> Any:
+        physical = core.physical_aval(aval), sharding_impls.physical_sharding(aval, sharding)
+        handler = pxla.global_result_handlers[core.ShapedArray](*physical, is_committed)
+        return handler.wrap(functools.partial(EmptyArray, aval))
+
+    def full(shape: Sequence[int], _: Any, dtype: Any) -> jax.Array:
+        return jax.lax.convert_element_type(jax.lax.full((*shape, 0), 0, np.uint8), dtype)
+
+    class EmptyDType(dtypes.ExtendedDType):
+        name, itemsize = f"empty<{tangent_dtype}>", 0
+        type = types.new_class("empty", (jax.dtypes.extended,))
+        _rules = types.SimpleNamespace(
+            physical_element_aval=lambda _: core.ShapedArray((0,), np.dtype(np.uint8)),
+            tangent_dtype=lambda _: tangent_dtype,
+            allow_conversion=True,
+            global_sharded_result_handler=result_handler,
+            full=full,
+            zero=functools.partial(full, (), 0),
+        )
+
+        def __repr__(self) -> str:
+            return self.name
+
+    return EmptyDType()
 
 
 # Pallas.

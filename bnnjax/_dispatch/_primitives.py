@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
 
 from bnnjax._core._axes import batch_rank, is_batched
+from bnnjax._core._gradient import Gradient
 from bnnjax._core._problem import (
     Binarize,
     Conv,
@@ -37,6 +38,7 @@ _PRIMITIVES: dict[type[Problem], Primitive] = {
     Matmul: Primitive("bnn_matmul"),
     Conv: Primitive("bnn_conv"),
     FloatConv: Primitive("bnn_float_conv"),
+    Gradient: Primitive("bnn_gradient"),
 }
 _ANY_DEVICE = Target("", "")
 
@@ -155,7 +157,7 @@ def _run(
     if isinstance(problem, Product) and problem.depth == 0:
         sums = jnp.zeros(problem.sums_shape(operands), problem.accumulator)
         return problem.stage.apply(sums, operands)
-    if 0 in operands["lhs"].shape:  # an empty image, so only padding
+    if any(0 in operands[name].shape for name in problem.operands):  # such as only padding
         implementation = "xla"
     folded = with_one_batch_axis(problem, operands)
     backend = _backends.BACKENDS[_backends.choose(implementation, problem, target, folded)]

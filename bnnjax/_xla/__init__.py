@@ -6,7 +6,7 @@ on a TPU into a convolution.
 
 import jax
 
-from bnnjax._core._bits import pack_signs
+from bnnjax._core._gradient import Gradient
 from bnnjax._core._problem import (
     Backend,
     Binarize,
@@ -23,7 +23,9 @@ from bnnjax._xla import _blocks, _floats, _integers, _matrix_unit, _popcounts
 def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
     lhs = operands["lhs"]
     if isinstance(problem, Binarize):
-        return pack_signs(lhs, problem.axis)
+        return problem.apply(lhs)
+    if isinstance(problem, Gradient):
+        return problem.apply(operands)
     if isinstance(problem, FloatConv):
         return _floats.conv(problem, lhs, operands["rhs"])
     assert isinstance(problem, Product)

@@ -7,14 +7,14 @@ into its neighbours.
 import dataclasses
 import functools
 import math
-from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bnnjax._core import _bits
-from bnnjax._core._code import Code, Encoding
+from bnnjax._core._code import Code
+from bnnjax._core._gradient import Gradient
 from bnnjax._core._problem import (
     Backend,
     Binarize,
@@ -27,7 +27,7 @@ from bnnjax._core._problem import (
     Target,
 )
 from bnnjax._core._stages import Scale, Stage, Sums, Threshold
-from bnnjax.cpu import _library
+from bnnjax.cpu import _attributes, _gradients, _library
 
 _FEW_CHANNELS = 8
 _STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold)  # in the order of kernels.h
@@ -44,13 +44,17 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
             return "its float convolution is for float32, without groups or depthwise"
         if problem.window.crops:
             return "its float convolution takes no negative padding"
+    if isinstance(problem, Gradient) and (reason := _gradients.refusal(problem, operands)):
+        return reason
     return _library.load().failure
 
 
 def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
     lhs = operands["lhs"]
     if isinstance(problem, Binarize):
-        return _binarize(lhs, problem.axis)
+        return _binarize(problem, lhs)
+    if isinstance(problem, Gradient):
+        return _gradients.compute(problem, operands)
     if isinstance(problem, FloatConv):
         (result,) = problem.results(operands)
         return _call_product(problem, operands, result, depth=operands["rhs"].shape[-2])
@@ -82,12 +86,17 @@ def _is_faster_in_float(problem: Product) -> bool:
     return problem.depth <= _FEW_CHANNELS and largest_sum < 2**23
 
 
-def _binarize(x: jax.Array, axis: int) -> jax.Array:
+def _binarize(problem: Binarize, x: jax.Array) -> jax.Array:
+    axis, optional = problem.axis, {}
     if x.dtype.itemsize > 4:
-        x = jnp.where(_bits.is_nonnegative(x), np.float32(1), np.float32(-1))
+        passes = _bits.is_nonnegative(x) if problem.within is None else abs(x) <= problem.within
+        x = jnp.where(passes, np.float32(1), np.float32(-1))
+    elif problem.within is not None:
+        optional["within"] = _attributes.largest_pattern(problem.within, x.dtype)
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis:][1:])
     words = jax.ShapeDtypeStruct((outer, _bits.word_count(x.shape[axis]), inner), np.uint32)
-    return jax.ffi.ffi_call("bnnjax_binarize", words)(x.reshape(outer, x.shape[axis], inner))
+    x = x.reshape(outer, x.shape[axis], inner)
+    return jax.ffi.ffi_call("bnnjax_binarize", words)(x, **optional)
 
 
 def _grouped_conv(problem: Conv, operands: dict[str, jax.Array]) -> jax.Array:
@@ -112,7 +121,7 @@ def _product(problem: Product, operands: Operands) -> jax.Array:
     written = jax.ShapeDtypeStruct(
         result.shape, (problem.accumulator, np.float32, np.uint32)[stage]
     )
-    codes = _numbers(problem.lhs_code), _numbers(problem.rhs)
+    codes = problem.lhs_code, problem.rhs
     return _call_product(problem, operands, written, problem.depth, codes, stage).astype(
         result.dtype
     )
@@ -123,35 +132,28 @@ def _call_product(
     operands: Operands,
     result: jax.ShapeDtypeStruct,
     depth: int,
-    codes: tuple[list[int], list[int]] = ([], []),
+    codes: tuple[Code | None, Code | None] = (None, None),
     stage: int = 0,
 ) -> jax.Array:
     """Float operands have no code. Exported programs hold this call, so its meaning is fixed."""
-    window: list[int] = []
-    groups, pad_value = 1, 0.0
+    window, groups, pad_value = None, 1, 0.0
     if isinstance(problem, Conv | FloatConv):
-        groups, pad_value, geometry = problem.groups, problem.pad_value, problem.window
-        for axis, edges in enumerate(geometry.padding):
-            window += [geometry.strides[axis], geometry.dilation[axis], *edges]
+        window, groups, pad_value = problem.window, problem.groups, problem.pad_value
     optional = {}
     if isinstance(problem, Product) and (blocks := problem.blocks):
         numbers = [blocks.size, blocks.rhs_size, *(p in blocks.parts for p in _OPTIONAL_PARTS)]
         optional["blocks"] = np.array(numbers, np.int64)
     return jax.ffi.ffi_call("bnnjax_product", result)(
         *(operands[name] for name in problem.operands),
-        lhs_code=np.array(codes[0], np.int64),
-        rhs_code=np.array(codes[1], np.int64),
+        lhs_code=_attributes.of_code(codes[0]),
+        rhs_code=_attributes.of_code(codes[1]),
         depth=np.int64(depth),
         groups=np.int64(groups),
-        window=np.array(window, np.int64),
+        window=_attributes.of_window(window),
         pad_value=np.float64(pad_value),
         stage=np.int64(stage),
         **optional,
     )
-
-
-def _numbers(code: Code | None) -> list[int]:
-    return [code.bits, get_args(Encoding).index(code.encoding)] if code else []
 
 
 def _start_groups_on_words(x: jax.Array, code: Code, groups: int, depth: int) -> jax.Array:

@@ -22,14 +22,13 @@ from bnnjax.layers._frozen import FrozenKernel
 from bnnjax.layers._quantizers import AnyQuantizer
 from bnnjax.ops._binarize import warn_if_unsigned
 from bnnjax.ops._conv import one_pad_value, staged_conv
-from bnnjax.ops._derivative import (
+from bnnjax.ops._derivative import with_derivative, without_derivative
+from bnnjax.ops._float_products import (
     FloatConvTranspose,
     FloatDot,
     FloatProduct,
     add_bias,
     float_product,
-    with_derivative,
-    without_derivative,
 )
 from bnnjax.ops._matmul import staged_matmul
 from bnnjax.ops._operands import Activations, Weights
@@ -206,8 +205,10 @@ def _apply(own: Layer, product: FloatProduct, x: jax.Array, parameters: Paramete
         with jax.named_scope(_why_float("kernel_quantizer", quantizer, kernel_is_steady)):
             return add_bias(_in_float(product, real_x, real_kernel, implementation), bias)
     stage = Scale.of(bias=0.0 if bias is None else lax.stop_gradient(bias), dtype=dtype)
-    y = _packed(layer, product, x, lambda: real_x, codes, stage, implementation, x_is_steady)
-    return with_derivative(product, y, real_x, real_kernel, bias)
+    y, x_codes = _packed(
+        layer, product, x, lambda: real_x, codes, stage, implementation, x_is_steady
+    )
+    return with_derivative(product, implementation, y, real_x, real_kernel, bias, (x_codes, codes))
 
 
 def _apply_frozen(
@@ -231,7 +232,7 @@ def _apply_frozen(
             y = _in_float(product, real_x(), kernel.data.astype(dtype), implementation)
             return add_bias(y, bias)
     stage = Scale.of(bias=0.0 if bias is None else bias, dtype=dtype)
-    return _packed(layer, product, x, real_x, codes, stage, implementation, x_is_steady)
+    return _packed(layer, product, x, real_x, codes, stage, implementation, x_is_steady)[0]
 
 
 def _in_float(
@@ -254,8 +255,8 @@ def _packed(
     stage: BoundStage,
     implementation: Implementation | None,
     x_is_steady: bool,
-) -> jax.Array:
-    """The product with packed weights. `real_x` gives the quantized input, if it has no codes."""
+) -> tuple[jax.Array, Weights | None]:
+    """The product with packed weights, and the input's codes. Without any, it takes `real_x()`."""
 
     def convolve(x: Activations, kernel: Weights, window: Window, **options: Any) -> jax.Array:
         geometry = {name: getattr(window, name) for name in ("strides", "padding", "dilation")}
@@ -280,12 +281,12 @@ def _packed(
 
     quantizer, code = layer.input_quantizer, code_of(x.dtype)
     if quantizer is None and code and code.holds(getattr(product, "pad_value", 0)):
-        return run(x)  # bytes, whose sums are exact
+        return run(x), None  # bytes, whose sums are exact
     codes = _quantizers.encode(quantizer, _real(x), -1, implementation) if x_is_steady else None
     if codes is not None and scales_fit(codes, kernel):
-        return run(codes)
+        return run(codes), codes
     with jax.named_scope(_why_float("input_quantizer", quantizer, x_is_steady)):
-        return run(lax.stop_gradient(real_x()))
+        return run(lax.stop_gradient(real_x())), None
 
 
 def _real(x: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ from bnnjax._core._stages import BoundStage
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray, is_straight_through
 from bnnjax.ops import _blocks, _derivative, _operands, _product, _quantized
+from bnnjax.ops._float_products import FloatDot
 from bnnjax.ops._operands import Activations, Weights
 
 
@@ -36,7 +37,7 @@ def matmul(a: Activations, b: Weights, implementation: Implementation | None = N
     if not (is_straight_through(a) or is_straight_through(b)):
         return y
     sharding = jax.typeof(y).sharding  # a dot over a sharded sum has to be told this
-    dot = _derivative.FloatDot(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+    dot = FloatDot(out_sharding=sharding if sharding.mesh.explicit_axes else None)
     return _derivative.with_real_derivative(dot, y, a, b)
 
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bnnjax._core._bits import clear_unused, pack_signs
+from bnnjax._core._bits import clear_unused
 from bnnjax._core._code import Code
+from bnnjax._core._gradient import Gradient
 from bnnjax._core._problem import (
     Backend,
     Binarize,
@@ -33,6 +34,8 @@ def backend(
     def refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
         if isinstance(problem, FloatConv):
             return "it has no convolution with float weights"
+        if isinstance(problem, Gradient):
+            return "it has no kernels for the backward pass"
         if isinstance(problem, Conv) and problem.groups > 1:
             return f"it has no grouped convolution, got groups={problem.groups}"
         lengths = (length for operand in operands.values() for length in operand.shape)
@@ -45,7 +48,7 @@ def backend(
     def compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
         lhs = operands["lhs"]
         if isinstance(problem, Binarize):  # no kernel: XLA fuses this into whatever makes its input
-            return pack_signs(lhs, problem.axis)
+            return problem.apply(lhs)
         assert isinstance(problem, Product)
         if isinstance(problem.lhs, Code):
             lhs = clear_unused(lhs, problem.depth, -1)

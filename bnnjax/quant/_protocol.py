@@ -10,7 +10,7 @@ from flax import nnx
 from bnnjax._core._inputs import ArrayLike
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
-from bnnjax.quant._numeric import floats, wide
+from bnnjax.quant._numeric import floats
 
 Encoded = PackedArray | QuantizedArray
 
@@ -36,7 +36,7 @@ class Quantizer(Protocol):
 
 
 class Surrogate(abc.ABC):
-    """A quantizer whose derivative is `_slope`. `_slope` gets float32 or float64."""
+    """A quantizer with a derivative of its own choosing."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         return _with_slope(self, floats(x), {})
@@ -45,7 +45,8 @@ class Surrogate(abc.ABC):
     def _values(self, x: jax.Array) -> jax.Array: ...
 
     @abc.abstractmethod
-    def _slope(self, x: jax.Array) -> jax.Array: ...
+    def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        """`tangent` times the slope at `x`. Both have the same dtype, and so has the result."""
 
 
 class Annealed(Surrogate):
@@ -91,5 +92,5 @@ def _with_slope(quantizer: Surrogate, x: jax.Array, moving: dict[str, Any]) -> j
 @_with_slope.defjvp
 def _with_slope_jvp(quantizer: Surrogate, primals: Any, tangents: Any) -> tuple[Any, Any]:
     (x, moving), (tangent, _) = primals, tangents
-    slope = _with_fields(type(quantizer), vars(quantizer) | moving)._slope(wide(x))
-    return _with_slope(quantizer, x, moving), tangent * slope.astype(x.dtype)
+    current = _with_fields(type(quantizer), vars(quantizer) | moving)
+    return _with_slope(quantizer, x, moving), current._tangent(x, tangent)

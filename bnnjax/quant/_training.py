@@ -17,6 +17,7 @@ from bnnjax._core._code import INT8, Code
 from bnnjax._core._inputs import ArrayLike
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized
+from bnnjax.quant._masks import clipped, masked
 from bnnjax.quant._numeric import divide, floats, wide
 from bnnjax.quant._protocol import Annealed, Encoded, Surrogate, annealed
 
@@ -49,16 +50,16 @@ class SteSign(_Sign):
     def __post_init__(self) -> None:
         _tidy_sharpness(self, "clip_value", optional=True)
 
-    def _slope(self, x: jax.Array) -> jax.Array:
-        return _window(x, self.clip_value)
+    def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        return clipped(tangent, x, self.clip_value)
 
 
 @dataclass(frozen=True)
 class ApproxSign(_Sign):
     """Bi-Real Net's sign, with the slope `max(2 - 2 abs(x), 0)`."""
 
-    def _slope(self, x: jax.Array) -> jax.Array:
-        return jnp.where(abs(x) <= 1, 2 - 2 * abs(x), 0)
+    def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        return tangent * jnp.where(abs(wide(x)) <= 1, 2 - 2 * abs(wide(x)), 0).astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,10 @@ class SwishSign(_Sign):
     def __post_init__(self) -> None:
         _tidy_sharpness(self, "beta")
 
-    def _slope(self, x: jax.Array) -> jax.Array:
-        z = jnp.clip(self.beta * x, -40, 40)  # the slope has vanished; cosh(z)**2 would overflow
-        return self.beta * (2 - z * jnp.tanh(z / 2)) / (1 + jnp.cosh(z))
+    def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        z = jnp.clip(self.beta * wide(x), -40, 40)  # the slope is gone; cosh(z)**2 would overflow
+        slope = self.beta * (2 - z * jnp.tanh(z / 2)) / (1 + jnp.cosh(z))
+        return tangent * slope.astype(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,8 @@ class SteHeaviside(Surrogate):
     def _values(self, x: jax.Array) -> jax.Array:
         return jnp.where(jnp.isnan(x), x, (x > 0).astype(x.dtype))
 
-    def _slope(self, x: jax.Array) -> jax.Array:
-        return _window(x, self.clip_value)
+    def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        return clipped(tangent, x, self.clip_value)
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
@@ -116,8 +118,8 @@ class SteTern(Surrogate):
         threshold = 0.7 * abs(x).mean() if self.ternary_weight_networks else self.threshold_value
         return jnp.where((abs(x) < threshold) | (x == 0), 0, jnp.sign(x))
 
-    def _slope(self, x: jax.Array) -> jax.Array:
-        return _window(x, self.clip_value)
+    def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        return clipped(tangent, x, self.clip_value)
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
@@ -140,8 +142,9 @@ class MagnitudeAwareSign(Surrogate):
     def _values(self, x: jax.Array) -> jax.Array:
         return filter_magnitude(x) * wide(_sign(x))
 
-    def _slope(self, x: jax.Array) -> jax.Array:
-        return lax.stop_gradient(filter_magnitude(x)) * _window(x, self.clip_value)
+    def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        magnitude = lax.stop_gradient(filter_magnitude(x)).astype(x.dtype)
+        return clipped(tangent, x, self.clip_value) * magnitude
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
@@ -210,10 +213,10 @@ class DoReFa(Surrogate):
     def _values(self, x: jax.Array) -> jax.Array:
         return divide(self._codes(x), 2.0**self.k_bit - 1)
 
-    def _slope(self, x: jax.Array) -> jax.Array:
+    def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
         if self.mode == "activations":
-            return (x >= 0) & (x <= 1)
-        return _over_peak(1 - jnp.tanh(x) ** 2, x)
+            return masked(tangent, (wide(x) >= 0) & (wide(x) <= 1))
+        return tangent * _over_peak(1 - jnp.tanh(wide(x)) ** 2, wide(x)).astype(x.dtype)
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
@@ -239,8 +242,8 @@ class _BitNet(Surrogate):
     def _values(self, x: jax.Array) -> jax.Array:
         return jnp.multiply(*self._codes_and_scale(wide(x)))
 
-    def _slope(self, x: jax.Array) -> jax.Array:
-        return jnp.ones_like(x)
+    def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
+        return tangent
 
 
 @dataclass(frozen=True)
@@ -282,10 +285,6 @@ def _sign(x: jax.Array) -> jax.Array:
     x = wide(x) if x.dtype.itemsize < 2 else x
     one = jnp.ones_like(x)
     return jnp.where(jnp.isnan(x), x, jnp.where(_bits.is_nonnegative(x), one, -one))
-
-
-def _window(x: jax.Array, clip_value: float | None) -> jax.Array:
-    return jnp.ones_like(x) if clip_value is None else (abs(x) <= clip_value).astype(x.dtype)
 
 
 def filter_magnitude(x: jax.Array) -> jax.Array:

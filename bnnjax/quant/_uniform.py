@@ -16,6 +16,7 @@ from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray, pack_held, real_values, unchecked_quantized
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
+from bnnjax.quant._masks import masked
 from bnnjax.quant._numeric import floats
 from bnnjax.quant._quantize import checked_scale_dtype, rounded
 
@@ -88,10 +89,10 @@ class Rounder:
         q = self._quantized(lax.stop_gradient(x))
         values = real_values(q).astype(x.dtype)
         if self.scale is None:
-            return _with_slope(values, x, jnp.ones_like(x))
+            return _with_slope(values, x, None)
         # A value that a fixed grid clips is more than a step from its level, and has no slope.
         step = _spread(q.scale, q._blocking, x.shape) * self.uniform._code.step
-        return _with_slope(values, x, (abs(x - values) <= abs(step)).astype(x.dtype))
+        return _with_slope(values, x, abs(x - values) <= abs(step))
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
@@ -140,9 +141,12 @@ def _spread(part: Any, blocking: Blocking | None, shape: tuple[int, ...]) -> jax
 
 
 @jax.custom_jvp
-def _with_slope(values: jax.Array, x: jax.Array, slope: jax.Array) -> jax.Array:
-    """`values`, with that derivative with respect to `x`."""
+def _with_slope(values: jax.Array, x: jax.Array, passes: jax.Array | None) -> jax.Array:
+    """`values`, with a slope in `x` of 1 where it `passes` and 0 elsewhere. None passes all."""
     return values
 
 
-_with_slope.defjvps(None, lambda tangent, _, values, x, slope: tangent * slope, None)
+@_with_slope.defjvp
+def _with_slope_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    passes, tangent = primals[2], tangents[1]
+    return _with_slope(*primals), tangent if passes is None else masked(tangent, passes)

@@ -15,7 +15,7 @@ import numpy as np
 from bnnjax._core._problem import FloatConv
 from bnnjax.deploy.calibrate._sites import Layer, Site
 from bnnjax.layers import _extras
-from bnnjax.ops._derivative import FloatConvTranspose
+from bnnjax.ops._float_products import FloatConvTranspose
 from bnnjax.quant import Uniform
 
 BUDGET_BYTES = 2**29

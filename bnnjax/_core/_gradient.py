@@ -1,0 +1,84 @@
+"""The two products of a backward pass, as a problem for a back end."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bnnjax._core._axes import Axes, Axis
+from bnnjax._core._bits import Shape, unpack_values
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Operands, Problem, Shaped
+from bnnjax._core._window import Window
+
+
+@dataclass(frozen=True)
+class Gradient(Problem):
+    """The gradient of one operand of a matmul or a convolution, whose other one is packed.
+
+    | Of         | lhs                           | rhs                           |
+    | the input  | the cotangent [N, *output, O] | the kernel [*window, words, O] |
+    | the kernel | the input [N, *image, words]  | the cotangent [N, *output, O] |
+
+    The result has the cotangent's dtype. A matmul has a window without axes.
+    """
+
+    of_kernel: bool
+    code: Code  # of the packed operand
+    depth: int  # the input channels
+    image: Shape
+    window: Window
+    pad_value: float
+    precision: Any = None  # as in `lax`
+
+    @property
+    def operands(self) -> dict[str, Axes]:
+        spatial, window = ([role] * self.window.rank for role in (Axis.SPATIAL, Axis.WINDOW))
+        if self.of_kernel:
+            pixels = Axis.DEPTH, *spatial
+            return {"lhs": (*pixels, Axis.INNER), "rhs": (*pixels, Axis.COLUMNS)}
+        return {"lhs": (Axis.BATCH, *spatial, Axis.DEPTH), "rhs": (*window, Axis.COLUMNS, Axis.DEPTH)}
+
+    @property
+    def result_axes(self) -> Axes:
+        if self.of_kernel:
+            return (*[Axis.WINDOW] * self.window.rank, Axis.INNER, Axis.COLUMNS)
+        return (Axis.BATCH, *[Axis.SPATIAL] * self.window.rank, Axis.COLUMNS)
+
+    def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
+        cotangent, _ = self.cotangent_and_words(operands)
+        return [jax.ShapeDtypeStruct(self.shape_for(cotangent.shape), cotangent.dtype)]
+
+    def cotangent_and_words(self, operands: Shaped) -> tuple[Any, Any]:
+        lhs, rhs = operands["lhs"], operands["rhs"]
+        return (rhs, lhs) if self.of_kernel else (lhs, rhs)
+
+    def shape_for(self, cotangent: Shape) -> Shape:
+        if self.of_kernel:
+            return (*self.window.shape, self.depth, cotangent[-1])
+        return (*cotangent[: -self.window.rank - 1], *self.image, self.depth)
+
+    def apply(self, operands: Operands) -> jax.Array:
+        """The result, in plain jnp."""
+        cotangent, words = self.cotangent_and_words(operands)
+        values = unpack_values(words, self.code, self.depth, -1 if self.of_kernel else -2)
+        return self.transposed(cotangent, values.astype(cotangent.dtype))
+
+    def product(self, tangent: jax.Array, other: jax.Array) -> jax.Array:
+        """The forward product in float, for activations with any number of batch axes."""
+        x, kernel = (other, tangent) if self.of_kernel else (tangent, other)
+        if not self.window.rank:
+            return jnp.tensordot(x, kernel, 1, precision=self.precision)
+        batch = x.shape[: -self.window.rank - 1]
+        x = x.reshape(math.prod(batch), *x.shape[len(batch) :])
+        y = self.window.correlate(x, kernel, 1, self.pad_value, self.precision)
+        return y.reshape(*batch, *y.shape[1:])
+
+    def transposed(self, cotangent: jax.Array, other: jax.Array) -> jax.Array:
+        """The transpose of `product`."""
+        anywhere = lax.full_like(cotangent, 0, shape=self.shape_for(cotangent.shape))
+        _, pull_back = jax.vjp(lambda tangent: self.product(tangent, other), anywhere)
+        return pull_back(cotangent)[0]
