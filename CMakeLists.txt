@@ -52,7 +52,7 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
 
-add_library(_kernels MODULE ${cpu}/ffi.cc)
+add_library(_kernels MODULE ${cpu}/ffi/entries.cc)
 set_target_properties(_kernels PROPERTIES PREFIX "" SUFFIX ".so")
 target_include_directories(_kernels SYSTEM PRIVATE ${jaxlib}/include)
 target_link_libraries(_kernels PRIVATE kernels)

@@ -18,7 +18,8 @@ from flax import nnx
 
 import bnnjax as bnn
 from bnnjax import quant
-from bnnjax._core._stages import Scale, Threshold
+from bnnjax._core._epilogue import Epilogue
+from bnnjax._core._stages import Threshold
 from bnnjax.deploy.fuse import _constants, _thresholds
 from bnnjax.layers import Conv, Linear, linen
 
@@ -174,7 +175,7 @@ def test_a_value_used_twice():
         y = frozen.norm(frozen.conv(x))
         return frozen.head(y), frozen.head(y) * 2
 
-    for function, stage in ((also_returned, Scale), (two_branches, Threshold)):
+    for function, stage in ((also_returned, Epilogue), (two_branches, Threshold)):
         fused = bnn.fuse(function)
         chex.assert_trees_all_close(fused(X), jax.jit(function)(X), rtol=1e-6, atol=1e-6)
         first, *rest = programs.products(fused, X)
@@ -208,7 +209,7 @@ def test_work_on_the_weights_is_done_once():
     frozen = bnn.freeze(Net(lambda net, y: net.norm(y) + y, kernel_quantizer=quant.XnorSign()))
     fused = bnn.fuse(lambda x: frozen.norm(frozen.conv(x)))
     arithmetic = [name for name in programs.primitives(fused, X) if "jit" not in name]
-    assert arithmetic[arithmetic.index("bnn_conv") :] == ["bnn_conv", "sub", "mul", "add"]
+    assert arithmetic[arithmetic.index("bnn_conv") :] == ["bnn_conv"]
     assert not {"mul", "rsqrt"} & set(arithmetic[: arithmetic.index("bnn_conv")])
 
 
@@ -293,8 +294,9 @@ def test_a_linen_model_fuses():
 @pytest.mark.skipif("optimization_level=3" in os.environ["XLA_FLAGS"], reason="already optimized")
 def test_equality_with_xlas_optimizer_on():
     """The suite turns the optimizer off, but it changes how floats round, and users have it on."""
-    chosen = "bfloat16 or input or tanh or sides or scaled or int8 or residual or deep"
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
+    chosen = "bfloat16 or input or tanh or sides or scaled or int8 or residual or deep or network"
+    files = __file__, __file__.replace("test_fuse", "test_fuse_epilogues")
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-k", chosen]
     environment = os.environ | {"XLA_FLAGS": "--xla_backend_optimization_level=3"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
@@ -321,7 +323,7 @@ def test_a_deep_model_finds_its_thresholds_once(monkeypatch):
     for x in (X, X[:1]):
         np.testing.assert_array_equal(fused(x), jax.jit(frozen)(x))
     stages = [type(problem.stage) for problem in programs.products(fused, X)]
-    assert stages == [Threshold] * 4 + [Scale] * 2
+    assert stages == [Threshold] * 4 + [Epilogue] * 2
     assert work == ["_computed", "_Trial", "_Trial"]
 
 

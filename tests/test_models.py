@@ -6,7 +6,7 @@ import jax
 import pytest
 from flax import nnx
 
-from bnnjax import layers, models
+from bnnjax import layers, models, summary
 
 
 @functools.cache
@@ -43,6 +43,15 @@ def test_birealnet_has_the_published_parameters():
     assert size(nnx.state(abstract(models.BiRealNet))) == 11_699_112
 
 
+def test_reactnet_has_the_papers_binary_operations():
+    model = abstract(models.ReActNet)
+    images = jax.ShapeDtypeStruct((1, 224, 224, 3), "float32")
+    lines = [line.split() for line in summary(model, images).split("\n\n")[0].splitlines()]
+    binary = sum(int(line[6].replace(",", "")) for line in lines if "bipolar" in line)
+    assert round(binary / 1e9, 2) == 4.82
+    assert output_shape(abstract(models.ReActNet, None, 1), 2, 65, 50, 1) == (2, 3, 2, 1024)
+
+
 def test_binarynet_has_the_papers_weights():
     model = abstract(models.BinaryNet)
     kernels = [layer.kernel for layer in (*model.convs, *model.linears)]
@@ -68,6 +77,11 @@ def test_shapes_with_and_without_a_head(kind):
             models.BiRealNet,
             "stem.conv stem.norm blocks.conv blocks.norm blocks.shortcut.conv "
             "blocks.shortcut.norm head",
+        ),
+        (
+            models.ReActNet,
+            "stem.conv stem.norm blocks.spatial.conv blocks.spatial.norm blocks.pointwise.conv "
+            "blocks.pointwise.norm head",
         ),
         (models.BinaryNet, "convs conv_norms linears linear_norms"),
     ],

@@ -37,7 +37,7 @@ class Net(nnx.Module):
 def rows():
     text = bnn.summary(nnx.eval_shape(Net), X)
     assert repr(text) == text
-    return [re.split(r"\s{2,}", line.strip()) for line in text.splitlines()[1:]]
+    return [re.split(r"\s{2,}", line.strip()) for line in text.split("\n\n")[0].splitlines()[1:]]
 
 
 def test_bits_bytes_and_multiply_adds(rows):

@@ -4,7 +4,8 @@ import enum
 
 
 class Axis(enum.Enum):
-    BATCH = enum.auto()  # stands for any number of leading axes, none included
+    ITEM = enum.auto()  # of a stack of products; an operand that they share has length 1
+    BATCH = enum.auto()  # stands for any number of axes, none included
     SPATIAL = enum.auto()  # of an image
     WINDOW = enum.auto()  # of a convolution's kernel
     DEPTH = enum.auto()  # the axis that is summed or packed
@@ -16,7 +17,7 @@ Axes = tuple[Axis, ...]
 
 
 def is_batched(axes: Axes) -> bool:
-    return axes[:1] == (Axis.BATCH,)
+    return Axis.BATCH in axes
 
 
 def batch_rank(axes: Axes, ndim: int) -> int:
@@ -29,5 +30,6 @@ def labels(axes: Axes, ndim: int) -> list[tuple[Axis, int]]:
 
     Dimensions of different arrays correspond if their labels are equal.
     """
-    roles = (Axis.BATCH,) * batch_rank(axes, ndim) + axes[is_batched(axes) :]
+    repeats = {Axis.BATCH: batch_rank(axes, ndim)}
+    roles = [role for role in axes for _ in range(repeats.get(role, 1))]
     return [(role, roles[:index].count(role)) for index, role in enumerate(roles)]

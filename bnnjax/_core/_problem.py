@@ -132,11 +132,7 @@ class Product(Problem):
         return _sum_axes(self.spatial_rank)
 
     def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
-        *positions, columns = self.sums_shape(operands)
-        return [
-            jax.ShapeDtypeStruct((*positions, word_count(columns) if is_packed else columns), dtype)
-            for dtype, is_packed in self.stage.results
-        ]
+        return _results(self.stage, self.sums_shape(operands))
 
     @property
     def spatial_rank(self) -> int:
@@ -201,17 +197,31 @@ class FloatConv(Problem):
     groups: int
     pad_value: float
     precision: Any = None  # as in `lax`
+    stage: Stage | None = None
 
     @property
     def operands(self) -> dict[str, Axes]:
-        return _factor_axes(self.window.rank)
+        of_stage = self.stage.operands(self.result_axes) if self.stage else {}
+        return _factor_axes(self.window.rank) | of_stage
 
     @property
     def result_axes(self) -> Axes:
         return _sum_axes(self.window.rank)
 
     def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(_conv_shape(self.window, operands), operands["lhs"].dtype)]
+        stage = self.stage or Sums(operands["lhs"].dtype)
+        return _results(stage, _conv_shape(self.window, operands))
+
+    def without_stage(self) -> Self:
+        return replace(self, stage=None)
+
+
+def _results(stage: Stage, sums: Shape) -> list[jax.ShapeDtypeStruct]:
+    *positions, columns = sums
+    return [
+        jax.ShapeDtypeStruct((*positions, word_count(columns) if is_packed else columns), dtype)
+        for dtype, is_packed in stage.results
+    ]
 
 
 def _factor_axes(rank: int) -> dict[str, Axes]:
@@ -252,7 +262,7 @@ class Backend(NamedTuple):
     refusal: Callable[[Problem, Target, Shaped], str | None]
     # The result, or a sequence of several.
     compute: Callable[[Problem, Target, Operands], jax.Array | Sequence[jax.Array]]
-    # Whether the kernel applies this product's stage. If not, it is asked for the sums.
-    applies_stage: Callable[[Product], bool]
+    # Whether the kernel applies this stage. If not, it is asked for the sums.
+    applies_stage: Callable[[Stage], bool]
     # Whether the weights' sums would save it a pass over them. If not, it is never given them.
     reads_tap_sums: Callable[[Product], bool] = lambda problem: False

@@ -3,7 +3,6 @@
 A kernel applies the stages that it knows. For any other, it writes the sums and `apply` follows.
 """
 
-import abc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -24,7 +23,7 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage(abc.ABC):
+class Stage:
     """By default a stage has one result, and its operands are vectors with an entry per column."""
 
     dtype: np.dtype  # of the first result
@@ -42,9 +41,9 @@ class Stage(abc.ABC):
     def results(self) -> tuple[Result, ...]:
         return (Result(self.dtype),)
 
-    @abc.abstractmethod
     def elementwise(self, sums: jax.Array, *vectors: jax.Array) -> jax.Array:
-        """The first result before it is cast or packed. Pallas kernels call this on their tiles."""
+        """The result before it is cast or packed. Pallas kernels call this on their tiles."""
+        return sums
 
     def apply(self, sums: jax.Array, operands: Mapping[str, jax.Array]) -> list[jax.Array]:
         """The results, in plain jnp."""
@@ -66,9 +65,6 @@ class BoundStage:
 @dataclass(frozen=True)
 class Sums(Stage):
     """The sums themselves."""
-
-    def elementwise(self, sums: jax.Array, *vectors: jax.Array) -> jax.Array:
-        return sums
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from bnnjax._core._problem import (
     Shaped,
     Target,
 )
+from bnnjax._core._stack import Stack, over_items, unstacked
 from bnnjax._dispatch import _backends, _internals, _sharding
 
 # One for each kind of problem, so that a jaxpr or a profile reads well. They share all their rules.
@@ -39,6 +40,7 @@ _PRIMITIVES: dict[type[Problem], Primitive] = {
     Conv: Primitive("bnn_conv"),
     FloatConv: Primitive("bnn_float_conv"),
     Gradient: Primitive("bnn_gradient"),
+    Stack: Primitive("bnn_stack"),
 }
 _ANY_DEVICE = Target("", "")
 
@@ -95,26 +97,25 @@ def _batch(
     problem: Problem,
     implementation: str | None,
 ) -> tuple[list[jax.Array], list[int]]:
-    operands, call = problem.named(arrays), functools.partial(bind, problem, implementation)
-    mapped = {
-        name: jnp.moveaxis(operands[name], axis, 0)
-        for name, axis in problem.named(axes).items()
-        if axis is not None
-    }
-    shared = {name: x for name, x in operands.items() if name not in mapped}
+    operands, (item, rank) = problem.named(arrays), unstacked(problem)
+    mapped = {name: axis for name, axis in problem.named(axes).items() if axis is not None}
     batched = {name for name, own in problem.operands.items() if is_batched(own)}
-    if batched >= set(mapped):  # one more batch axis, so still one kernel call
-        size = next(iter(mapped.values())).shape[0]
-        repeated = {
-            name: jax.lax.broadcast(shared[name], (size,)) for name in batched - set(mapped)
-        }
-        results = call(shared | mapped | repeated)
-    elif isinstance(problem, FloatConv):  # XLA convolves with a batch of float kernels at once
-        results = jax.vmap(lambda mapped: _run("xla", _ANY_DEVICE, problem, shared | mapped))(
-            mapped
-        )
-    else:
-        results = _sharding.map_items(call, mapped, shared)
+    if batched >= set(mapped):  # one more batch axis, so the rows share their weights
+        size = next(operands[name].shape[axis] for name, axis in mapped.items())
+        for name in batched:
+            x = operands[name] if name in mapped else jax.lax.broadcast(operands[name], (size,))
+            operands[name] = jnp.moveaxis(x, mapped.get(name, 0), rank)
+        results = bind(problem, implementation, operands)
+        return results, [rank] * len(results)
+
+    stacked = {
+        name: jnp.moveaxis(x, mapped[name], 0) if name in mapped else x[None]
+        for name, x in operands.items()
+    }
+    if isinstance(item, Product):
+        results = bind(Stack(item, rank + 1), implementation, stacked)
+    else:  # XLA convolves with a batch of float kernels at once
+        results = over_items(functools.partial(_run, "xla", _ANY_DEVICE, item), 1, stacked)
     return results, [0] * len(results)
 
 
@@ -125,9 +126,7 @@ def _jvp(
     problem: Problem,
     implementation: str | None,
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    if isinstance(problem, Binarize) or (
-        isinstance(problem, Product) and any(result.is_packed for result in problem.stage.results)
-    ):
+    if any(result.dtype == jnp.uint32 for result in problem.results(problem.named(primals))):
         raise TypeError(
             "Packed bits have no derivative, so this gradient would silently be zero. Train with "
             "bnnjax.layers or a quantizer such as quant.SteSign, or put jax.lax.stop_gradient "
@@ -154,6 +153,9 @@ def _run(
     results = problem.results(operands)
     if 0 in results[0].shape:
         return [jnp.zeros(result.shape, result.dtype) for result in results]
+    if isinstance(problem, Stack):
+        run = functools.partial(_run, implementation, target, problem.product)
+        return over_items(run, problem.rank, operands)
     if isinstance(problem, Product) and problem.depth == 0:
         sums = jnp.zeros(problem.sums_shape(operands), problem.accumulator)
         return problem.stage.apply(sums, operands)
@@ -169,7 +171,11 @@ def _run(
         found = jax.tree.leaves(backend.compute(problem, target, arrays))
         return [x.reshape(y.shape) for x, y in zip(found, problem.results(operands), strict=True)]
 
-    if isinstance(problem, Product) and not backend.applies_stage(problem):
+    if (
+        isinstance(problem, Product | FloatConv)
+        and problem.stage
+        and not backend.applies_stage(problem.stage)
+    ):
         (sums,) = compute(problem.without_stage())
         return problem.stage.apply(sums, operands)
     return compute(problem)

@@ -4,6 +4,7 @@ A bare custom call would all-gather its operands without a word.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from bnnjax._core._bits import WORD_BITS
 from bnnjax._core._blocks import require_whole_blocks
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Binarize, Conv, FloatConv, Operands, Problem, Product, Shaped
+from bnnjax._core._stack import over_items, unstacked
 
 MeshAxes = tuple[str, ...]
 # The mesh axes that split each dimension of a call, by the dimension's label.
@@ -41,15 +43,17 @@ def split_of(problem: Problem, avals: Shaped) -> Split:
         length = avals["lhs"].shape[problem.axis]
         _require_whole_words(length, mesh, by_label[_DEPTH], "x's packed axis")
     else:
-        _check_product(problem, avals, mesh, by_label)
+        _check_product(unstacked(problem)[0], avals, mesh, by_label)
 
-    def spec(axes: Axes, ndim: int) -> PartitionSpec:
-        return PartitionSpec(*(by_label.get(label) or None for label in labels(axes, ndim)))
+    def spec(axes: Axes, shape: tuple[int, ...]) -> PartitionSpec:
+        own = zip(labels(axes, len(shape)), shape, strict=True)
+        entries = (() if (label[0], n) == (Axis.ITEM, 1) else by_label.get(label) for label, n in own)
+        return PartitionSpec(*(entry or None for entry in entries))
 
     return Split(
         mesh,
-        {name: spec(axes, avals[name].ndim) for name, axes in problem.operands.items()},
-        spec(problem.result_axes, avals["lhs"].ndim),
+        {name: spec(axes, avals[name].shape) for name, axes in problem.operands.items()},
+        spec(problem.result_axes, problem.results(avals)[0].shape),
         () if Axis.DEPTH in problem.result_axes else by_label[_DEPTH],
     )
 
@@ -62,9 +66,12 @@ def per_shard(
 ) -> list[jax.Array]:
     """Calls `run(problem, shards)` on every device of the mesh's explicit axes."""
 
-    def run_shard(shards: Operands) -> list[jax.Array]:
+    def run_shard(problem: Problem, shards: Operands) -> list[jax.Array]:
         if not split.summed:
             return run(problem, shards)
+        item, rank = unstacked(problem)
+        if rank:
+            return over_items(functools.partial(run_shard, item), rank, shards)
         if not isinstance(problem, Product):
             return lax.psum(run(problem, shards), split.summed)
         depth = problem.depth // _count(split.mesh, split.summed)
@@ -74,7 +81,7 @@ def per_shard(
 
     with jax.sharding.use_abstract_mesh(split.mesh):
         return jax.shard_map(
-            run_shard,
+            functools.partial(run_shard, problem),
             in_specs=(split.operands,),
             out_specs=split.result,
             axis_names=set(split.mesh.explicit_axes),
@@ -82,37 +89,14 @@ def per_shard(
         )(jax.sharding.reshard(operands, split.operands))
 
 
-def map_items(
-    call: Callable[[Operands], list[jax.Array]], mapped: Operands, shared: Operands
-) -> list[jax.Array]:
-    """One call per item of the `mapped` operands. Each device loops over its own items."""
-
-    def loop(mapped: Operands, shared: Operands) -> list[jax.Array]:
-        return lax.map(lambda item: call({**item, **shared}), mapped)
-
-    shardings = {name: jax.typeof(x).sharding for name, x in mapped.items()}
-    first = next((sharding for sharding in shardings.values() if sharding.spec[0]), None)
-    if first is None:
-        return loop(mapped, shared)
-    items = PartitionSpec(first.spec[0])
-    specs = {name: PartitionSpec(*items, *own.spec[1:]) for name, own in shardings.items()}
-    with jax.sharding.use_abstract_mesh(first.mesh):
-        return jax.shard_map(
-            loop,
-            in_specs=(items, PartitionSpec()),
-            out_specs=items,
-            axis_names=set(_names(first.spec[0])),
-        )(jax.sharding.reshard(mapped, specs), shared)
-
-
 def _mesh_axes(problem: Problem, avals: Shaped) -> MeshAxesByLabel:
     """The weights and the batched operands decide. The small ones are resharded to match."""
     by_label: MeshAxesByLabel = {}
     for name, axes in problem.operands.items():
-        if name != "rhs" and not is_batched(axes):
-            continue
-        aval = avals[name]
+        aval, decides = avals[name], name == "rhs" or is_batched(axes)
         for label, entry in zip(labels(axes, aval.ndim), aval.sharding.spec, strict=True):
+            if not decides and label[0] != Axis.ITEM:
+                continue
             known, own = by_label.get(label, ()), _names(entry)
             if known and own and known != own:
                 raise _refusal("the operands split one axis in different ways", avals)

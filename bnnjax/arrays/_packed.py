@@ -1,5 +1,7 @@
 """`PackedArray`, and lossless conversion to and from bit planes."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import jax
@@ -218,7 +220,7 @@ def kind_of(codes: PackedArray | jax.Array) -> Code | np.dtype:
 def pack_held(values: jax.Array | np.ndarray, code: Code, axis: int) -> PackedArray:
     """`pack` for values that `code` is known to hold, so that none is read back from the device."""
     axis = _inputs.negative_axis(axis, values.ndim)
-    words = _pack_values(values, code, axis)
+    words = _packer(code, axis)(values)
     return PackedArray(words, values.shape[axis], code.bits, code.encoding, axis)
 
 
@@ -238,5 +240,18 @@ def _check_held(values: np.ndarray, code: Code) -> None:
         )
 
 
-_pack_values = jax.jit(_bits.pack_values, static_argnums=(1, 2))
+def packer_name(code: Code, axis: int) -> str:
+    """Of the call that packs such values. `fuse` finds it in a program by this."""
+    return f"pack {code} on axis {axis}"
+
+
+@functools.cache
+def _packer(code: Code, axis: int) -> Callable[[Any], jax.Array]:
+    def packer(values: jax.Array) -> jax.Array:
+        return _bits.pack_values(values, code, axis)
+
+    packer.__name__ = packer_name(code, axis)
+    return jax.jit(packer)
+
+
 _unpack_values = jax.jit(_bits.unpack_values, static_argnums=(1, 2, 3))

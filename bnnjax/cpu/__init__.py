@@ -7,6 +7,7 @@ into its neighbours.
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ import numpy as np
 
 from bnnjax._core import _bits
 from bnnjax._core._code import Code
+from bnnjax._core._epilogue import Epilogue
 from bnnjax._core._gradient import Gradient
 from bnnjax._core._problem import (
     Backend,
@@ -30,8 +32,8 @@ from bnnjax._core._stages import Scale, Stage, Sums, Threshold
 from bnnjax.cpu import _attributes, _gradients, _library
 
 _FEW_CHANNELS = 8
-_STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold)  # in the order of kernels.h
-_OPTIONAL_PARTS = ("rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point")  # of ffi.cc
+_STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold, Epilogue)  # as in kernels.h
+_OPTIONAL_PARTS = ("rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point")  # in order
 
 
 def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
@@ -49,15 +51,14 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
     return _library.load().failure
 
 
-def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
+def _compute(problem: Problem, target: Target, operands: Operands) -> Any:
     lhs = operands["lhs"]
     if isinstance(problem, Binarize):
         return _binarize(problem, lhs)
     if isinstance(problem, Gradient):
         return _gradients.compute(problem, operands)
     if isinstance(problem, FloatConv):
-        (result,) = problem.results(operands)
-        return _call_product(problem, operands, result, depth=operands["rhs"].shape[-2])
+        return _call_product(problem, operands, problem.results(operands), operands["rhs"].shape[-2])
     assert isinstance(problem, Product)
     if _is_faster_in_float(problem):
         problem = dataclasses.replace(problem, lhs=np.dtype(np.float32))
@@ -71,7 +72,7 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
     return _product(problem, {**operands, "lhs": lhs})
 
 
-BACKEND = Backend(_refusal, _compute, lambda problem: type(problem.stage) in _STAGES)
+BACKEND = Backend(_refusal, _compute, lambda stage: type(stage) in _STAGES)
 
 
 def _is_faster_in_float(problem: Product) -> bool:
@@ -99,7 +100,7 @@ def _binarize(problem: Binarize, x: jax.Array) -> jax.Array:
     return jax.ffi.ffi_call("bnnjax_binarize", words)(x, **optional)
 
 
-def _grouped_conv(problem: Conv, operands: dict[str, jax.Array]) -> jax.Array:
+def _grouped_conv(problem: Conv, operands: dict[str, jax.Array]) -> list[jax.Array]:
     x, outputs = operands["lhs"], operands["rhs"].shape[-1]
     columns = outputs // problem.groups
     if problem.depth == 1:  # the depthwise kernel makes one output of each channel
@@ -109,32 +110,28 @@ def _grouped_conv(problem: Conv, operands: dict[str, jax.Array]) -> jax.Array:
         return _product(dataclasses.replace(problem, groups=outputs), operands | {"lhs": x})
     if isinstance(problem.lhs, Code) and problem.depth % _bits.WORD_BITS:
         x = _start_groups_on_words(x, problem.lhs, problem.groups, problem.depth)
-    if isinstance(problem.stage, Threshold) and columns % _bits.WORD_BITS:
+    if any(result.is_packed for result in problem.stage.results) and columns % _bits.WORD_BITS:
         # Two groups would write to one word of the result.
-        sums = _product(problem.without_stage(), operands | {"lhs": x})
-        return problem.stage.apply(sums, operands)[0]
+        (sums,) = _product(problem.without_stage(), operands | {"lhs": x})
+        return problem.stage.apply(sums, operands)
     return _product(problem, operands | {"lhs": x})
 
 
-def _product(problem: Product, operands: Operands) -> jax.Array:
-    (result,), stage = problem.results(operands), _STAGES.index(type(problem.stage))
-    written = jax.ShapeDtypeStruct(
-        result.shape, (problem.accumulator, np.float32, np.uint32)[stage]
-    )
-    codes = problem.lhs_code, problem.rhs
-    return _call_product(problem, operands, written, problem.depth, codes, stage).astype(
-        result.dtype
-    )
+def _product(problem: Product, operands: Operands) -> list[jax.Array]:
+    results, codes = problem.results(operands), (problem.lhs_code, problem.rhs)
+    values = problem.accumulator if isinstance(problem.stage, Sums) else np.float32
+    written = [x if x.dtype == np.uint32 else x.update(dtype=values) for x in results]
+    found = _call_product(problem, operands, written, problem.depth, codes)
+    return [x.astype(result.dtype) for x, result in zip(found, results, strict=True)]
 
 
 def _call_product(
     problem: Product | FloatConv,
     operands: Operands,
-    result: jax.ShapeDtypeStruct,
+    results: list[jax.ShapeDtypeStruct],
     depth: int,
     codes: tuple[Code | None, Code | None] = (None, None),
-    stage: int = 0,
-) -> jax.Array:
+) -> list[jax.Array]:
     """Float operands have no code. Exported programs hold this call, so its meaning is fixed."""
     window, groups, pad_value = None, 1, 0.0
     if isinstance(problem, Conv | FloatConv):
@@ -143,7 +140,10 @@ def _call_product(
     if isinstance(problem, Product) and (blocks := problem.blocks):
         numbers = [blocks.size, blocks.rhs_size, *(p in blocks.parts for p in _OPTIONAL_PARTS)]
         optional["blocks"] = np.array(numbers, np.int64)
-    return jax.ffi.ffi_call("bnnjax_product", result)(
+    if isinstance(stage := problem.stage, Epilogue):
+        optional |= {name: np.array(getattr(stage, name), np.int64) for name in ("steps", "codes")}
+    # Under `vmap` every array gains a leading axis, which the kernel takes for a stack's.
+    found = jax.ffi.ffi_call("bnnjax_product", results, vmap_method="expand_dims")(
         *(operands[name] for name in problem.operands),
         lhs_code=_attributes.of_code(codes[0]),
         rhs_code=_attributes.of_code(codes[1]),
@@ -151,9 +151,10 @@ def _call_product(
         groups=np.int64(groups),
         window=_attributes.of_window(window),
         pad_value=np.float64(pad_value),
-        stage=np.int64(stage),
+        stage=np.int64(_STAGES.index(type(stage)) if stage else 0),
         **optional,
     )
+    return list(found)
 
 
 def _start_groups_on_words(x: jax.Array, code: Code, groups: int, depth: int) -> jax.Array:

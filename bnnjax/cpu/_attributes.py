@@ -1,4 +1,4 @@
-"""Parts of a problem, as ffi.cc reads them. Exported programs hold these, so they are fixed."""
+"""Parts of a problem, as ffi/ reads them. Exported programs hold these, so they are fixed."""
 
 from typing import get_args
 

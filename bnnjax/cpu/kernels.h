@@ -130,7 +130,7 @@ struct Method {
 enum class Arithmetic { kXor, kAnd, kBytes, kFloats, kFloatProducts };
 // Panels are half a strip wide, or a whole one. Row tables are for one plane of weights.
 enum class Form { kStream, kNarrowPanel, kWidePanel, kRowTables };
-enum class Stage { kSums, kScale, kThreshold };  // as in _stages.py
+enum class Stage { kSums, kScale, kThreshold, kEpilogue };  // as in _stages.py
 
 constexpr int kLineBytes = 64, kLineLanes = kLineBytes / 4;
 // The workspace of row tables, in cache lines: the tables, and then some for each column.
@@ -144,6 +144,28 @@ struct Request {
   bool is_scaled;  // not for popcounts, nor for narrow panels
 };
 
+// As Step and Epilogue in _stages.py.
+enum class Step : uint8_t {
+  kAdd,
+  kMultiply,
+  kMultiplyAdd,
+  kMax,
+  kMin,
+  kPrelu,
+  kAddResidual,
+  kMultiplyAddResidual,
+};
+
+constexpr int kMostEpilogueSteps = 16, kMostEpiloguePlanes = 8, kMostEpilogueBits = 4;
+
+struct Epilogue {
+  int step_count, code_count;
+  Step steps[kMostEpilogueSteps];
+  uint8_t code_bits[kMostEpiloguePlanes];
+  const float* residual;
+  uint32_t* planes[kMostEpiloguePlanes];  // of all the codes in turn
+};
+
 // Turns a block of sums into results. Integer sums first gain `terms[edges[r]][c] + row_terms[r]`.
 struct Finish {
   const uint32_t* sums;
@@ -153,9 +175,13 @@ struct Finish {
   const int32_t* edges;
   const uint32_t* row_terms;
   Stage stage;
-  const uint32_t *first, *second;  // scale and bias, or threshold and flip; readable to a strip
-  uint32_t* out;
-  int64_t out_stride;
+  const Epilogue* epilogue;
+  // The stage's operands for these columns, such as scale and bias. Each is readable to a strip.
+  const uint32_t* vectors;
+  int64_t vector_stride;
+  uint32_t* out;  // null for an epilogue that writes only bits
+  // Where the block lies in an array of the result's shape, and in a packed one.
+  int64_t first_value, value_stride, first_word, word_stride;
 };
 
 // For a float's bits, in the top of a word: whether `bits & mask <= limit`, or it is -0.0. With all

@@ -4,7 +4,7 @@ import collections
 import io
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +16,14 @@ from rich.console import Console
 from rich.table import Table
 
 from bnnjax._core import _inputs
+from bnnjax._core._code import Code
 from bnnjax._core._problem import Product
+from bnnjax._core._stack import unstacked
 from bnnjax._dispatch import _backends, _internals, _primitives
 from bnnjax.deploy._freeze import LinenPair, abstract_frozen, is_linen_pair
 from bnnjax.deploy._weights import WEIGHTS, named_weights
+from bnnjax.deploy.fuse._boundaries import boundaries
+from bnnjax.deploy.fuse._graph import Graph
 from bnnjax.layers._functional import FLOAT_SCOPE
 
 _NO_LAYER = "(no weights)"
@@ -37,6 +41,7 @@ class _Product(NamedTuple):
     multiply_adds: int
     backend: str
     note: str
+    equation: Any
 
 
 class _Text(str):
@@ -50,6 +55,7 @@ def summary(model: nnx.Module | nn.Module | LinenPair, x: Any, *args: Any, **kwa
     """A table of each layer's bits, bytes once frozen, multiply-adds on `x` and back end.
 
     For a layer that is not on a packed kernel, or not on the device's best back end, it says why.
+    A second table shows which layers `fuse` would hand packed inputs, and why not the others.
     The model is traced and not run. Print the result.
 
     Args:
@@ -64,14 +70,19 @@ def summary(model: nnx.Module | nn.Module | LinenPair, x: Any, *args: Any, **kwa
         init = model.init
         model = model, jax.eval_shape(lambda x: init(jax.random.key(0), x, *args, **kwargs), x)
     apply, state, layers = _as_function(model)
-    jaxpr = jax.make_jaxpr(lambda state, x: apply(state, x, *args, **kwargs))(state, x).jaxpr
+    closed = jax.make_jaxpr(lambda state, x: apply(state, x, *args, **kwargs))(state, x)
+    jaxpr = closed.jaxpr
 
     owners: list[Owners] = [frozenset([layer]) for layer in layers]
     owners += [None] * (len(jaxpr.invars) - len(owners))
     sizes: dict[str, int] = collections.defaultdict(int)
     for layer, weight in zip(layers, jax.tree.leaves(state), strict=False):
         sizes[layer] += weight.size * weight.dtype.itemsize
-    return _render(list(_products(jaxpr, owners, "", 1)), sizes)
+    products = list(_products(jaxpr, owners, "", 1))
+    tables = [_layers(products, sizes)]
+    if any(map(_reads_bits, products[1:])):
+        tables.append(_inputs_when_fused(products, boundaries(Graph(closed), len(layers))))
+    return _Text("\n\n".join(map(_as_text, tables)))
 
 
 def _as_function(model: Any) -> tuple[Callable[..., Any], Any, list[str]]:
@@ -119,8 +130,8 @@ def _products(jaxpr: Any, inputs: Sequence[Owners], scope: str, repeats: int) ->
 def _terms(equation: Any) -> int:
     """The multiply-adds in each element of the result; 0 if the equation is no product."""
     name, params = equation.primitive.name, equation.params
-    if name in ("bnn_matmul", "bnn_conv"):
-        return int(params["problem"].terms)
+    if product := _packed_product(equation):
+        return product.terms
     if name == "dot_general":
         (_, summed), _ = params["dimension_numbers"]
         return math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
@@ -132,17 +143,29 @@ def _terms(equation: Any) -> int:
     return 0
 
 
+def _packed_product(equation: Any) -> Product | None:
+    problem, _ = unstacked(equation.params.get("problem"))
+    return problem if isinstance(problem, Product) else None
+
+
+def _reads_bits(product: _Product) -> bool:
+    return isinstance(getattr(_packed_product(product.equation), "lhs", None), Code)
+
+
 def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
     operands = [atom.aval for atom in equation.invars]
     _, has_reason, reason = scope.rpartition(FLOAT_SCOPE)
     reason = reason.partition("/")[0] if has_reason else ""
-    if not isinstance(problem := equation.params.get("problem"), Product):
+    if (problem := _packed_product(equation)) is None:
         count = terms * equation.outvars[0].aval.size
         note = f"not packed: {reason or 'not a bnnjax layer'}"
-        return _Product(layer, str(operands[0].dtype), str(operands[1].dtype), count, "float", note)
+        lhs, rhs = (str(operand.dtype) for operand in operands[:2])
+        return _Product(layer, lhs, rhs, count, "float", note, equation)
 
-    shapes = _primitives.with_one_batch_axis(problem, problem.named(operands))
-    count = terms * math.prod(problem.sums_shape(shapes))
+    _, rank = unstacked(equation.params["problem"])
+    items = (jax.ShapeDtypeStruct(operand.shape[rank:], operand.dtype) for operand in operands)
+    shapes = _primitives.with_one_batch_axis(problem, problem.named(items))
+    count = terms * math.prod((*equation.outvars[0].aval.shape[:rank], *problem.sums_shape(shapes)))
     target, implementation = _backends.local_target(), equation.params["implementation"]
     backend = _backends.choose(implementation, problem, target, shapes)
     notes = [f"float activations: {reason}"] if reason else []
@@ -152,17 +175,17 @@ def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
     kernel = str(problem.rhs)
     if problem.blocks and problem.blocks.rhs_size < problem.depth:
         kernel += f", blocks of {problem.blocks.rhs_size}"
-    return _Product(layer, str(problem.lhs), kernel, count, backend, "; ".join(notes))
+    return _Product(layer, str(problem.lhs), kernel, count, backend, "; ".join(notes), equation)
 
 
-def _render(products: list[_Product], sizes: dict[str, int]) -> str:
+def _layers(products: list[_Product], sizes: dict[str, int]) -> Table:
     table = Table("layer", "input", "kernel", box=None, pad_edge=False)
     for heading in ("bytes", "multiply-adds"):
         table.add_column(heading, justify="right")
     for heading in ("back end", "note"):
         table.add_column(heading)
     unlisted = dict(sizes)  # a layer that is called twice is stored once
-    for layer, inputs, kernel, count, backend, note in products:
+    for layer, inputs, kernel, count, backend, note, _ in products:
         table.add_row(
             layer, inputs, kernel, f"{unlisted.pop(layer, 0):,}", f"{count:,}", backend, note
         )
@@ -173,9 +196,24 @@ def _render(products: list[_Product], sizes: dict[str, int]) -> str:
     packed = sum(product.multiply_adds for product in products if product.backend != "float")
     note = f"{packed / max(total, 1):.1%} of the multiply-adds are on packed kernels"
     table.add_row("total", "", "", f"{sum(sizes.values()):,}", f"{total:,}", "", note)
+    return table
 
+
+def _inputs_when_fused(products: list[_Product], found: Iterable[tuple[Any, str]]) -> Table:
+    """An equation stands for several products if a jitted function is called again."""
+    notes = collections.defaultdict(list)
+    for equation, note in found:
+        notes[id(equation)].append(note)
+    table = Table("layer", "its inputs under fuse", box=None, pad_edge=False)
+    for product in filter(_reads_bits, products):
+        own = notes[id(product.equation)] or ["not packed: it is in a loop, a branch or a stack"]
+        table.add_row(product.layer, own.pop(0))
+    return table
+
+
+def _as_text(table: Table) -> str:
     text = io.StringIO()
     Console(file=text, width=1000, markup=False, color_system=None, force_jupyter=False).print(
         table
     )
-    return _Text("\n".join(line.rstrip() for line in text.getvalue().splitlines()))
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

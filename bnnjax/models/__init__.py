@@ -4,6 +4,7 @@ from bnnjax.models._binarynet import BinaryNet
 from bnnjax.models._birealnet import BiRealNet
 from bnnjax.models._decoder import Decoder, DecoderConfig
 from bnnjax.models._quicknet import QuickNet, QuickNetLarge, QuickNetSmall
+from bnnjax.models._reactnet import ReActNet
 
 __all__ = [
     "BiRealNet",
@@ -13,4 +14,5 @@ __all__ = [
     "QuickNet",
     "QuickNetLarge",
     "QuickNetSmall",
+    "ReActNet",
 ]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from bnnjax._core._problem import FloatConv
@@ -21,6 +22,13 @@ class FloatDot:
 
 
 @dataclass(frozen=True)
+class FloatStackedDot:
+    """A matmul in float whose right operand is a stack of matrices."""
+
+    out_sharding: Any = None
+
+
+@dataclass(frozen=True)
 class FloatConvTranspose:
     """A convolution in float whose window's strides spread out the input before it is padded."""
 
@@ -28,7 +36,7 @@ class FloatConvTranspose:
     precision: Any = None
 
 
-FloatProduct = FloatDot | FloatConv | FloatConvTranspose
+FloatProduct = FloatDot | FloatStackedDot | FloatConv | FloatConvTranspose
 
 
 def float_product(product: FloatProduct, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -39,6 +47,9 @@ def float_product(product: FloatProduct, x: jax.Array, kernel: jax.Array) -> jax
         return lax.conv_transpose(
             x, kernel, window.strides, window.padding, window.dilation, precision=product.precision
         )
+    if isinstance(product, FloatStackedDot):
+        with jax.numpy_rank_promotion("allow"):
+            return jnp.matmul(x, kernel, out_sharding=product.out_sharding)
     summed = ((x.ndim - 1,), (0,)), ((), ())
     return lax.dot_general(x, kernel, summed, product.precision, out_sharding=product.out_sharding)
 

@@ -1,13 +1,19 @@
 """`matmul`: activations by packed weights."""
 
+import functools
+from typing import Any
+
 import jax
+import jax.numpy as jnp
 
 from bnnjax._core._problem import Matmul
+from bnnjax._core._scales import with_rank
+from bnnjax._core._stack import over_items
 from bnnjax._core._stages import BoundStage
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray, is_straight_through
 from bnnjax.ops import _blocks, _derivative, _operands, _product, _quantized
-from bnnjax.ops._float_products import FloatDot
+from bnnjax.ops._float_products import FloatDot, FloatStackedDot
 from bnnjax.ops._operands import Activations, Weights
 
 
@@ -20,7 +26,8 @@ def matmul(a: Activations, b: Weights, implementation: Implementation | None = N
 
     Args:
         a: Activations [..., K]: packed on axis -1, or a plain int8, uint8 or float array.
-        b: Weights [K, N], packed on axis -2.
+        b: Weights [K, N], packed on axis -2. Or a stack of them, [..., K, N], whose leading axes
+            broadcast against those of `a` as in `jnp.matmul`. That is still one kernel call.
         implementation: `"xla"`, `"native"`, `"pallas_tpu"`, `"pallas_gpu"` or a variant of that:
             `"pallas_gpu_b1"`, `"pallas_gpu_mma"`, `"pallas_gpu_mma_b1"`. A named back end runs the
             call or raises `NotImplementedError` with the reason. `None` picks the best one that
@@ -37,7 +44,8 @@ def matmul(a: Activations, b: Weights, implementation: Implementation | None = N
     if not (is_straight_through(a) or is_straight_through(b)):
         return y
     sharding = jax.typeof(y).sharding  # a dot over a sharded sum has to be told this
-    dot = FloatDot(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+    kind = FloatDot if b.ndim == 2 else FloatStackedDot
+    dot = kind(out_sharding=sharding if sharding.mesh.explicit_axes else None)
     return _derivative.with_real_derivative(dot, y, a, b)
 
 
@@ -47,16 +55,19 @@ def staged_matmul(
     """`matmul` with an output stage, for layers."""
     a = _blocks.as_kernel_takes(a)
     lhs = _operands.activations(a, "a")
-    if isinstance(b, Weights) and b.ndim != 2:
+    if isinstance(b, Weights) and b.ndim < 2:
         raise ValueError(
-            f"b must be a matrix [K, N], got shape {b.shape}. Make a vector [K, 1], and use "
-            "jax.vmap for a stack of matrices."
+            f"b must be a matrix [K, N] or a stack of them, got shape {b.shape}. Make a vector "
+            "[K, 1]."
         )
     rhs, code = _operands.weights(b, "b")
     if lhs.shape[-1] != rhs.size:
         raise ValueError(
             f"a [..., K] and b [K, N] must agree on K, got shapes {lhs.shape} and {b.shape}."
         )
+    if b.ndim > 2:
+        a = _operands.with_codes(a, lhs.data)
+        return _stacked(a, _operands.with_codes(b, rhs), stage, implementation)
     problem = Matmul(lhs=lhs.kind, rhs=code, depth=rhs.size, stage=lhs.default_stage)
     call = _product.Call(problem, implementation, lhs.data, rhs)
     if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
@@ -64,3 +75,18 @@ def staged_matmul(
         _quantized.check_scales_fit(a, b, "a", "b")
         return _quantized.run(call, stage, _quantized.Factors(a, b))
     return call.run(stage)
+
+
+def _stacked(a: Any, b: Weights, stage: BoundStage | None, implementation: str | None) -> jax.Array:
+    """`vmap` makes one kernel call of this."""
+    pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+    if any(len({*lengths} - {1}) > 1 for lengths in pairs):
+        raise ValueError(
+            "The leading axes of a [..., M, K] and b [..., K, N] must be equal or 1, got shapes "
+            f"{a.shape} and {b.shape}."
+        )
+    ndim = max(a.ndim, b.ndim)
+    operands = jax.tree.map(lambda x: with_rank(jnp.asarray(x), ndim), (a, b))
+    product = functools.partial(staged_matmul, stage=stage, implementation=implementation)
+    y = over_items(product, ndim - 2, *operands)
+    return y[..., 0, :] if a.ndim == 1 else y

@@ -9,7 +9,7 @@ import numpy as np
 from bnnjax._core import _inputs
 from bnnjax._core._code import INT8, UINT8, Code, code_of
 from bnnjax._core._stages import Sums
-from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, pack_held
+from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, pack_held, unchecked_quantized
 
 Activations = PackedArray | QuantizedArray | _inputs.ArrayLike
 Weights = PackedArray | QuantizedArray
@@ -33,6 +33,16 @@ def weights(value: Weights, name: str) -> tuple[PackedArray, Code]:
         if not isinstance(codes, PackedArray):
             codes = pack_held(codes, UINT8 if codes.dtype == np.uint8 else INT8, -2)
     return codes, checked_code(codes, name, axis=-2)
+
+
+def with_codes(value: Any, codes: jax.Array | PackedArray) -> Any:
+    """`value`, with plain codes or values replaced by the form that a kernel takes."""
+    if isinstance(value, PackedArray):
+        return value
+    if not isinstance(value, QuantizedArray):
+        return codes
+    parts = value.scale, value.zero_point, value.offset
+    return unchecked_quantized(with_codes(value.codes, codes), *parts, blocking=value._blocking)
 
 
 def _narrow_codes(value: QuantizedArray, name: str) -> Any:

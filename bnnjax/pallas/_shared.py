@@ -54,10 +54,7 @@ def backend(
             lhs = clear_unused(lhs, problem.depth, -1)
         return kernel(problem, target, {**operands, "lhs": lhs})
 
-    def applies_stage(problem: Product) -> bool:
-        return type(problem.stage) in (Sums, Scale, Threshold)
-
-    return Backend(refusal, compute, applies_stage)
+    return Backend(refusal, compute, lambda stage: type(stage) in (Sums, Scale, Threshold))
 
 
 def ceil_div(a: int, b: int) -> int:

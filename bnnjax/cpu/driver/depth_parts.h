@@ -25,6 +25,7 @@ class DepthParts {
     float* __restrict const all = sums_.get() + column_block * parts_ * count_;
     std::copy_n(own, count_, all + part * count_);
     if (++arrived_[column_block] < parts_) return false;
+    arrived_[column_block] = 0;  // for the next item of a stack
     std::copy_n(all, count_, own);
     for (int64_t other = 1; other < parts_; ++other) {
       for (int64_t i = 0; i < count_; ++i) own[i] += all[other * count_ + i];

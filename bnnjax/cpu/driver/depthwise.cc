@@ -4,6 +4,7 @@
 #include "carry.h"
 #include "float16.h"
 #include "image.h"
+#include "output.h"
 #include "scratch.h"
 
 namespace bnnjax {
@@ -105,9 +106,10 @@ void run_depthwise(const Product& p, const Kernels& kernels, const Threads& thre
     uint32_t* const taps = scratch.take<uint32_t>(p.taps() * kStripColumns);
     int64_t* const origins = scratch.take<int64_t>(rows);
     int32_t* const edges = scratch.take<int32_t>(rows);
+    Output output(p, kStripColumns, scratch);
     // Surplus lanes are computed too, and stale bits there could be slow denormals.
     if (p.groups % kernels.lanes) std::fill_n(staged, staged_lanes, 0);
-    alignas(64) uint32_t sums[kChunkRows * kStripColumns] = {}, operands[2][kStripColumns] = {};
+    alignas(64) uint32_t sums[kChunkRows * kStripColumns] = {};
     const uint32_t no_terms[kStripColumns] = {};
 
     for (int64_t task, decoded = -1; (task = next()) >= 0;) {
@@ -116,10 +118,7 @@ void run_depthwise(const Product& p, const Kernels& kernels, const Threads& thre
       const int64_t row_count = std::min(rows, p.rows() - first_row);
       if (std::exchange(decoded, first) != first) {
         decode_weights(p, first, count, taps);
-        if (p.stage != Stage::kSums) {
-          std::copy_n(p.first + first, count, operands[0]);
-          std::copy_n(p.second + first, count, operands[1]);
-        }
+        output.select(first, count);
       }
       image.locate(first_row, row_count, width, origins, edges);
       image.for_stretches(first_row, row_count, [&](int64_t pixel, int64_t pixels, int64_t source) {
@@ -129,15 +128,16 @@ void run_depthwise(const Product& p, const Kernels& kernels, const Threads& thre
       });
 
       const bool is_float = p.storage == Storage::kFloats;
-      const int64_t per_word = p.stage == Stage::kThreshold ? kWordBits : 1;
-      const int64_t out_stride = ceil_div(p.groups, per_word);
       for (int64_t row = 0; row < row_count; row += kChunkRows) {
         const int64_t chunk = std::min(kChunkRows, row_count - row);
         sum_taps(kernels, {staged, taps, origins + row, image.tap_offsets().data(), chunk, p.taps(),
                            count, width, is_float, sums});
-        kernels.finish({sums, kStripColumns, chunk, count, is_float ? nullptr : no_terms, 0, edges,
-                        no_terms, p.stage, operands[0], operands[1],
-                        p.out + (first_row + row) * out_stride + first / per_word, out_stride});
+        Finish finish = {};
+        finish.sums = sums, finish.sums_stride = kStripColumns, finish.rows = chunk;
+        finish.terms = is_float ? nullptr : no_terms;
+        finish.edges = edges, finish.row_terms = no_terms;
+        output.place(finish, first_row + row);
+        kernels.finish(finish);
       }
     }
   });

@@ -30,7 +30,7 @@ Plan::Plan(const Product& p, const Kernels& kernels, const Threads& threads)
 
   const double lanes = p.groups * round_up(p.columns, method.tile_columns);
   const double passes = formula.lhs.size() * formula.rhs.size();
-  double work = p.rows() * lanes / kernels.lanes * (passes * p.taps() * steps(p.depth) + 2);
+  work = p.rows() * lanes / kernels.lanes * (passes * p.taps() * steps(p.depth) + 2);
   if (!formula.counts_bits()) work += lanes * p.taps() * p.words() * p.rhs.bits * 4 / kBytesPerStep;
   workers = threads.worth_using(work);
   cut_depth();

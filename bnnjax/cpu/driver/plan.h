@@ -22,6 +22,7 @@ struct Plan {
   decltype(Method::stream) begin_run = nullptr;
   int64_t piece = 0;
 
+  double work;  // in steps, as Threads counts them
   int workers;
   int64_t rows, columns, words;  // per block
   int64_t strip;                 // columns per panel; without panels, a block is one strip

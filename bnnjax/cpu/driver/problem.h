@@ -81,9 +81,23 @@ struct Product {
   // A depthwise convolution reads plain [plane, word], and its threshold takes any channel count.
   const std::byte* activations;
   const uint32_t* weights;         // [*window, plane, word, groups * columns]
-  const uint32_t *first, *second;  // the stage's operands
-  uint32_t* out;                   // with groups, a threshold needs whole words per group
+  const uint32_t *first, *second;  // the stage's vectors; an epilogue has all in the first
+  uint32_t* out;                   // with groups, packed results need whole words per group
   Blocks blocks;                   // a depthwise convolution takes them with float activations
+  Epilogue epilogue;
+
+  int stage_vectors() const {
+    if (stage != Stage::kEpilogue) return stage == Stage::kSums ? 0 : 2;
+    int count = 0;
+    for (int i = 0; i < epilogue.step_count; ++i) {
+      count += 1 + (epilogue.steps[i] == Step::kMultiplyAdd) - (epilogue.steps[i] == Step::kAddResidual);
+    }
+    for (int i = 0; i < epilogue.code_count; ++i) count += 2 * ((1 << epilogue.code_bits[i]) - 1);
+    return count;
+  }
+  const uint32_t* stage_vector(int i) const {
+    return stage == Stage::kEpilogue ? first + i * channels_out() : i ? second : first;
+  }
 
   int64_t words() const { return ceil_div(depth, kWordBits); }
   int64_t taps() const { return axes[0].window * axes[1].window * axes[2].window; }

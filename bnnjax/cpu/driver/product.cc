@@ -4,11 +4,15 @@
 #include "plan.h"
 #include "rows.h"
 #include "scratch.h"
+#include "stack.h"
 #include "strip.h"
 #include "unused_bits.h"
 
 namespace bnnjax {
 namespace {
+
+constexpr double kStepsPerItem = 300;  // to start on an item of a stack
+constexpr int64_t kItemsPerWorker = 4;
 
 class Worker {
  public:
@@ -46,6 +50,9 @@ class Worker {
     }
   }
 
+  // For when the product's operands have changed, but not its shape.
+  void forget() { rows_.forget(), strip_.forget(); }
+
  private:
   // All rows against one part of the strip's weights. The last pass finishes them.
   void pass(const Part& rhs, int64_t depth_block, uint32_t* sums) {
@@ -55,8 +62,6 @@ class Worker {
     const Panel panel = plan_.method.stream
                             ? Panel{}
                             : strip_.panel(rhs, depth_block, rows_.steps, rows_.step_offsets);
-    Finish finish = is_last ? strip_.finish() : Finish{};
-    uint32_t* const out = finish.out;
     const int64_t chunk = is_last ? plan_.chunk : rows_.count;
     for (int64_t row = 0; row < rows_.count; row += chunk) {
       Block block = {};
@@ -78,12 +83,13 @@ class Worker {
       }
       if (!is_last) continue;
       if (plan_.depth_parts > 1 && !parts_.complete(column_block_, part_, block.sums)) continue;
+      Finish finish;
       finish.sums = block.sums;
       finish.sums_stride = block.sums_stride;
       finish.rows = block.rows;
       finish.edges = rows_.edges + row;
       finish.row_terms = rows_.terms + row;
-      finish.out = out + (rows_.first + row) * finish.out_stride;
+      strip_.place(finish, rows_.first + row);
       plan_.kernels.finish(finish);
     }
   }
@@ -167,6 +173,29 @@ void run(const Product& product, const Kernels& kernels, const Threads& threads)
     Worker worker(plan, parts);
     for (int64_t task; (task = next()) >= 0;) worker.run(task);
   });
+}
+
+// Many items are shared out whole. A few large ones are each shared out in turn.
+void run(const Stack& stack, const Kernels& kernels, const Threads& threads) {
+  const int64_t items = stack.items();
+  if (items > 1 && !stack.first.is_depthwise()) {
+    const Plan alone(stack.first, kernels, threads);
+    const int workers = threads.worth_using(items * (alone.work + kStepsPerItem));
+    if (alone.workers == 1 || items % workers == 0 || items >= kItemsPerWorker * workers) {
+      return share(threads, workers, items, [&](const NextTask& next) {
+        Product item = stack.first;
+        const Plan plan(item, kernels, Threads{1, {}});
+        DepthParts parts(plan);
+        Worker worker(plan, parts);
+        for (int64_t index; (index = next()) >= 0; worker.forget()) {
+          const ClearedProduct cleared(stack.item(index));
+          item = cleared.product;
+          for (int64_t task = 0; task < plan.tasks(); ++task) worker.run(task);
+        }
+      });
+    }
+  }
+  for (int64_t index = 0; index < items; ++index) run(stack.item(index), kernels, threads);
 }
 
 }  // namespace bnnjax

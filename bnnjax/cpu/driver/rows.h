@@ -13,6 +13,8 @@ class Rows {
 
   // Does only the work that the last call has not done already.
   void stage(int64_t group, int64_t row_block, int64_t depth_block);
+  // For when the product's operands have changed.
+  void forget() { group_ = -1; }
 
   const std::byte* staged(size_t part) const { return staged_ + part * part_bytes_; }
 

@@ -32,7 +32,7 @@ Strip::Strip(const Plan& plan, Scratch& scratch)
       zeros_(scratch.take<uint32_t>(plan.words)),
       tap_counts_(scratch.take<uint32_t>(counts_matter_ * plan.product.taps() * terms_stride_)),
       terms_(scratch.take<uint32_t>((plan.image.edges() + 1) * terms_stride_)),
-      operands_(scratch.take<uint32_t>(2 * terms_stride_)),
+      output_(plan.product, terms_stride_, scratch),
       scales_(plan, scratch) {
   std::fill_n(zeros_, plan.words, 0);
 }
@@ -199,27 +199,14 @@ void Strip::make_terms() {
   }
 }
 
-Finish Strip::finish() {
-  const Product& p = plan_.product;
-  Finish finish = {};
-  finish.columns = count_;
-  finish.stage = p.stage;
-  finish.terms = p.has_float_sums() ? nullptr : terms_;
+void Strip::place(Finish& finish, int64_t row) {
+  finish.terms = plan_.product.has_float_sums() ? nullptr : terms_;
   finish.terms_stride = terms_stride_;
-  finish.first = operands_;
-  finish.second = operands_ + terms_stride_;
-  const int64_t per_word = p.stage == Stage::kThreshold ? kWordBits : 1;
-  finish.out = p.out + first_ / per_word;
-  finish.out_stride = ceil_div(p.channels_out(), per_word);
   if (!std::exchange(has_terms_, true)) {
     if (finish.terms) make_terms();
-    if (p.stage != Stage::kSums) {
-      uint32_t *const second = operands_ + terms_stride_, *const end = second + terms_stride_;
-      std::fill(std::copy_n(p.first + first_, count_, operands_), second, 0);
-      std::fill(std::copy_n(p.second + first_, count_, second), end, 0);
-    }
+    output_.select(first_, count_);
   }
-  return finish;
+  output_.place(finish, row);
 }
 
 }  // namespace bnnjax

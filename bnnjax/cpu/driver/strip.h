@@ -1,6 +1,7 @@
 // A worker's strip of columns: their weights, and what the output stage needs to know of them.
 #pragma once
 
+#include "output.h"
 #include "plan.h"
 #include "scales.h"
 #include "scratch.h"
@@ -18,8 +19,10 @@ class Strip {
   Weights weights(int64_t tap, const Part&, int64_t depth_block);
   // All taps' weights, unpacked.
   Panel panel(const Part&, int64_t depth_block, int64_t steps_per_tap, const int64_t* step_offsets);
-  // The fields of a Finish that depend on the columns alone.
-  Finish finish();
+  // Completes a Finish that has its sums and its rows' terms, from this row of the result on.
+  void place(Finish&, int64_t row);
+  // For when the product's operands have changed.
+  void forget() { first_ = -1; }
   // The other forms work in the memory of the panel that they do not have.
   std::byte* workspace() const { return panel_; }
 
@@ -35,7 +38,8 @@ class Strip {
   const bool counts_matter_;
   const int64_t terms_stride_;  // rounded up, because `count_taps` writes whole strips
   std::byte* const panel_;
-  uint32_t *const ragged_, *const zeros_, *const tap_counts_, *const terms_, *const operands_;
+  uint32_t *const ragged_, *const zeros_, *const tap_counts_, *const terms_;
+  Output output_;
   Scales scales_;
   int64_t first_ = -1, count_ = 0;
   const Part* panel_part_ = nullptr;

@@ -11,11 +11,14 @@ namespace bnnjax {
 namespace {
 
 constexpr int kLanes = 16, kRegisters = 32;
+#ifdef __AVX512F__  // the tests also build this file on emulated intrinsics
+#define BNNJAX_HAS_MASKS
+#endif
 #include "../micro/vectors.h"
 
 template <class Vector>
 BNNJAX_INLINE Vector in_register(Vector v) {
-#ifdef __AVX512F__  // the tests also build this file on emulated intrinsics
+#ifdef __AVX512F__
   asm("" : "+v"(v));
 #endif
   return v;

@@ -35,6 +35,27 @@ BNNJAX_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// These touch only the first `count` lanes, if that is not all. There is at least one.
+BNNJAX_INLINE Words load_first(const void* from, int64_t count) {
+  if (count >= kLanes) return load<Words>(from);
+#ifdef BNNJAX_HAS_MASKS
+  return Words(_mm512_maskz_loadu_epi32((1 << count) - 1, from));
+#else
+  Words value = {};
+  __builtin_memcpy(&value, from, 4 * count);
+  return value;
+#endif
+}
+
+BNNJAX_INLINE void store_first(void* to, Words value, int64_t count) {
+  if (count >= kLanes) return store(to, value);
+#ifdef BNNJAX_HAS_MASKS
+  _mm512_mask_storeu_epi32(to, (1 << count) - 1, __m512i(value));
+#else
+  __builtin_memcpy(to, &value, 4 * count);
+#endif
+}
+
 BNNJAX_INLINE Words splat(uint32_t word) { return Words{} + word; }
 BNNJAX_INLINE Floats splat(float value) { return Floats(splat(load<uint32_t>(&value))); }
 

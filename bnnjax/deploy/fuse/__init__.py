@@ -12,14 +12,16 @@ from flax import nnx
 
 from bnnjax._core import _inputs
 from bnnjax.deploy._freeze import LinenPair, Variables, freeze, is_linen_pair
+from bnnjax.deploy.fuse import _rounding, _thresholds
 from bnnjax.deploy.fuse._constants import Folder, outside_tracing
 from bnnjax.deploy.fuse._graph import Graph
+from bnnjax.deploy.fuse._joins import pack_before_joining
 from bnnjax.deploy.fuse._pools import unroll_pools
 from bnnjax.deploy.fuse._program import HeldWeights, Program
-from bnnjax.deploy.fuse._signs import fuse_chains
+from bnnjax.deploy.fuse._signs import pack_in_kernels
 from bnnjax.deploy.fuse._snapshot import Snapshot
+from bnnjax.deploy.fuse._tails import add_epilogues
 from bnnjax.deploy.fuse._tap_sums import TapSums
-from bnnjax.deploy.fuse._thresholds import Known
 
 
 def fuse(
@@ -28,7 +30,9 @@ def fuse(
     """A function that computes `model`, with activations that stay packed between kernels.
 
     Wherever a packed product leads to a sign through BatchNorm, activations, max-pools and reshapes
-    alone, the kernel compares its sums with a threshold per channel, and the pools run on bits.
+    alone, the kernel compares its sums with a threshold per channel, and the pools run on bits. On
+    a CPU that extends to activations of up to four bits. Where the floats are needed too, as for a
+    residual, the kernel there computes them, and writes them and their bits in one pass.
     Whatever depends only on the weights is computed once. The rest runs as it was written.
     Called as it is, the function passes the weights to its program as arguments. An outer `jax.jit`
     makes them constants, which saves some microseconds a call, but compiles slowly if they are big.
@@ -54,7 +58,8 @@ def fuse(
     snapshot = functools.cache(lambda: Snapshot(function))
     # What is found for one shape of input serves them all.
     folder, tap_sums, held = Folder(), TapSums(), HeldWeights(copy=function is model)
-    thresholds: Known = {}
+    find_thresholds = _remembering(_thresholds.find_thresholds)
+    round_alike = _remembering(_rounding.round_alike)
 
     # Jitted only for its cache, which knows all that a trace depends on. It computes no array.
     @jax.jit(static_argnums=0)
@@ -72,7 +77,10 @@ def fuse(
         graph = Graph(jaxpr)
         folder.fold(graph)
         tap_sums.add_to(graph)
-        fuse_chains(graph, thresholds)
+        pack_before_joining(graph)
+        pack_in_kernels(graph, find_thresholds)
+        add_epilogues(graph, round_alike)
+        pack_in_kernels(graph, find_thresholds)
         unroll_pools(graph)
         return Program(graph, jax.tree.structure(results), held)
 
@@ -83,6 +91,12 @@ def fuse(
         return program_for((tree, settings), arrays)(arrays)
 
     return fused
+
+
+def _remembering(search: Callable[[Any, dict[Any, Any]], Any]) -> Callable[[Any], Any]:
+    """`search`, which runs programs of its own, with a place to keep what it has found."""
+    known: dict[Any, Any] = {}
+    return lambda wanted: outside_tracing(lambda: search(wanted, known))
 
 
 def _frozen_function(model: Any, variables: Variables | None) -> Callable[..., Any]:

@@ -1,36 +1,28 @@
-"""Finds the chain of operations from a packed product's sums to the next `binarize`.
+"""Finds the chain of operations from a product's result to where it is binarized or packed.
 
 Along a chain, each element depends only on one sum and on that sum's channel, apart from max-pools
 that pick one sum of several. So the whole chain can be tried on sums [R, channels] of our choice.
+If the product has an epilogue already, its floats take the place of the sums.
 """
 
 import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bnnjax._core._problem import Product
+from bnnjax._core._bits import is_nonnegative
+from bnnjax._core._code import Code
+from bnnjax._core._epilogue import Epilogue
 from bnnjax._core._stages import Scale, Sums
-from bnnjax.deploy.fuse._constants import PLACEMENTS
+from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
-
-_POOLS = ("reduce_window_max", "reduce_max")
-
-# With all other operands constant, these never rise and then fall, rounding included.
-_MONOTONE = frozenset(
-    {"add", "sub", "mul", "neg", "max", "min", "clamp", "sign", "round", "floor", "ceil"}
-    | {"gt", "ge", "lt", "le", "copy", "name"}
-)
-_ELEMENTWISE = _MONOTONE.union(
-    {"div", "abs", "square", "sqrt", "rsqrt", "pow", "integer_pow", "exp", "expm1", "log", "log1p"}
-    | {"tanh", "logistic", "erf", "erfc", "eq", "ne", "and", "or", "not", "xor", "is_finite"}
-    | {"select_n", "convert_element_type", "bitcast_convert_type", "reduce_precision"}
-)
+from bnnjax.deploy.fuse._steps import ELEMENTWISE, POOLS, PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -38,41 +30,47 @@ class Chain:
     product: Node
     steps: list[Node]  # in order; those that only spread a constant are among them
     varying: set[Value]  # the values that depend on the sums
-    signed: Value  # the value whose signs are taken
-    binarize: Node
+    end: Node  # that binarizes or packs
 
     @property
-    def problem(self) -> Product:
+    def problem(self) -> Any:
         return self.product.params["problem"]
 
     @property
-    def factors(self) -> list[Value]:
-        """The operands that the sums come from."""
-        operands = self.problem.named(self.product.inputs)
-        return [operands[name] for name in self.problem.without_stage().operands]
+    def has_epilogue(self) -> bool:
+        return isinstance(self.problem.stage, Epilogue)
 
     @property
     def has_float_sums(self) -> bool:
         """They do with float activations, and with block scales."""
-        return self.problem.accumulator == np.float32
+        return self.has_epilogue or self.problem.accumulator == np.float32
+
+    @property
+    def reach(self) -> int:
+        """The magnitude of the largest integer sum."""
+        return self.problem.terms * self.problem.lhs_code.magnitude * self.problem.rhs.magnitude
 
     @property
     def channels(self) -> int:
         return self.product.outputs[0].shape[-1]
 
     @property
+    def bits(self) -> int:
+        return self.end.code.bits if self.end.code else 1
+
+    @property
     def pools(self) -> list[Node]:
-        return [step for step in self.steps if step.name in _POOLS]
+        return [step for step in self.steps if step.name in POOLS]
 
     @property
     def is_monotone(self) -> bool:
         """Whether the form of the steps shows that no channel's sign can change twice."""
-        return all(self._is_monotone(step) for step in self.steps if self._varies(step))
+        return _steps.are_monotone(self.steps, self.product.outputs[0])
 
     @functools.cached_property
     def constants(self) -> list[Value]:
         """Each is one number, or has one for each channel."""
-        read = [*_stage_operands(self.product).values()]
+        read = [*stage_vectors(self.product).values()]
         read += [value for step in self.steps for value in step.inputs]
         return [value for value in dict.fromkeys(read) if value.constant is not None]
 
@@ -84,116 +82,89 @@ class Chain:
 
         def term(step: Node) -> Hashable:
             operands = tuple(place[value] for value in step.inputs)
-            if step.name not in _ELEMENTWISE:
-                return step.name in _POOLS, operands
+            if step.name not in ELEMENTWISE:
+                return step.name in POOLS, operands
             return step.name, operands, *sorted(step.params.items())
 
         return (
-            self.problem.stage,
-            self.problem.accumulator,
+            None if self.has_epilogue else self.problem.stage,
+            self.has_float_sums,
+            self.end.code,
             tuple(value.aval.dtype for value in self.constants),
-            tuple(place[value] for value in _stage_operands(self.product).values()),
+            tuple(place[value] for value in stage_vectors(self.product).values()),
             tuple(map(term, self.steps)),
         )
 
     def evaluate(self, sums: jax.Array, constants: Sequence[np.ndarray]) -> dict[Value, jax.Array]:
-        """Every varying value, [R, C] like `sums`, with `constants` in place of the chain's own.
-
-        Pools and reshapes pass their operand on unchanged.
-        """
+        """Every varying value, [R, C] like `sums`, with `constants` in place of the chain's own."""
         known = {
             value: jnp.broadcast_to(constant.reshape(1, -1), sums.shape)
             for value, constant in zip(self.constants, constants, strict=True)
         }
-
-        def run(steps: list[Node]) -> None:
-            for step in steps:
-                operands = [known[value] for value in step.inputs]
-                results = step.run_unsharded(*operands) if step.name in _ELEMENTWISE else operands
-                known[step.outputs[0]] = results[0]
-
-        run([step for step in self.steps if not self._varies(step)])
-        vectors = {name: known[value][0] for name, value in _stage_operands(self.product).items()}
+        _steps.run((step for step in self.steps if step.outputs[0] not in self.varying), known)
+        if not self.has_epilogue:
+            vectors = {name: known[value][0] for name, value in stage_vectors(self.product).items()}
+            sums = self.problem.stage.apply(sums, vectors)[0]
         # The barrier stands for the kernel's edge, where its result is rounded and written.
-        result = lax.optimization_barrier(self.problem.stage.apply(sums, vectors)[0])
-        known[self.product.outputs[0]] = result
-        run([step for step in self.steps if self._varies(step)])
+        known[self.product.outputs[0]] = lax.optimization_barrier(sums)
+        _steps.run((step for step in self.steps if step.outputs[0] in self.varying), known)
         return {value: known[value] for value in self.varying}
 
-    def _varies(self, step: Node) -> bool:
-        return step.outputs[0] in self.varying
+    def levels(self, values: dict[Value, jax.Array]) -> jax.Array:
+        """For what `evaluate` gives: the place of each code among all, from the lowest value up."""
+        x, code = values[self.end.inputs[0]], self.end.code
+        return code.encode(x) ^ top_bit_if_signed(code) if code else is_nonnegative(x)
 
-    def _is_monotone(self, step: Node) -> bool:
-        if step.name not in _ELEMENTWISE:
-            return True
-        first, *rest = (value in self.varying for value in step.inputs)
-        dtype = step.outputs[0].aval.dtype  # integers could wrap around
-        if sum(rest, first) > 1 or jnp.issubdtype(dtype, jnp.integer):
-            return False
-        if step.name in ("div", "select_n"):
-            return first and (step.name == "div" or len(rest) == 2)
-        if step.name == "convert_element_type":
-            return bool(jnp.issubdtype(dtype, jnp.floating))
-        return step.name in _MONOTONE
+
+def top_bit_if_signed(code: Code) -> int:
+    """Flipping it turns two's complement into a count from the lowest value, and back."""
+    return 2 ** (code.bits - 1) * (code.encoding == "signed")
 
 
 def find_chains(graph: Graph) -> list[Chain]:
-    users = graph.users()
-    ends = (node for node in graph.nodes if node.name == "bnn_binarize")
-    return [chain for end in ends if (chain := _chain_to(graph, end, users))]
+    found = (chain_to(graph, node) for node in graph.nodes if is_end(node))
+    return [chain for chain in found if isinstance(chain, Chain)]
 
 
-def _chain_to(graph: Graph, binarize: Node, users: dict[Value, set[Node | None]]) -> Chain | None:
-    """The chain that ends in `binarize`, if there is one and nothing else reads its values."""
-    members, products, pending = set(), set(), list(binarize.inputs)
+def is_end(node: Node) -> bool:
+    is_sign = node.name == "bnn_binarize" and node.params["problem"].within is None
+    return is_sign or node.code is not None
+
+
+def chain_to(graph: Graph, end: Node) -> Chain | str:
+    """The chain that leads to `end`, or why there is none."""
+    members, products, pending = set(), set(), list(end.inputs)
     while pending:
         value = pending.pop()
         if value.constant is not None or value.node in members:
             continue
         if (node := value.node) is None:
-            return None
+            return "they come from the model's input"
         members.add(node)
-        if node.name in ("bnn_matmul", "bnn_conv"):
+        if node.name in PRODUCTS:
             products.add(node)
-            pending += _stage_operands(
-                node
-            ).values()  # its scale and bias must be constants per channel too
-        elif _is_step(node):
+            # Its scale and bias must be constants per channel too.
+            pending += stage_vectors(node).values()
+        elif _steps.is_step(node):
             pending += node.inputs
         else:
-            return None
+            return f"they come from {node.name}"
     if len(products) != 1:
-        return None
+        return "several products meet before them"
     (product,) = products
-    if (
-        not isinstance(product.params["problem"].stage, Sums | Scale)
-        or 0 in product.outputs[0].shape
-    ):
-        return None
-
-    steps = [n for n in graph.nodes if n in members and n is not product]
-    varying = _varying_values(product, steps)
-    if varying is None or any(not users[value] <= {*steps, binarize} for value in varying):
-        return None
-    return Chain(product, steps, varying, binarize.inputs[0], binarize)
+    stage = product.params["problem"].stage
+    if not isinstance(stage, Sums | Scale | Epilogue) or 0 in product.outputs[0].shape:
+        return "they come from a float layer"
+    steps = [node for node in graph.nodes if node in members and node is not product]
+    if (varying := _varying_values(product, steps)) is None:
+        return "a step before them mixes channels or positions"
+    return Chain(product, steps, varying, end)
 
 
-def _stage_operands(product: Node) -> dict[str, Value]:
+def stage_vectors(product: Node) -> dict[str, Value]:
     problem = product.params["problem"]
-    return {name: problem.named(product.inputs)[name] for name in problem.stage.vectors}
-
-
-def _is_step(node: Node) -> bool:
-    names = (*_POOLS, "broadcast_in_dim", *PLACEMENTS, *_ELEMENTWISE)
-    return len(node.outputs) == 1 and (node.name in names or _is_reshape(node))
-
-
-def _is_reshape(node: Node) -> bool:
-    """Whether the node keeps its operand's elements, in their order."""
-    if node.name == "broadcast_in_dim":
-        axes = list(node.params["broadcast_dimensions"])
-        return axes == sorted(axes) and node.inputs[0].aval.size == node.outputs[0].aval.size
-    return node.name == "squeeze" or (node.name == "reshape" and node.params["dimensions"] is None)
+    names = problem.stage.vectors if problem.stage else ()
+    return {name: problem.named(product.inputs)[name] for name in names}
 
 
 def _varying_values(product: Node, steps: list[Node]) -> set[Value] | None:
@@ -205,7 +176,7 @@ def _varying_values(product: Node, steps: list[Node]) -> set[Value] | None:
     per_channel: set[Value] = set()  # the constants that are not one number throughout
 
     for node in (*steps, product):
-        operands = list(_stage_operands(product).values()) if node is product else node.inputs
+        operands = list(stage_vectors(product).values()) if node is product else node.inputs
         for value in operands:
             if value.constant is not None and math.prod(value.shape) != 1:
                 if value.shape[-1] != channels or math.prod(value.shape) != channels:
@@ -215,49 +186,22 @@ def _varying_values(product: Node, steps: list[Node]) -> set[Value] | None:
             break
         (result,), moved = node.outputs, [value for value in operands if value in last_move]
         if not moved:
-            if node.name in _POOLS:
+            if node.name in POOLS:
                 return None
             if not per_channel.isdisjoint(operands):
-                if not _keeps_last_axis(node):
+                if not _steps.keeps_last_axis(node):
                     return None
                 per_channel.add(result)
-        elif node.name in _ELEMENTWISE or node.name == "pvary":
+        elif node.name in ELEMENTWISE or node.name == "pvary":
             moves = {last_move[value] for value in moved}
             if len(moves) > 1 or any(value.shape != result.shape for value in moved):
                 return None
             last_move[result] = moves.pop()
-        elif _pools_positions(node, channels) or (_is_reshape(node) and not _splits_channels(sums)):
+        elif _steps.pools_positions(node, channels) or (_steps.is_reshape(node) and not _splits_channels(sums)):
             last_move[result] = node
         else:
             return None
     return set(last_move)
-
-
-def _keeps_last_axis(node: Node) -> bool:
-    """For a step on constants that vary along their last axis alone."""
-    if node.name in _ELEMENTWISE or node.name in PLACEMENTS:
-        return True
-    operand, result = node.inputs[0].shape, node.outputs[0].shape
-    if node.name == "broadcast_in_dim":
-        return node.params["broadcast_dimensions"][-1] == len(result) - 1
-    return operand[-1] == result[-1]
-
-
-def _pools_positions(node: Node, channels: int) -> bool:
-    """Whether this is a max-pool within each channel, with no window that is all padding."""
-    if node.name not in _POOLS or (shape := node.inputs[0].shape)[-1] != channels:
-        return False
-    params = node.params
-    if node.name == "reduce_max":
-        return len(shape) - 1 not in params["axes"]
-    window, padding = params["window_dimensions"], params["padding"]
-    return (
-        window[-1] == params["window_strides"][-1] == 1
-        and set(params["base_dilation"]) | set(params["window_dilation"]) == {1}
-        and all(
-            0 <= edge < size for size, pair in zip(window, padding, strict=True) for edge in pair
-        )
-    )
 
 
 def _splits_channels(sums: Value) -> bool:

@@ -51,7 +51,12 @@ class Folder:
         self._sources: dict[int, Any] = {}  # keeps arrays alive that are known by their id
 
     def fold(self, graph: Graph) -> None:
-        values = _foldable(graph)
+        self._fold_once(graph)
+        while take_known_branches(graph):
+            self._fold_once(graph)
+
+    def _fold_once(self, graph: Graph) -> None:
+        values = foldable(graph)
         numbers: dict[Value, int] = {}
         for node in needed(graph.nodes, values):
             operands = (
@@ -75,11 +80,24 @@ class Folder:
         return "array", id(value.constant)
 
 
+def take_known_branches(graph: Graph) -> bool:
+    """Settles each `where` of one constant condition, as in `Lsq`. Returns whether there was any."""
+    taken: dict[Value, Value] = {}
+    for node in graph.nodes:
+        node.inputs = [taken.get(value, value) for value in node.inputs]
+        if node.name == "select_n" and node.inputs[0].constant is not None:
+            condition, *branches = node.inputs
+            if condition.aval.size == 1 and node.outputs[0] not in graph.outputs:
+                taken[node.outputs[0]] = branches[int(on_host(condition).item())]
+    graph.prune()
+    return bool(taken)
+
+
 def digest(array: np.ndarray) -> bytes:
     return hashlib.sha256(array.tobytes()).digest()
 
 
-def _foldable(graph: Graph) -> list[Value]:
+def foldable(graph: Graph) -> list[Value]:
     """The values that are computed from constants alone, and read by something that is not."""
     fixed: set[Value] = set()  # computed from constants alone
     repeated: set[Value] = set()  # of those, the broadcasts: cheaper to redo than to read

@@ -3,14 +3,24 @@
 import collections
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import NamedSharding, Sharding
 
+from bnnjax._core._code import Code, Encoding
+from bnnjax._core._epilogue import MOST_BITS
 from bnnjax._dispatch import _internals
+from bnnjax.arrays._packed import packer_name
+
+# These calls are not inlined, so that they can be told from other arithmetic.
+_PACKERS = {
+    packer_name(code, -1): code
+    for bits in range(1, MOST_BITS + 1)
+    for code in (Code(bits, encoding) for encoding in get_args(Encoding))
+}
 
 
 @dataclass(eq=False)
@@ -50,6 +60,11 @@ class Node:
     def params(self) -> dict[str, Any]:
         return self.equation.params
 
+    @property
+    def code(self) -> Code | None:
+        """For a node that packs values of a few bits along their last axis, their code."""
+        return _PACKERS.get(self.params["name"]) if self.name == "jit" else None
+
     def run(self, *operands: Any, **changes: Any) -> list[Any]:
         if self.rewritten:
             return [self.rewritten(*operands)]
@@ -75,6 +90,16 @@ class Graph:
     def prune(self) -> None:
         """Drops the nodes that neither an output nor an effect needs."""
         self.nodes = needed(self.nodes, self.outputs, keep_effects=True)
+
+    def replace(self, node: Node, function: Callable[..., jax.Array], inputs: list[Value]) -> None:
+        """Puts the operations of `function(*inputs)` in the place of a node with one result."""
+        shapes = (jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in inputs)
+        traced, place = jax.make_jaxpr(function)(*shapes), self.nodes.index(node)
+        self.nodes, later = self.nodes[:place], self.nodes[place:]
+        self._signs.clear()  # they may come later
+        node.inputs = self._inline(traced.jaxpr, traced.consts, inputs)
+        node.rewritten = lambda result: result
+        self.nodes += later
 
     def users(self) -> dict[Value, set[Node | None]]:
         """The nodes that read each value. None stands for the caller."""
@@ -121,15 +146,15 @@ class Graph:
 
     def _add(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
         name, params = equation.primitive.name, equation.params
-        if body := _internals.body_of(equation):
+        node = Node(equation, inputs, [])
+        if not node.code and (body := _internals.body_of(equation)):
             return self._inline(*body, inputs)
         if name == "stop_gradient":
             return inputs
-        node = Node(equation, inputs, [])
         node.outputs = [Value(variable.aval, node) for variable in equation.outvars]
         self.nodes.append(node)
-        if name == "bnn_binarize":  # branches that binarize the same value share its bits
-            return self._signs.setdefault((inputs[0], params["problem"]), node.outputs)
+        if name == "bnn_binarize" or node.code:  # branches that pack the same value share its bits
+            return self._signs.setdefault((inputs[0], node.code or params["problem"]), node.outputs)
         return node.outputs
 
 

@@ -15,12 +15,25 @@ _GEOMETRY = ("window_dimensions", "window_strides", "padding")
 _MOST_UNROLLED_TAPS = 16
 
 
-def or_pool(pool: Node, words: jax.Array) -> jax.Array:
-    """`pool` on packed signs."""
+def pool_planes(pool: Node, planes: list[jax.Array]) -> list[jax.Array]:
+    """`pool` on unsigned codes, given as their bit planes from the lowest up."""
+    zeros = [np.uint32(0)] * len(planes)
+    if pool.name == "reduce_max" and len(planes) == 1:
+        return [jnp.bitwise_or.reduce(planes[0], axis=pool.params["axes"])]
     if pool.name == "reduce_max":
-        return jnp.bitwise_or.reduce(words, axis=pool.params["axes"])
+        return lax.reduce(planes, zeros, _larger, pool.params["axes"])
     geometry = (pool.params[name] for name in _GEOMETRY)
-    return lax.reduce_window(words, np.uint32(0), lax.bitwise_or, *geometry)
+    if len(planes) == 1:
+        return [lax.reduce_window(planes[0], zeros[0], lax.bitwise_or, *geometry)]
+    return lax.reduce_window(planes, zeros, _larger, *geometry)
+
+
+def _larger(a: list[jax.Array], b: list[jax.Array]) -> list[jax.Array]:
+    """The larger code in each bit position. The highest plane in which they differ decides."""
+    is_larger = a[0] & ~b[0]
+    for x, y in zip(a[1:], b[1:], strict=True):
+        is_larger = x & ~y | is_larger & ~(x ^ y)
+    return [x & is_larger | y & ~is_larger for x, y in zip(a, b, strict=True)]
 
 
 def unroll_pools(graph: Graph) -> None:

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._core._bits import is_nonnegative
 from bnnjax.deploy.fuse._chains import Chain
 from bnnjax.deploy.fuse._constants import digest, on_host
 from bnnjax.deploy.fuse._graph import Value
@@ -23,11 +22,11 @@ _FLOAT_REACH = np.float32(2.0**64)
 
 
 class Thresholds(NamedTuple):
-    """Before any pooling, a sign is +1 where `(sums >= threshold) != flip`. All are [channels]."""
+    """Before any pooling, a code counts the tests `(sums >= threshold) != flip` that hold."""
 
-    threshold: np.ndarray
+    threshold: np.ndarray  # [tests, channels]; a sign has one test
     flip: np.ndarray
-    falling: list[np.ndarray]  # for each pool, the channels in which a larger value means -1
+    falling: list[np.ndarray]  # for each pool, the channels in which a larger value means less
 
 
 # What has been found, by all that it depends on.
@@ -53,9 +52,7 @@ def _key(chain: Chain) -> Hashable:
 
 def _reach(chain: Chain) -> int:
     """The rank of the largest sum: its place in the order of all sums, counting from zero."""
-    if (code := chain.problem.lhs_code) and not chain.has_float_sums:
-        return chain.problem.terms * code.magnitude * chain.problem.rhs.magnitude
-    return int(_FLOAT_REACH.view(np.int32))
+    return int(_FLOAT_REACH.view(np.int32)) if chain.has_float_sums else chain.reach
 
 
 def _search(chains: list[Chain]) -> list[Thresholds | None]:
@@ -68,7 +65,7 @@ def _search(chains: list[Chain]) -> list[Thresholds | None]:
     # The rest are tried on every sum, as many at a time as the limit allows.
     left = sorted((i for i, one in enumerate(found) if not one), key=lambda i: _reach(chains[i]))
     while left:
-        channels = np.cumsum([chains[i].channels for i in left])
+        channels = np.cumsum([chains[i].channels for i in left]) * (2 ** chains[0].bits - 1)
         trials = channels * [2.0 * _reach(chains[i]) + 1 for i in left]
         count = int((trials <= _MOST_TRIALS).sum())
         if batch := left[:count]:
@@ -79,22 +76,28 @@ def _search(chains: list[Chain]) -> list[Thresholds | None]:
 
 
 class _Trial:
-    """Chains with one formula, side by side as the channels of one, so that they compile once."""
+    """Chains with one formula, side by side as the channels of one, so that they compile once.
+
+    A chain stands there once for each test of its code, which is a sign of its own.
+    """
 
     def __init__(self, chains: list[Chain]) -> None:
-        first, widths = chains[0], [chain.channels for chain in chains]
+        first, self._tests = chains[0], 2 ** chains[0].bits - 1
+        self._ends = np.cumsum([chain.channels * self._tests for chain in chains])
+        chains = [chain for chain in chains for _ in range(self._tests)]
+        widths = [chain.channels for chain in chains]
+        levels = np.repeat(np.arange(len(chains), dtype=np.uint32) % self._tests, widths)[None]
         self._is_float = first.has_float_sums
-        self._ends = np.cumsum(widths)
         self._reach = np.repeat([_reach(chain) for chain in chains], widths)
         each_constant = zip(*(chain.constants for chain in chains), strict=True)
-        constants = [_side_by_side(values, widths) for values in each_constant]
+        constants = [side_by_side(values, widths) for values in each_constant]
 
         @jax.jit  # jitted and eager chains round ties differently
         def run(sums: jax.Array) -> Any:
             values = first.evaluate(sums, constants)
             finite = jnp.stack([jnp.isfinite(value).all(0) for value in values.values()]).all(0)
             pooled = [values[pool.inputs[0]] for pool in first.pools]
-            return is_nonnegative(values[first.signed]), pooled, finite
+            return first.levels(values).astype(np.uint32) > levels, pooled, finite
 
         self._run = run
 
@@ -131,26 +134,30 @@ class _Trial:
         self, ranks: np.ndarray, signs: np.ndarray, pooled: list[np.ndarray], holds: np.ndarray
     ) -> list[Thresholds | None]:
         """Where a channel `holds`, `ranks` places its first sum that has the last one's sign."""
-        falling = []
-        for values in (values.astype(np.float64) for values in pooled):
-            rises, falls = _splits(values, ~signs, signs), _splits(values, signs, ~signs)
-            holds = holds & (rises | falls)
-            falling.append(~rises)
+        ways = [
+            (_splits(values, ~signs, signs), _splits(values, signs, ~signs))
+            for values in (values.astype(np.float64) for values in pooled)
+        ]
         threshold = self._sums(ranks)
         if self._is_float:
             tiny = np.finfo(np.float32).tiny  # XLA would take a denormal threshold for zero
             threshold = np.where((threshold > 0) & (threshold < tiny), tiny, threshold)
             threshold = np.where(signs[0] == signs[-1], np.float32(-np.inf), threshold)
-        owns = map(slice, (0, *self._ends), self._ends)
-        return [
-            Thresholds(threshold[own], ~signs[-1, own], [pool[own] for pool in falling])
-            if holds[own].all()
-            else None
-            for own in owns
-        ]
+
+        def of_chain(start: int, end: int) -> Thresholds | None:
+            def own(columns: np.ndarray) -> np.ndarray:
+                return columns[start:end].reshape(self._tests, -1)
+
+            # A pool serves all the tests of a channel, so all must rise with it or all fall.
+            agreed = [(own(rises).all(0), own(falls).all(0)) for rises, falls in ways]
+            if not own(holds).all() or not all((rises | falls).all() for rises, falls in agreed):
+                return None
+            return Thresholds(own(threshold), own(~signs[-1]), [~rises for rises, _ in agreed])
+
+        return list(map(of_chain, (0, *self._ends), self._ends))
 
 
-def _side_by_side(values: Sequence[Value], widths: Sequence[int]) -> np.ndarray:
+def side_by_side(values: Sequence[Value], widths: Sequence[int]) -> np.ndarray:
     """A number that all the chains share stays one number, as XLA sees it in the model."""
     arrays = [on_host(value).reshape(-1) for value in values]
     if all(array.size == 1 and array.tobytes() == arrays[0].tobytes() for array in arrays):

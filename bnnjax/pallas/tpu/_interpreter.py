@@ -7,6 +7,7 @@ It also pads every array to whole blocks, which would hide a copy that a chip ma
 the blocks are checked here first.
 """
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -19,29 +20,34 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from bnnjax._core._bits import Shape
+from bnnjax._core._stack import over_items
 from bnnjax.pallas._shared import interpreter_settings
 
 _TURN = threading.Lock()
 
 
 def interpret(
-    call: Callable[..., jax.Array],
+    call: Callable[[int], Callable[..., jax.Array]],
     grid: Shape,
     operands: Sequence[tuple[jax.Array, pl.BlockSpec]],
     result: tuple[jax.ShapeDtypeStruct, pl.BlockSpec],
 ) -> jax.Array:
+    """`call(rank)` is the kernel for an item of a stack with so many axes."""
     arrays = [_with_overhang(*operand) for operand in operands]
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
     with ThreadPoolExecutor(1) as outside:  # a new thread is in no mesh and no shard_map
         blocked = [*((x.shape, spec) for x, spec in operands), (result[0].shape, result[1])]
         outside.submit(_check_untiled_axes, grid, blocked).result()
-        program = outside.submit(_compile, call, shapes).result()
+        program = outside.submit(lambda: _compile(call(0), shapes)).result()
 
     def run(*values: jax.Array) -> np.ndarray:
+        arrays, own = [np.asarray(x) for x in values], program
+        if rank := arrays[0].ndim - shapes[0].ndim:  # a stack, which is one kernel here too
+            own = _compile(functools.partial(over_items, call(rank), rank), arrays)
         with _TURN:
-            return np.asarray(program(*map(np.asarray, values)))
+            return np.asarray(own(*arrays))
 
-    return jax.pure_callback(run, result[0], *arrays)
+    return jax.pure_callback(run, result[0], *arrays, vmap_method="expand_dims")
 
 
 def _check_untiled_axes(grid: Shape, blocked: Sequence[tuple[Shape, pl.BlockSpec]]) -> None:
@@ -78,7 +84,7 @@ def _with_overhang(x: jax.Array, spec: pl.BlockSpec) -> jax.Array:
 
 
 def _compile(
-    call: Callable[..., jax.Array], shapes: Sequence[jax.ShapeDtypeStruct]
+    call: Callable[..., jax.Array], shapes: Sequence[Any]
 ) -> jax.stages.Compiled:
     with jax.default_device("cpu"), interpreter_settings():
         return jax.jit(call).lower(*shapes).compile()

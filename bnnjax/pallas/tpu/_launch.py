@@ -82,24 +82,30 @@ def launch(
 
     running_sum = pltpu.VMEM((math.prod(rows), width), problem.accumulator)
     interpreted = target.platform == "cpu"
-    call = pl.pallas_call(
-        kernel,
-        out_shape,
-        grid=grid,
-        in_specs=specs,
-        out_specs=out_spec,
-        scratch_shapes=[*scratch, running_sum] if steps > 1 else scratch,
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=(*[pltpu.PARALLEL] * len(tile), pltpu.ARBITRARY),
-            vmem_limit_bytes=chip_of(target).vmem,
-        ),
-        interpret=pltpu.InterpretParams() if interpreted else False,
-        name=name,
-    )
-    with jax.enable_x64(False):  # a TPU has no 64-bit lanes
-        result = (
-            interpret(call, grid, blocked, (out_shape, out_spec)) if interpreted else call(*arrays)
+
+    def call(stack_rank: int = 0) -> Callable[..., jax.Array]:
+        # Mosaic knows that the axes which `vmap` adds are parallel. The interpreter must be told.
+        parallel = [pltpu.PARALLEL] * (stack_rank + len(tile))
+        return pl.pallas_call(
+            kernel,
+            out_shape,
+            grid=grid,
+            in_specs=specs,
+            out_specs=out_spec,
+            scratch_shapes=[*scratch, running_sum] if steps > 1 else scratch,
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=(*parallel, pltpu.ARBITRARY),
+                vmem_limit_bytes=chip_of(target).vmem,
+            ),
+            interpret=pltpu.InterpretParams() if interpreted else False,
+            name=name,
         )
+
+    with jax.enable_x64(False):  # a TPU has no 64-bit lanes
+        if interpreted:
+            result = interpret(call, grid, blocked, (out_shape, out_spec))
+        else:
+            result = call()(*arrays)
     result = result[..., *map(slice, positions), :]
     if isinstance(stage, Threshold):
         return jnp.moveaxis(result, 0, -2).reshape(*positions, -1)[..., : word_count(columns)]

@@ -1,0 +1,46 @@
+// What the output stage needs to know of a worker's strip of columns.
+#pragma once
+
+#include <algorithm>
+
+#include "problem.h"
+#include "scratch.h"
+
+namespace bnnjax {
+
+class Output {
+ public:
+  // No strip is wider than `stride`, which is a whole number of kStripColumns.
+  Output(const Product& p, int64_t stride, Scratch& scratch)
+      : p_(p), stride_(stride), vectors_(scratch.take<uint32_t>(p.stage_vectors() * stride)) {}
+
+  // The columns [first, first + count) of the result.
+  void select(int64_t first, int64_t count) {
+    first_ = first, count_ = count;
+    for (int i = 0; i < p_.stage_vectors(); ++i) {
+      uint32_t* const to = vectors_ + i * stride_;
+      std::fill(std::copy_n(p_.stage_vector(i) + first, count, to), to + stride_, 0);
+    }
+  }
+
+  // Completes a Finish that has its sums, which start at this row of the result.
+  void place(Finish& finish, int64_t row) const {
+    finish.columns = count_;
+    finish.stage = p_.stage;
+    finish.epilogue = &p_.epilogue;
+    finish.vectors = vectors_, finish.vector_stride = stride_;
+    finish.out = p_.out;
+    finish.value_stride = p_.channels_out();
+    finish.first_value = row * finish.value_stride + first_;
+    finish.word_stride = ceil_div(p_.channels_out(), kWordBits);
+    finish.first_word = row * finish.word_stride + first_ / kWordBits;
+  }
+
+ private:
+  const Product& p_;
+  const int64_t stride_;
+  uint32_t* const vectors_;
+  int64_t first_ = 0, count_ = 0;
+};
+
+}  // namespace bnnjax

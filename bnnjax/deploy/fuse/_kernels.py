@@ -1,0 +1,35 @@
+"""Changes the output stage of a product in a graph."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from bnnjax._core._epilogue import Epilogue
+from bnnjax._core._stages import Stage
+from bnnjax._dispatch import _backends, _primitives
+from bnnjax.deploy.fuse._graph import Node, Value
+
+
+def has_epilogues(product: Node) -> bool:
+    """Whether its kernel would run one on the default device. Elsewhere XLA does as well."""
+    problem, implementation = product.params["problem"], product.params["implementation"]
+    operands = problem.named(product.inputs)
+    if operands["rhs"].sharding or 0 in product.outputs[0].shape:
+        return False
+    shapes = _primitives.with_one_batch_axis(problem, problem.named(v.aval for v in product.inputs))
+    name = implementation or _backends.choose(None, problem, _backends.local_target(), shapes)
+    return _backends.BACKENDS[name].applies_stage(Epilogue())
+
+
+def set_stage(product: Node, stage: Stage, operands: Mapping[str, Value | np.ndarray]) -> None:
+    """`operands` are those that are new. The product's results are new values, with no readers."""
+    before, like = product.params["problem"], product.outputs[0].aval
+    problem = dataclasses.replace(before, stage=stage)
+    given = before.named(product.inputs)
+    given |= {name: x if isinstance(x, Value) else Value.of(x) for name, x in operands.items()}
+    product.equation = product.equation.replace(params=product.params | {"problem": problem})
+    product.inputs = [given[name] for name in problem.operands]
+    results: list[jax.ShapeDtypeStruct] = problem.results({n: v.aval for n, v in given.items()})
+    product.outputs = [Value(like.update(shape=x.shape, dtype=x.dtype), product) for x in results]
