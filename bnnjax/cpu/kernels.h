@@ -113,6 +113,7 @@ struct Method {
   int panel_bytes;     // per step and column
   int64_t most_steps;  // that a register can sum
   int tile_rows, tile_columns;
+  bool takes_pairs;  // of words; its panel is then followed by one more number for each column
   int (*steps_for)(int elements);  // the steps that cover a partly used word
   void (*stage)(const Pixels&);
   // For bytes: the sum of each staged pixel.
@@ -142,6 +143,7 @@ struct Request {
   int weight_planes;
   Form form;
   bool is_scaled;  // not for popcounts, nor for narrow panels
+  bool has_even_words = false;
 };
 
 // As Step and Epilogue in _stages.py.

@@ -36,6 +36,18 @@ class Output {
     finish.first_word = row * finish.word_stride + first_ / kWordBits;
   }
 
+  // Asks for the floats that these rows will read and write, while their sums are being formed.
+  void prefetch(int64_t row, int64_t rows) const {
+    if (!p_.out || p_.stage == Stage::kThreshold) return;
+    const int64_t stride = p_.channels_out();
+    for (int64_t at = row * stride + first_; rows--; at += stride) {
+      for (int64_t c = 0; c < count_; c += kLineLanes) {
+        __builtin_prefetch(p_.out + at + c, 1);
+        if (p_.epilogue.residual) __builtin_prefetch(p_.epilogue.residual + at + c);
+      }
+    }
+  }
+
  private:
   const Product& p_;
   const int64_t stride_;

@@ -24,8 +24,7 @@ constexpr double kBytesPerStep = 16;  // that a core reads from memory in the ti
 Plan::Plan(const Product& p, const Kernels& kernels, const Threads& threads)
     : product(p), kernels(kernels), formula(p, kernels), image(p, formula.padding_error != 0) {
   form = choose_form();
-  method =
-      kernels.method({formula.arithmetic, formula.rhs.front().planes, form, p.blocks.size > 0});
+  method = kernels.method({formula.arithmetic, formula.rhs.front().planes, form, p.blocks.size > 0, p.words() % 2 == 0});
   strip = form == Form::kNarrowPanel ? kStripColumns / 2 : kStripColumns;
 
   const double lanes = p.groups * round_up(p.columns, method.tile_columns);
@@ -84,7 +83,7 @@ int64_t Plan::most_words() const {
 void Plan::cut_depth() {
   const Product& p = product;
   const int64_t most = std::max<int64_t>(most_words(), 1);
-  const int64_t run_words = std::max(p.blocks.size / kWordBits, 1);
+  const int64_t run_words = std::max(p.blocks.size / kWordBits, method.takes_pairs ? 2 : 1);
   words = even_piece(ceil_div(p.words(), run_words), most / run_words) * run_words;
   words = std::min(words, p.words());
   if (form == Form::kStream && words > most && formula.arithmetic == Arithmetic::kBytes &&

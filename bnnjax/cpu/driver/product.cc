@@ -71,6 +71,7 @@ class Worker {
       block.sums_stride = plan_.strip;
       block.accumulate = !is_first;
       block.workspace = strip_.workspace();
+      if (is_last && !plan_.method.stream) strip_.output().prefetch(rows_.first + row, block.rows);
       for (size_t part = 0; part < formula.lhs.size(); ++part, block.accumulate = true) {
         block.staged = rows_.staged(part);
         block.multiplier = formula.lhs[part].multiplier * rhs.multiplier;

@@ -7,7 +7,8 @@ int64_t panel_bytes(const Plan& plan) {
   if (plan.form == Form::kRowTables)
     return kLineBytes * (kTableLines + kLinesPerColumn * plan.strip);
   if (plan.form == Form::kStream) return plan.begin_run ? 4 * plan.rows * plan.strip : 0;
-  return plan.product.taps() * plan.tap_steps * plan.method.panel_bytes * plan.strip;
+  const int64_t steps = plan.product.taps() * plan.tap_steps + plan.method.takes_pairs;
+  return steps * plan.method.panel_bytes * plan.strip;
 }
 
 Block one_row(const uint32_t* words, uint32_t* sums) {
@@ -43,6 +44,7 @@ void Strip::select(int64_t first, int64_t count) {
   count_ = count;
   panel_part_ = nullptr;
   has_terms_ = false;
+  output_.select(first, count);
 }
 
 Weights Strip::stored(int64_t tap, const Part& part, int64_t first_word, int64_t words,
@@ -202,10 +204,7 @@ void Strip::make_terms() {
 void Strip::place(Finish& finish, int64_t row) {
   finish.terms = plan_.product.has_float_sums() ? nullptr : terms_;
   finish.terms_stride = terms_stride_;
-  if (!std::exchange(has_terms_, true)) {
-    if (finish.terms) make_terms();
-    output_.select(first_, count_);
-  }
+  if (finish.terms && !std::exchange(has_terms_, true)) make_terms();
   output_.place(finish, row);
 }
 

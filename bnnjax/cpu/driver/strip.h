@@ -21,6 +21,7 @@ class Strip {
   Panel panel(const Part&, int64_t depth_block, int64_t steps_per_tap, const int64_t* step_offsets);
   // Completes a Finish that has its sums and its rows' terms, from this row of the result on.
   void place(Finish&, int64_t row);
+  const Output& output() const { return output_; }
   // For when the product's operands have changed.
   void forget() { first_ = -1; }
   // The other forms work in the memory of the panel that they do not have.

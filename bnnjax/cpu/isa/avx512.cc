@@ -95,13 +95,14 @@ struct Tables {
 
 #include "../micro/all.h"
 #include "avx512_lookups.h"
+#include "avx512_pairs.h"
 #include "x86_nibbles.h"
 
 }  // namespace
 
 #if defined(BNNJAX_VPOPCNTDQ)
 const Kernels kAvx512 = kernels("avx512", 4, [](Request request) {
-  return wants_popcounts(request) ? popcount_method(request) : kAvx512Vnni.method(request);
+  return wants_popcounts(request) ? method_with_pairs(request) : kAvx512Vnni.method(request);
 });
 #elif defined(BNNJAX_VNNI)
 const Kernels kAvx512Vnni = kernels("avx512_vnni", 4, [](Request request) {

@@ -13,7 +13,6 @@ from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._joins import pack_before_joining
 from bnnjax.deploy.fuse._kernels import has_epilogues
 from bnnjax.deploy.fuse._signs import pack_in_kernels
-from bnnjax.deploy.fuse._steps import PRODUCTS
 from bnnjax.deploy.fuse._tails import add_epilogues
 from bnnjax.deploy.fuse._thresholds import Thresholds
 
@@ -53,7 +52,7 @@ def _make_constant(value: Value) -> None:
 
 
 def _reads_bits(node: Node) -> bool:
-    return node.name in PRODUCTS and isinstance(getattr(node.params["problem"], "lhs", 0), Code)
+    return node.is_product and isinstance(getattr(node.params["problem"], "lhs", 0), Code)
 
 
 def _placeholder(chain: Chain) -> Thresholds:
@@ -67,7 +66,7 @@ def _ends(words: Value) -> list[Node]:
     while pending:
         if (node := pending.pop().node) and node not in seen:
             seen.add(node)
-            is_fused = node.rewritten and node.inputs[0].node.name in PRODUCTS  # type: ignore[union-attr]
+            is_fused = node.rewritten and node.inputs[0].node.is_product  # type: ignore[union-attr]
             if is_fused or is_end(node) or not any(map(_is_words, node.inputs)):
                 found.append(node)
             else:

@@ -22,7 +22,7 @@ from bnnjax._core._epilogue import Epilogue
 from bnnjax._core._stages import Scale, Sums
 from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
-from bnnjax.deploy.fuse._steps import ELEMENTWISE, POOLS, PRODUCTS
+from bnnjax.deploy.fuse._steps import ELEMENTWISE, POOLS
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def chain_to(graph: Graph, end: Node) -> Chain | str:
         if (node := value.node) is None:
             return "they come from the model's input"
         members.add(node)
-        if node.name in PRODUCTS:
+        if node.is_product:
             products.add(node)
             # Its scale and bias must be constants per channel too.
             pending += stage_vectors(node).values()

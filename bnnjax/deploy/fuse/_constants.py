@@ -113,10 +113,16 @@ def foldable(graph: Graph) -> list[Value]:
             if node.name == "broadcast_in_dim" or len(sources) < len(node.inputs):
                 repeated.update(v for v in node.outputs if math.prod(v.shape) > largest)
 
-    kept = fixed - repeated
+    all_users = graph.users()
+    # A kernel reads its vectors from memory in any case.
+    kept = fixed - {
+        value
+        for value in repeated
+        if not (is_vector(value) and all(user and user.is_product for user in all_users[value]))
+    }
     return [
         value
-        for value, users in graph.users().items()
+        for value, users in all_users.items()
         if value in kept
         and any(user is None or not kept.issuperset(user.outputs) for user in users)
     ]

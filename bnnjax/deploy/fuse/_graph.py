@@ -61,6 +61,10 @@ class Node:
         return self.equation.params
 
     @property
+    def is_product(self) -> bool:
+        return self.name in ("bnn_matmul", "bnn_conv", "bnn_float_conv")
+
+    @property
     def code(self) -> Code | None:
         """For a node that packs values of a few bits along their last axis, their code."""
         return _PACKERS.get(self.params["name"]) if self.name == "jit" else None

@@ -12,7 +12,7 @@ from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._chains import is_end
 from bnnjax.deploy.fuse._constants import on_host
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
-from bnnjax.deploy.fuse._steps import ELEMENTWISE, PRODUCTS
+from bnnjax.deploy.fuse._steps import ELEMENTWISE
 
 
 def pack_before_joining(graph: Graph) -> None:
@@ -66,7 +66,7 @@ def _follows_a_product(value: Value) -> bool:
         if (node := pending.pop()) and node not in seen:
             seen.add(node)
             pending += [operand.node for operand in node.inputs if _steps.is_step(node)]
-    return any(node.name in PRODUCTS for node in seen)
+    return any(node.is_product for node in seen)
 
 
 def _words(end: Node, joined: Value, steps: list[Node], *parts: jax.Array) -> jax.Array:

@@ -55,4 +55,4 @@ class Program:
 
 
 def _is_kernel(node: Node | None) -> bool:
-    return node is not None and node.name in ("bnn_matmul", "bnn_conv", "rewritten")
+    return node is not None and (node.is_product or node.name == "rewritten")

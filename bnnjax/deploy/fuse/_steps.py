@@ -10,7 +10,6 @@ import numpy as np
 from bnnjax.deploy.fuse._constants import PLACEMENTS, on_host
 from bnnjax.deploy.fuse._graph import Node, Value
 
-PRODUCTS = ("bnn_matmul", "bnn_conv", "bnn_float_conv")
 POOLS = ("reduce_window_max", "reduce_max")
 
 # With all other operands constant, these never rise and then fall, rounding included.

@@ -11,7 +11,7 @@ from bnnjax.deploy.fuse._chains import find_chains, stage_vectors
 from bnnjax.deploy.fuse._constants import on_host
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._kernels import has_epilogues, set_stage
-from bnnjax.deploy.fuse._steps import PRODUCTS, per_channel
+from bnnjax.deploy.fuse._steps import per_channel
 
 Steps = list[tuple[Step, list[np.ndarray]]]  # each with the vectors that it reads
 Users = dict[Value, set[Node | None]]
@@ -97,7 +97,7 @@ class Tail:
 
 def _is_residual(value: Value, like: Value) -> bool:
     # XLA would not round a product before it adds it, and a kernel cannot follow that.
-    is_product = value.node is not None and value.node.name == "mul"
+    is_product = value.node is not None and value.node.name in ("mul", "div")
     return value.aval.update(weak_type=False) == like.aval and not is_product
 
 
@@ -135,7 +135,7 @@ def epilogue_of(steps: Steps) -> tuple[Epilogue, np.ndarray]:
 
 
 def _empty_tail(product: Node) -> Tail | None:
-    if product.name not in PRODUCTS:
+    if not product.is_product:
         return None
     stage, result = product.params["problem"].stage, product.outputs[0]
     if not isinstance(stage, Sums | Scale | None) or result.aval.dtype != np.float32:
