@@ -183,6 +183,21 @@ def test_blocks_lower_to_one_mosaic_kernel(op, x, w):
     assert all(n.padding == (0, 0) for n in untiled if isinstance(n, pl.Element))
 
 
+@pytest.mark.parametrize(
+    ("op", "x", "w"),
+    [(bnn.matmul, (197, 64), (64, 197)), (bnn.conv, (8, 14, 14, 64), (3, 3, 64, 64))],
+    ids=["matmul", "conv"],
+)
+def test_a_stack_lowers_to_one_mosaic_kernel(op, x, w):
+    def call(x, w):
+        return op(bnn.binarize(x), bnn.binarize(w, -2), implementation=TPU)
+
+    arguments = (jax.ShapeDtypeStruct((4, 6, *shape), "float32") for shape in (x, w))
+    stacked = jax.jit(jax.vmap(jax.vmap(call)))
+    module = jax.export.export(stacked, platforms=["tpu"])(*arguments).mlir_module()
+    assert (module.count("@tpu_custom_call"), module.count("stablehlo.while")) == (1, 0)
+
+
 def test_each_shard_runs_the_kernel_in_strict_modes():
     x, w = np.random.default_rng(0).choice([-1.0, 1.0], (2, 40, 40))
     modes = jax.enable_x64(True), jax.numpy_dtype_promotion("strict")

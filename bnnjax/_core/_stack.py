@@ -15,7 +15,7 @@ class Stack(Problem):
     """Every operand of `product` has `rank` more axes in front, which broadcast as in NumPy.
 
     A back end never sees a stack: `vmap` carries it through the back end's code. That makes the
-    items an axis of a Pallas kernel's grid, and hands them all to one call of a native kernel.
+    items part of a Pallas kernel's grid, and hands them all to one call of a native kernel.
     """
 
     product: Product
@@ -30,7 +30,7 @@ class Stack(Problem):
         return self._items + self.product.result_axes
 
     def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
-        items = _stack_shape(list(operands.values()), self.rank)
+        items = stack_shape(list(operands.values()), self.rank)
         results = self.product.results(self._of_item(operands))
         return [result.update(shape=(*items, *result.shape)) for result in results]
 
@@ -55,7 +55,7 @@ def over_items(function: Callable[..., Any], rank: int, *arguments: Any) -> Any:
     if not rank:
         return function(*arguments)
     leaves, tree = jax.tree.flatten(arguments)
-    (length,) = _stack_shape(leaves, 1)
+    (length,) = stack_shape(leaves, 1)
     mapped = {i: x for i, x in enumerate(leaves) if x.shape[0] == length}
 
     def item(mapped: dict[int, jax.Array]) -> Any:
@@ -65,7 +65,7 @@ def over_items(function: Callable[..., Any], rank: int, *arguments: Any) -> Any:
     return jax.vmap(item)(mapped)
 
 
-def _stack_shape(arrays: list[Any], rank: int) -> tuple[int, ...]:
+def stack_shape(arrays: list[Any], rank: int) -> tuple[int, ...]:
     return tuple(
         next((x.shape[axis] for x in arrays if x.shape[axis] != 1), 1) for axis in range(rank)
     )

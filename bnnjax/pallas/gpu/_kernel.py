@@ -25,6 +25,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from bnnjax._core._bits import WORD_BITS
+from bnnjax._core._stack import stack_shape
 from bnnjax.pallas._shared import ceil_div, round_up
 from bnnjax.pallas.gpu import _epilogue, _interpreter, _masked
 from bnnjax.pallas.gpu._plan import Block, Copy, Corners, Part, Plan, Ref, Vectors, Visit, unravel
@@ -40,18 +41,31 @@ def launch(
 
     The result is [rows, positions or splits, N], or with words for N.
     """
-    with jax.enable_x64(False):  # indices are 32 bits wide
-        if plan.interpret:
-            return _interpreter.run(_launch, plan, activations, weights, vectors, parts)
-        return _launch(plan, activations, weights, vectors, parts)
+
+    @jax.custom_batching.custom_vmap
+    def run(operands: tuple[Any, ...]) -> jax.Array:
+        with jax.enable_x64(False):  # indices are 32 bits wide
+            if plan.interpret:
+                return _interpreter.run(_launch, plan, *operands)
+            return _launch(plan, *operands)
+
+    # Pallas's own rule would add axes to the grid: see `_launch` and `opaque` for why it has one.
+    @run.def_vmap
+    def stacked(_: int, are_mapped: Any, operands: tuple[Any, ...]) -> tuple[jax.Array, bool]:
+        return run(jax.tree.map(lambda x, own: x if own else x[None], operands, *are_mapped)), True
+
+    return run((activations, weights, vectors, parts))
 
 
 def _launch(
     plan: Plan, activations: jax.Array, weights: jax.Array, vectors: Vectors, parts: dict[str, Part]
 ) -> jax.Array:
-    tiles = plan.tiles
+    """Every array may have the axes of a stack in front, with a length of 1 where it is shared."""
+    tiles, operands = plan.tiles, (activations, weights, vectors, parts)
+    items = stack_shape(jax.tree.leaves(operands), activations.ndim - 3)
     # Columns vary fastest, so that blocks which run together read the same activations.
     grid = (
+        *items,
         ceil_div(plan.rows, tiles.rows * tiles.cluster[0]),
         plan.positions,
         tiles.splits,
@@ -62,24 +76,28 @@ def _launch(
         """The block's tile, given its cluster's."""
         return index * plan.cluster[axis] + lax.axis_index(axis) if axis in plan.cluster else index
 
-    def product(
-        activations: Ref, weights: Ref, vectors: Vectors, parts: dict[str, Part], result: Ref
-    ) -> None:
-        rows, position, split, columns = unravel(lax.axis_index("block"), grid)
+    def product(*refs: Any) -> None:
+        *item, rows, position, split, columns = unravel(lax.axis_index("block"), grid)
+
+        def of_item(ref: Ref) -> Ref:
+            return ref.at[tuple(i if n > 1 else 0 for i, n in zip(item, ref.shape, strict=False))]
+
+        activations, weights, vectors, parts, result = jax.tree.map(of_item, refs) if item else refs
         block = Block(own("rows", rows), position, split, own("columns", columns))
         pipeline = functools.partial(_pipeline, plan, block, activations, weights, parts)
         _epilogue.finish(plan, block, plan.method.dots(plan, pipeline), vectors, result)
 
+    of_one = _masked.result_type(plan)
     result = plgpu.kernel(
         product,
-        out_type=_masked.result_type(plan),
+        out_type=of_one.update(shape=(*items, *of_one.shape)),
         grid=(math.prod(grid),),  # only CUDA's first grid axis may exceed 65,535
         grid_names=("block",),
         cluster=tuple(plan.cluster.values()),
         cluster_names=tuple(plan.cluster),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if plan.interpret else None,
-    )(activations, weights, vectors, parts)
+    )(*operands)
     return _masked.trim(plan, result)
 
 

@@ -44,7 +44,9 @@ def trim(plan: Plan, result: jax.Array) -> jax.Array:
     if not plan.interpret:
         return result
     result = pack_plane(result, -1) if plan.packs_bits else result
-    return result[: plan.rows, :, : word_count(plan.columns) if plan.packs_bits else plan.columns]
+    return result[
+        ..., : plan.rows, :, : word_count(plan.columns) if plan.packs_bits else plan.columns
+    ]
 
 
 def load_columns(plan: Plan, block: Block, vector: Ref) -> jax.Array:

@@ -83,8 +83,6 @@ def _with_overhang(x: jax.Array, spec: pl.BlockSpec) -> jax.Array:
     return jnp.pad(x, edges, constant_values=x.dtype.type(junk))
 
 
-def _compile(
-    call: Callable[..., jax.Array], shapes: Sequence[Any]
-) -> jax.stages.Compiled:
+def _compile(call: Callable[..., jax.Array], shapes: Sequence[Any]) -> jax.stages.Compiled:
     with jax.default_device("cpu"), interpreter_settings():
         return jax.jit(call).lower(*shapes).compile()

@@ -12,11 +12,16 @@ import emulator
 import jax
 import numpy as np
 import pytest
-from harness import BINARY, TERNARY, check_conv, check_matmul, is_float, kind_id
+import reference
+from harness import BINARY, TERNARY, check_conv, check_matmul, is_float, kind_id, random_operand
 from soundness import assert_sound, instruction_for
 
 import bnnjax as bnn
-from bnnjax._core._problem import Gpu
+from bnnjax._core._code import Code
+from bnnjax._core._problem import Gpu, Matmul, Target
+from bnnjax._core._stack import over_items
+from bnnjax._core._stages import Scale, Threshold
+from bnnjax._dispatch._backends import BACKENDS
 from bnnjax.pallas import gpu as backend
 from bnnjax.pallas.gpu import _call, _kernel
 
@@ -161,6 +166,34 @@ def test_blocks_share_their_loads_on_hopper(gpu, passed, implementation, shape, 
 def test_convolutions(named, passed, implementation, image, kernel, lhs, stage, options):
     check_conv(named(implementation), image, kernel, lhs, BINARY, stage, **options)
     passed(named(implementation), operands_of(lhs))
+
+
+@pytest.mark.parametrize(
+    ("implementation", "items", "stage"),
+    [(DEFAULT, (2,), Scale(np.dtype(np.float32))), (B1, (2, 2), Threshold())],
+    ids=["scale", "threshold"],
+)
+def test_a_stack_is_one_kernel(gpu, tally, named, implementation, items, stage):
+    """The activations are shared along the last axis of the stack."""
+    rng, shared = np.random.default_rng(0), (*items[:-1], 1)
+    a_values, a = random_operand(rng, (*shared, 27, 70), BINARY)
+    b_values, b = random_operand(rng, (*items, 70, 41), BINARY, axis=-2)
+    first, second = rng.integers(0, 2, (2, *items, 41)).astype(stage.operand_dtype("", np.int32))
+    operands = {"lhs": a.words, "rhs": b.words} | dict(
+        zip(stage.vectors, (first, second), strict=True)
+    )
+    problem = Matmul(lhs=Code(*BINARY), rhs=Code(*BINARY), depth=70, stage=stage)
+    target = Target("cuda", gpu.name, Gpu(gpu.capability, 1, gpu.shared_memory))
+    item = functools.partial(BACKENDS[named(implementation)].compute, problem, target)
+    run = emulator.prepare(gpu, functools.partial(over_items, item, len(items)), operands)
+
+    sums, first, second = a_values @ b_values, first[..., None, :], second[..., None, :]
+    bits = reference.words((sums >= first) != second, 1, "unsigned")
+    np.testing.assert_array_equal(
+        run(operands), bits if stage == Threshold() else sums * first + second
+    )
+    assert_sound(gpu, run.kernel, instruction_for(gpu, named(implementation), "bits"), tally)
+    tally.emulated += 1
 
 
 ALL = ["float16", "zero_point", "offset"]
