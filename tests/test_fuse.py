@@ -324,7 +324,7 @@ def test_a_deep_model_finds_its_thresholds_once(monkeypatch):
         np.testing.assert_array_equal(fused(x), jax.jit(frozen)(x))
     stages = [type(problem.stage) for problem in programs.products(fused, X)]
     assert stages == [Threshold] * 4 + [Epilogue] * 2
-    assert work == ["_computed", "_Trial", "_Trial"]
+    assert work == ["_computed", "_Trial", "_Trial", "_Trial"]  # the last is for an epilogue's sign
 
 
 def test_weights_are_arguments_of_the_program():

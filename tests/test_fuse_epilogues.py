@@ -49,7 +49,9 @@ def test_every_step_of_an_epilogue(rows, columns, implementation):
     operands |= {name: operands[name].astype("f4") for name in ("vectors", "residual")}
     problem = Matmul(lhs=code, rhs=code, depth=40, stage=stage)
     expected = [x, *(reference.words(plane, 1, "unsigned") for plane in planes)]
-    for found, wanted in zip(_primitives.bind(problem, implementation, operands), expected, strict=True):
+    for found, wanted in zip(
+        _primitives.bind(problem, implementation, operands), expected, strict=True
+    ):
         np.testing.assert_array_equal(found, wanted)
 
 
@@ -131,11 +133,15 @@ def test_without_an_epilogue_a_block_runs_as_written(options):
 @pytest.mark.parametrize("kind", ["QuickNetSmall", "BiRealNet", "ReActNet"])
 def test_a_whole_network(kind):
     model = nnx.eval_shape(lambda: getattr(bnn.models, kind)(None, 5, rngs=nnx.Rngs(0)))
-    model.blocks, rng = nnx.List(model.blocks[: 2 if kind == "ReActNet" else 6]), np.random.default_rng(0)
+    model.blocks = nnx.List(model.blocks[: 2 if kind == "ReActNet" else 6])
+    rng = np.random.default_rng(0)
     model = jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape), x.dtype), model)
     images = rng.normal(size=(2, 24, 24, 5)).astype(np.float32)
-    fused = fused_and_equal(bnn.freeze(randomized(model)), images)
-    assert separate_passes(fused, images) == (kind == "BiRealNet")  # after its stem's pool
+    frozen = bnn.freeze(randomized(model))
+    fused = fused_and_equal(frozen, images)
+    # One follows the pool in Bi-Real's stem, and one a residual that ReActNet has averaged.
+    assert separate_passes(fused, images) == (kind != "QuickNetSmall")
+    fused_and_equal(lambda x: frozen(x).mean((1, 2)), images)
 
 
 def lsq(bits, signed):
@@ -232,7 +238,9 @@ def test_summary_tells_what_fuse_does():
     first = "not packed: they come from the model's input"
     assert boundaries(Blocks(RESIDUALS["ReActNet"])) == [first, *["packed by an epilogue"] * 3]
     assert boundaries(Dense(23, quant.DoReFa(2))) == [first, *["packed by thresholds"] * 3]
-    assert "back end without one" in boundaries(Blocks(RESIDUALS["Bi-Real"], implementation="xla"))[1]
+    assert (
+        "back end without one" in boundaries(Blocks(RESIDUALS["Bi-Real"], implementation="xla"))[1]
+    )
     for between, expected in (
         (lambda net, y: pool(net.norm(y)), "packed by thresholds"),
         (lambda net, y: jnp.tanh(y), "packed by thresholds, unless a channel rises and falls"),

@@ -17,6 +17,7 @@ Steps = list[tuple[Step, list[np.ndarray]]]  # each with the vectors that it rea
 Users = dict[Value, set[Node | None]]
 
 _BY_NAME = {"add": Step.ADD, "mul": Step.MULTIPLY, "max": Step.MAX, "min": Step.MIN}
+_SUMS = ("reduce_sum", "reduce_window_sum")  # XLA merges the arithmetic around these into them
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Tail:
 
     def vector(self, value: Value) -> np.ndarray | None:
         found = per_channel(value, self.channels)
-        return found and np.broadcast_to(on_host(found).reshape(-1), self.channels)
+        return np.broadcast_to(on_host(found).reshape(-1), self.channels) if found else None
 
     def grow(self, users: Users) -> bool:
         """Takes in the readers of the result, if they make one more step."""
@@ -97,8 +98,14 @@ class Tail:
 
 def _is_residual(value: Value, like: Value) -> bool:
     # XLA would not round a product before it adds it, and a kernel cannot follow that.
-    is_product = value.node is not None and value.node.name in ("mul", "div")
-    return value.aval.update(weak_type=False) == like.aval and not is_product
+    is_merged = value.node is not None and value.node.name in ("mul", "div", *_SUMS)
+    return value.aval.update(weak_type=False) == like.aval and not is_merged
+
+
+def _is_cut_short(tail: Tail, users: Users) -> bool:
+    """Whether XLA would merge the steps with their one reader, with roundings of its own."""
+    readers = [node.name if node else "" for node in users[tail.result]]
+    return len(readers) == 1 and readers[0] in ("add", "sub", *_SUMS)
 
 
 def add_epilogues(graph: Graph, round_alike: Callable[[list[Tail]], list[Steps | None]]) -> None:
@@ -110,8 +117,9 @@ def add_epilogues(graph: Graph, round_alike: Callable[[list[Tail]], list[Steps |
         if tail := _empty_tail(product):
             while tail.grow(users):
                 # Where two products are added, the first takes the other's result as its residual.
-                users.update(dict.fromkeys(tail.nodes[-1].inputs, frozenset([None])))
-            tails += [tail] if tail.steps or product in with_chains else []
+                users.update({value: {None} for value in tail.nodes[-1].inputs})
+            if (tail.steps or product in with_chains) and not _is_cut_short(tail, users):
+                tails.append(tail)
 
     for tail, steps in zip(tails, round_alike(tails), strict=True):
         if steps is None:
