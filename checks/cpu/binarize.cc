@@ -1,0 +1,30 @@
+// Signs and magnitudes of floats, packed along any axis.
+#include "checks.h"
+#include "random.h"
+
+namespace bnnjax {
+
+bool check_binarize(const Kernels& kernels) {
+  const int64_t large = between(0, 19), inner = between(0, 1) ? 1 : between(2, large ? 70 : 3000);
+  const int64_t outer = between(1, large == 1 ? 900 : 5);
+  const int64_t length = between(0, 1) ? 32 * between(1, 3) : between(1, large == 2 ? 20000 : 99);
+  const int bytes = between(0, 1) ? 4 : 2;
+  const uint32_t infinity = bytes == 2 && between(0, 1) ? 0x7C000000 : 0x7F800000;
+  const uint32_t one = bytes == 2 ? 1 << 16 : 1, words = ceil_div(length, 32);
+  const uint32_t patterns[] = {0, 1u << 31, one, infinity, (1u << 31) + one, infinity + one, ~0u};
+  const bool by_magnitude = between(0, 3) == 0;
+  const BitTest test = by_magnitude ? BitTest{INT32_MAX, one} : BitTest{UINT32_MAX, infinity};
+  std::vector<std::byte> x(outer * length * inner * bytes);
+  std::vector<uint32_t> expected(outer * words * inner), out(expected.size(), kUnwritten);
+  for (int64_t i = 0; i < outer * length * inner; ++i) {
+    const int64_t choice = between(0, 6), k = i / inner % length;
+    std::memcpy(&x[i * bytes], reinterpret_cast<const char*>(&patterns[choice]) + 4 - bytes, bytes);
+    const bool passes = by_magnitude ? choice < 3 || choice == 4 : choice < 4;
+    expected[(i / inner / length * words + k / 32) * inner + i % inner] |= uint32_t(passes)
+                                                                           << k % 32;
+  }
+  run_on_threads(Binarize{x.data(), outer, length, inner, bytes, test, out.data()}, kernels);
+  return out == expected;
+}
+
+}  // namespace bnnjax

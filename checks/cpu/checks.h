@@ -1,0 +1,15 @@
+// Each check runs one random problem, and returns whether its results are right.
+#pragma once
+
+#include "kernels.h"
+
+namespace bnnjax {
+
+constexpr uint32_t kUnwritten = 0xDEADBEEF;
+
+bool check_binarize(const Kernels&);
+bool check_gradient(const Kernels&);
+bool check_product(const Kernels&);
+bool check_stack(const Kernels&);
+
+}  // namespace bnnjax
