@@ -14,8 +14,12 @@ import bnnjax as bnn
 
 def train(
     model: nnx.Module, images: np.ndarray, labels: np.ndarray, epochs: int, batch_size: int
-) -> None:
-    """Adam on the latent weights, which are clipped to [-1, 1]. Ends in inference mode."""
+) -> float:
+    """Adam on the latent weights, which are clipped to [-1, 1]. Ends in inference mode.
+
+    Returns the seconds that it took, compiling included.
+    """
+    start = time.perf_counter()
     batches = len(images) // batch_size
     transformation = optax.chain(
         optax.adam(optax.cosine_decay_schedule(1e-2, epochs * batches)),
@@ -40,6 +44,7 @@ def train(
                 progress.set_postfix(loss=f"{value:.3f}", refresh=False)
                 progress.update()
     model.eval()
+    return time.perf_counter() - start
 
 
 def classify(predict: Callable[[jax.Array], jax.Array], images: np.ndarray) -> np.ndarray:

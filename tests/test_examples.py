@@ -36,14 +36,26 @@ def test_digits_learns_and_the_packed_model_agrees(example, capsys):
     assert percentages(text, "Agreement") == [100]
 
 
-def test_fashion_mnist_survives_saving_and_fusing(example, tmp_path, capsys):
-    rng = np.random.default_rng(0)
+@pytest.fixture
+def ten_images(tmp_path):
+    """A folder like Fashion-MNIST's, with one image for each label."""
     labels = np.arange(100) % 10
-    images = rng.integers(256, size=(10, 28, 28))[labels]
+    images = np.random.default_rng(0).integers(256, size=(10, 28, 28))[labels]
     for split, suffix in (("train", ".gz"), ("t10k", "")):
         write_idx(tmp_path / f"{split}-images-idx3-ubyte{suffix}", images)
         write_idx(tmp_path / f"{split}-labels-idx1-ubyte{suffix}", labels)
-    example("fashion_mnist").main(tmp_path, tmp_path / "model.safetensors", epochs=4)
+    return tmp_path
+
+
+def test_fashion_mnist_survives_saving_and_fusing(example, ten_images, capsys):
+    example("fashion_mnist").main(ten_images, ten_images / "model.safetensors", epochs=4)
+    trained, deployed = percentages(capsys.readouterr().out, "Accuracy")
+    assert trained == deployed > 50
+
+
+def test_the_vision_transformer_learns(example, ten_images, capsys, monkeypatch):
+    monkeypatch.setattr("vision_transformer.DEPTH", 1)
+    example("vision_transformer").main(ten_images, epochs=20)
     trained, deployed = percentages(capsys.readouterr().out, "Accuracy")
     assert trained == deployed > 50
 
