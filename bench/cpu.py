@@ -7,7 +7,7 @@ import argparse
 import importlib.util
 import os
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +15,17 @@ import jax
 from flax import nnx
 
 import bnnjax as bnn
-from bench import blocks, chart, harness, networks, peers, scaling, workloads
+from bench import blocks, chart, harness, networks, peers, scaling, train, workloads
 from bnnjax.cpu import _library
 
 CUBE, WIDE, ROW = (2048, 2048, 2048), (256, 4096, 4096), (1, 4096, 4096)
+
+# The loops of peak.cc, with our targets.
+PEAKS = {
+    "avx2": ("peak of its own instructions", "0.7x"),
+    "avx512": ("peak of xor, popcount and add", "0.85x"),
+    "pairs": ("peak of its own instructions", ""),
+}
 
 
 class Result(NamedTuple):
@@ -60,11 +67,18 @@ def convs(lhs: str, label: str, each: str, mean: str) -> Iterator[Result]:
     )
 
 
-def capped_to_avx2() -> Result:
+def share_of_peak(name: str) -> Result:
+    peer, target = PEAKS[name]
+    ours = workloads.matmul(CUBE, "1-bit", "1-bit")["bnnjax"]
+    contenders = {peer: peers.peak(name, 2048**3), "bnnjax": ours}
+    return measure(f"1-bit matmul {CUBE}", contenders, target)
+
+
+def capped_to_avx2(function: Callable[..., Result], *arguments: object) -> Result:
     """The cap is read when the library loads, so this takes a new process."""
     environment = dict(os.environ)
     os.environ["BNNJAX_MAX_ISA"] = "avx2"
-    result = harness.in_new_process(matmul, CUBE, "1-bit", "1-bit", "4x")
+    result = harness.in_new_process(function, *arguments)
     os.environ.clear()
     os.environ.update(environment)
     return result._replace(work=f"{result.work}, capped to AVX2")
@@ -74,7 +88,7 @@ def against_float32(isa: str) -> Iterator[Result]:
     for shape, target in ((CUBE, "15x"), (WIDE, "15x"), (ROW, "30x")):
         yield matmul(shape, "1-bit", "1-bit", target)
     if isa.startswith("avx512"):
-        yield capped_to_avx2()
+        yield capped_to_avx2(matmul, CUBE, "1-bit", "1-bit", "4x")
     yield from convs("float32", "binarize + 1-bit", "8x", "12x")
     yield from convs("2-bit", "2-bit by 1-bit", "", "6x")
     for lhs, rhs, targets in (
@@ -91,20 +105,29 @@ def against_float32(isa: str) -> Iterator[Result]:
     yield measure("BinaryNet, 32x32", networks.network(bnn.models.BinaryNet(rngs=rngs), 32))
 
 
+def training() -> Iterator[Result]:
+    for layers, shape in (("dense layers", (512, 2048)), ("convolutions", (16, 28, 28, 128))):
+        yield measure(f"grad of four {layers} {shape}", train.gradient(shape), "2.5x")
+    for shape in ((4, 6, 197, 64), (64, 3, 49, 32)):
+        yield measure(f"attention scores {shape}", train.attention_scores(shape), "2x")
+
+
 def against_peers(isa: str, lce: str | None) -> Iterator[Result]:
     for shape in (ROW, WIDE):
         for rhs in ("1-bit", "ternary", "4-bit"):
             yield measure(f"int8 by {rhs} matmul {shape}", workloads.against_int8_dot(shape, rhs))
     if isa in ("avx2", "avx512"):
-        ours = workloads.matmul(CUBE, "1-bit", "1-bit")["bnnjax"]
-        contenders = {f"{isa} peak": peers.peak(isa, 2048**3), "bnnjax": ours}
-        yield measure(f"1-bit matmul {CUBE}", contenders, "0.85x")
+        yield share_of_peak(isa)
+    if isa == "avx512":
+        yield share_of_peak("pairs")
+    if isa.startswith("avx512"):
+        yield capped_to_avx2(share_of_peak, "avx2")
     if importlib.util.find_spec("numkong"):
         for shape, target in ((CUBE, "1.4x"), (WIDE, "1.4x"), (ROW, "")):
             yield measure(f"1-bit matmul {shape}", peers.numkong_matmul(shape), target)
     if lce:
         with peers.lce_quicknet(lce) as contenders:
-            yield measure("QuickNet, 224x224", contenders, "8x")
+            yield measure("QuickNet, 224x224", contenders, "10x")
 
 
 def fallback() -> Iterator[Result]:
@@ -133,6 +156,7 @@ def main() -> None:
     machine = f"{harness.describe_machine()}; {peers.THREADS} threads, {isa} kernels"
     print(f"{machine}. The targets for bits by bits are for the avx512 kernels.\n")
     results = report("Against float32", against_float32(isa))
+    report("Training and attention", training())
     report("Against the machine and other libraries", against_peers(isa, options.lce))
     report('The "xla" fallback against float32', fallback())
     blocks.report()

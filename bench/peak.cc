@@ -24,6 +24,27 @@ extern "C" __attribute__((target("avx512f,avx512vpopcntdq"))) void peak_avx512(i
   }
 }
 
+// What the kernel does instead: xor, majority, popcount and add, for 1,024 products.
+extern "C" __attribute__((target("avx512f,avx512vpopcntdq"))) void peak_pairs(int64_t products) {
+  __m512i rows[4] = {}, columns[4] = {};
+  __v16su sums[16] = {};
+  for (; products > 0; products -= 16 * 1024) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      OPAQUE(rows[i]);
+      OPAQUE(columns[i]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; ++i) {
+      __m512i &row = rows[i / 4], &column = columns[i % 4], differing = row ^ column;
+      OPAQUE(differing);
+      differing = _mm512_ternarylogic_epi32(differing, row, column, 0xB2);
+      sums[i] += __v16su(_mm512_popcnt_epi32(differing));
+      OPAQUE(sums[i]);
+    }
+  }
+}
+
 // AVX2 has no vector popcount. Its kernel does a word of two rows by 32 columns, 2,048 products,
 // with eight table look-ups, eleven adds and three shifts.
 extern "C" __attribute__((target("avx2"))) void peak_avx2(int64_t products) {

@@ -38,9 +38,9 @@ def built(source: str, *flags: str) -> ctypes.CDLL:
         return ctypes.CDLL(library)
 
 
-def peak(isa: str, products: int) -> Callable[[], None]:
+def peak(name: str, products: int) -> Callable[[], None]:
     """That many one-bit products at the rate of the bare inner instructions."""
-    loop = getattr(built("peak.cc"), f"peak_{isa}")
+    loop = getattr(built("peak.cc"), f"peak_{name}")
     return lambda: _on_all_threads(lambda _: loop(ctypes.c_int64(products // THREADS)))
 
 

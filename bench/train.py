@@ -1,4 +1,4 @@
-"""Times a backward pass and binary attention against float32: `python -m bench.train`."""
+"""A backward pass and binary attention, each beside the same work in float32."""
 
 import functools
 from collections.abc import Callable
@@ -34,7 +34,9 @@ def _gradient(layer: Callable[..., nnx.Module], x: jax.Array, **options: object)
 def gradient(shape: tuple[int, ...]) -> Contenders:
     """Dense layers for a matrix, and 3x3 convolutions for images."""
     x, _ = operand("float32", shape)
-    theirs, ours = (nnx.Linear, bnn.layers.Linear) if len(shape) == 2 else (nnx.Conv, bnn.layers.Conv)
+    theirs, ours = (
+        (nnx.Linear, bnn.layers.Linear) if len(shape) == 2 else (nnx.Conv, bnn.layers.Conv)
+    )
     options = {"use_bias": False} | ({} if len(shape) == 2 else {"kernel_size": (3, 3)})
     packed = _gradient(ours, x, **options)
     # A quantizer that is a plain function has no codes, so its layer runs in float.
