@@ -41,7 +41,7 @@ BAD_CALLS = [
     (lambda: bnn.matmul(ones(3, 3), ones(3, 3)), "b must be packed on axis -2, got axis -1"),
     (lambda: bnn.matmul(weights(3, 3), weights(3, 3)), "a must be packed on axis -1"),
     (lambda: bnn.matmul(ones(3), np.ones((3, 3))), "b must be a PackedArray.*axis=-2"),
-    (lambda: bnn.matmul(ones(3), weights(2, 3, 3)), "b must be a matrix"),
+    (lambda: bnn.matmul(ones(3), ones(3)), "b must be a matrix"),
     (lambda: bnn.matmul([300, 1], weights(2, 1)), "values from 1 to 300"),
     (lambda: jax.jit(bnn.matmul)(np.ones(2, np.int32), weights(2, 1)), "got int32.*astype"),
     (lambda: bnn.matmul([True], weights(1, 1)), "a is bool"),

@@ -160,7 +160,9 @@ def in_cond(function):
 
 
 def second_derivative(function):
-    return both_gradients(lambda *arguments: sum(map(jnp.sum, both_gradients(function)(*arguments))))
+    return both_gradients(
+        lambda *arguments: sum(map(jnp.sum, both_gradients(function)(*arguments)))
+    )
 
 
 def forward_over_reverse(function):

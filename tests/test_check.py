@@ -1,5 +1,6 @@
 """`python -m bnnjax check`."""
 
+import jax
 import pytest
 from backends import needs_mosaic
 
@@ -26,7 +27,7 @@ def test_one_wrong_element_fails_it(monkeypatch, capsys, stage):
     native = _backends.BACKENDS["native"]
 
     def off_by_one(problem, target, operands):
-        result = native.compute(problem, target, operands)
+        (result,) = jax.tree.leaves(native.compute(problem, target, operands))
         return result.at[0, 0].add(1) if hasattr(problem, "stage") else result
 
     monkeypatch.setitem(_backends.BACKENDS, "native", native._replace(compute=off_by_one))

@@ -99,13 +99,14 @@ def test_values_and_gradients_are_those_of_the_float_formula(pair):
         assert reached == (set() if lhs is None else {lhs})
 
 
-def test_training_multiplies_floats_only_for_the_gradients():
+def test_training_multiplies_no_floats():
     layer, x = make(Linear, 40, 3), random(2, 40)
     assert not programs.FLOAT_PRODUCTS & set(programs.primitives(layer, x))
     step = jax.grad(jax.checkpoint(lambda layer, x: (layer(x) ** 2).sum()), argnums=(0, 1))
     names = programs.primitives(step, layer, x)
     assert "bnn_matmul" in names
-    assert names.count("dot_general") == 2
+    assert names.count("bnn_derivative") == 2
+    assert not programs.FLOAT_PRODUCTS & set(names)
 
 
 def test_a_quantizer_may_have_parameters_of_its_own():

@@ -102,13 +102,13 @@ def call_product(operands=None, result=(2, 5), dtype=np.int32, **changes):
     [
         ({"depth": 65}, r"activations must be U32\[2,3\], got U32\[2,2\]"),
         ({"operands": (words(2, 2), words(1, 5))}, r"weights must be U32\[2,5\]"),
-        ({"operands": (words(2), words(2, 5))}, "need two axes"),
+        ({"operands": (words(2), words(2, 5))}, "at least two"),
         ({"operands": (np.zeros((2, 64), np.int16), words(2, 5))}, "words, float32, or bytes"),
         ({"result": (2, 4)}, r"result must be S32\[2,5\]"),
         ({"dtype": np.int8}, "result must be S32"),
         ({"rhs_code": [9, 0]}, "bits from 1 to 8"),
         ({"groups": 0}, "must be positive"),
-        ({"stage": 1}, "or 1 or 2 with two"),
+        ({"stage": 1}, "an operand is missing"),
         (
             {
                 "stage": 1,
@@ -117,7 +117,17 @@ def call_product(operands=None, result=(2, 5), dtype=np.int32, **changes):
             },
             r"stage's operand must be F32\[5\]",
         ),
-        ({"operands": (words(2, 1, 2), words(1, 2, 5)), "window": [0, 1, 0, 0]}, "strides"),
+        (
+            {
+                "operands": (words(2, 1, 2), words(1, 2, 5)),
+                "window": [0, 1, 0, 0],
+                "result": (2, 1, 5),
+            },
+            "strides",
+        ),
+        ({"operands": (words(3, 2, 2), words(2, 2, 5)), "result": (3, 2, 5)}, "must broadcast"),
+        ({"stage": 3, "steps": [8], "codes": []}, "no such step"),
+        ({"stage": 3, "steps": [], "codes": [4, 4, 1]}, "too many bits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -118,7 +118,7 @@ def test_transposed_convolutions_of_any_geometry(length, taps, stride, dilation,
 
 def test_a_transposed_convolution_multiplies_no_inserted_zeros():
     layer = layers.ConvTranspose(8, 4, (4, 4), 2, kernel_quantizer=Uniform(4, 16), rngs=nnx.Rngs(0))
-    total = bnn.summary(layer, normal(1, 5, 5, 8)).splitlines()[-1]
+    total = bnn.summary(layer, normal(1, 5, 5, 8)).split("\n\n")[0].splitlines()[-1]
     assert f" {5 * 5 * 4 * 4 * 8 * 4:,} " in total
 
 

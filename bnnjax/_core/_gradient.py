@@ -40,7 +40,10 @@ class Gradient(Problem):
         if self.of_kernel:
             pixels = Axis.DEPTH, *spatial
             return {"lhs": (*pixels, Axis.INNER), "rhs": (*pixels, Axis.COLUMNS)}
-        return {"lhs": (Axis.BATCH, *spatial, Axis.DEPTH), "rhs": (*window, Axis.COLUMNS, Axis.DEPTH)}
+        return {
+            "lhs": (Axis.BATCH, *spatial, Axis.DEPTH),
+            "rhs": (*window, Axis.COLUMNS, Axis.DEPTH),
+        }
 
     @property
     def result_axes(self) -> Axes:

@@ -47,7 +47,9 @@ def split_of(problem: Problem, avals: Shaped) -> Split:
 
     def spec(axes: Axes, shape: tuple[int, ...]) -> PartitionSpec:
         own = zip(labels(axes, len(shape)), shape, strict=True)
-        entries = (() if (label[0], n) == (Axis.ITEM, 1) else by_label.get(label) for label, n in own)
+        entries = (
+            () if (label[0], n) == (Axis.ITEM, 1) else by_label.get(label) for label, n in own
+        )
         return PartitionSpec(*(entry or None for entry in entries))
 
     return Split(

@@ -58,7 +58,9 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> Any:
     if isinstance(problem, Gradient):
         return _gradients.compute(problem, operands)
     if isinstance(problem, FloatConv):
-        return _call_product(problem, operands, problem.results(operands), operands["rhs"].shape[-2])
+        return _call_product(
+            problem, operands, problem.results(operands), operands["rhs"].shape[-2]
+        )
     assert isinstance(problem, Product)
     if _is_faster_in_float(problem):
         problem = dataclasses.replace(problem, lhs=np.dtype(np.float32))

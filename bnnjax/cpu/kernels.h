@@ -146,7 +146,7 @@ struct Request {
   bool has_even_words = false;
 };
 
-// As Step and Epilogue in _stages.py.
+// As Step and Epilogue in _epilogue.py.
 enum class Step : uint8_t {
   kAdd,
   kMultiply,

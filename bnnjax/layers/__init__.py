@@ -6,4 +6,14 @@ from bnnjax.layers._nnx import Conv, Linear
 from bnnjax.layers._nnx_shaped import ConvTranspose, Einsum, Embed, LinearGeneral
 from bnnjax.layers._rprelu import RPReLU
 
-__all__ = ["Conv", "ConvTranspose", "Einsum", "Embed", "Linear", "LinearGeneral", "RPReLU", "einsum", "linen"]
+__all__ = [
+    "Conv",
+    "ConvTranspose",
+    "Einsum",
+    "Embed",
+    "Linear",
+    "LinearGeneral",
+    "RPReLU",
+    "einsum",
+    "linen",
+]

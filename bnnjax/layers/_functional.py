@@ -274,6 +274,8 @@ def _packed(
             options = {"pad_value": product.pad_value, "groups": product.groups}
             return convolve(activations, kernel, product.window, **options)
 
+        assert isinstance(product, FloatConvTranspose)
+
         def phase(taps: tuple[slice, ...], window: Window) -> jax.Array:
             return convolve(activations, kernel[taps], window)
 

@@ -63,7 +63,7 @@ class Block(nnx.Module):
 
 
 class ReActNet(nnx.Module):
-    """Maps images to logits, with `QuickNet`'s arguments. PARAMS parameters for ImageNet."""
+    """Maps images to logits, with `QuickNet`'s arguments. 29.3 million parameters for ImageNet."""
 
     def __init__(
         self, num_classes: int | None = 1000, in_features: int = 3, *, rngs: nnx.Rngs

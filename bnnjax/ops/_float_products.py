@@ -25,6 +25,7 @@ class FloatDot:
 class FloatStackedDot:
     """A matmul in float whose right operand is a stack of matrices."""
 
+    precision: Any = None
     out_sharding: Any = None
 
 
@@ -49,7 +50,9 @@ def float_product(product: FloatProduct, x: jax.Array, kernel: jax.Array) -> jax
         )
     if isinstance(product, FloatStackedDot):
         with jax.numpy_rank_promotion("allow"):
-            return jnp.matmul(x, kernel, out_sharding=product.out_sharding)
+            return jnp.matmul(
+                x, kernel, precision=product.precision, out_sharding=product.out_sharding
+            )
     summed = ((x.ndim - 1,), (0,)), ((), ())
     return lax.dot_general(x, kernel, summed, product.precision, out_sharding=product.out_sharding)
 

@@ -31,7 +31,8 @@ class Quantizer(Protocol):
         """The same values as a `PackedArray`, or as a `QuantizedArray` if they have a scale.
 
         `axis` is the axis to pack: -2 for kernels, and -1 for activations, whose codes may also be
-        plain int8. The caller stops the gradient. `implementation` is for `binarize`.
+        plain int8. `layers.einsum` asks for whichever axis it sums. The caller stops the gradient.
+        `implementation` is for `binarize`.
         """
 
 

@@ -3,10 +3,10 @@
 //   kernel[tap, k, n]               = the sum over rows of x[pixel under the tap, k] * g[row, n]
 //   input[pixel under the tap, k]  += the sum over n of w[tap, k, n] * g[row, n]
 //
-// In both, the bits stand for x or w, and every (tap, k) meets the same floats of g. So those are the
-// columns that share tables of sums of g. The lanes of a table are n in the first product and rows
-// in the second. A word must run along the sum, which is not how either operand is packed. So the
-// bits are transposed first, in squares of 32, to [word of the sum][word of k][tap][32 k].
+// In both, the bits stand for x or w, and every (tap, k) meets the same floats of g. So those are
+// the columns that share tables of sums of g. The lanes of a table are n in the first product and
+// rows in the second. A word must run along the sum, which is not how either operand is packed. So
+// the bits are transposed first, in squares of 32, to [word of the sum][word of k][tap][32 k].
 #include <algorithm>
 #include <cstring>
 #include <memory>

@@ -24,7 +24,8 @@ constexpr double kBytesPerStep = 16;  // that a core reads from memory in the ti
 Plan::Plan(const Product& p, const Kernels& kernels, const Threads& threads)
     : product(p), kernels(kernels), formula(p, kernels), image(p, formula.padding_error != 0) {
   form = choose_form();
-  method = kernels.method({formula.arithmetic, formula.rhs.front().planes, form, p.blocks.size > 0, p.words() % 2 == 0});
+  method = kernels.method({formula.arithmetic, formula.rhs.front().planes, form, p.blocks.size > 0,
+                           p.words() % 2 == 0});
   strip = form == Form::kNarrowPanel ? kStripColumns / 2 : kStripColumns;
 
   const double lanes = p.groups * round_up(p.columns, method.tile_columns);
@@ -125,8 +126,8 @@ void Plan::cut_into_wide_strips() {
   const int64_t shares = ceil_div(workers, p.groups * ceil_div(p.rows(), rows) * depth_parts);
   const int64_t widest = std::max(kStreamedColumns, depth_parts > 1 ? kHalvedSums / rows : 0);
   const int64_t share = ceil_div(p.columns, shares);
-  const int64_t most = has_tables ? std::clamp(share, kFewestTableColumns, kTableColumns)
-                                  : std::min(share, widest);
+  const int64_t most =
+      has_tables ? std::clamp(share, kFewestTableColumns, kTableColumns) : std::min(share, widest);
   columns = strip = even_piece(p.columns, most, kStripColumns);
 }
 

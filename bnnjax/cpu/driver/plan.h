@@ -29,11 +29,11 @@ struct Plan {
   int64_t chunk;                 // rows whose sums are finished while still in the L1 cache
   int64_t row_blocks, column_blocks, depth_blocks;
   int64_t depth_parts = 1;  // the tasks that share one block of results
-  int64_t carry_blocks;  // depth blocks between carries (see carry.h); 0 if the sums need none
-  int64_t tap_steps;     // in a whole block of words
-  int64_t tap_runs;      // likewise; 0 without block scales
-  int64_t pixel_bytes;   // staged, per part of the activations: the steps, then the runs' RowTerms
-  int64_t pixels;        // the most that a block of rows touches
+  int64_t carry_blocks;     // depth blocks between carries (see carry.h); 0 if the sums need none
+  int64_t tap_steps;        // in a whole block of words
+  int64_t tap_runs;         // likewise; 0 without block scales
+  int64_t pixel_bytes;  // staged, per part of the activations: the steps, then the runs' RowTerms
+  int64_t pixels;       // the most that a block of rows touches
 
   Plan(const Product&, const Kernels&, const Threads&);
 

@@ -90,7 +90,8 @@ struct Product {
     if (stage != Stage::kEpilogue) return stage == Stage::kSums ? 0 : 2;
     int count = 0;
     for (int i = 0; i < epilogue.step_count; ++i) {
-      count += 1 + (epilogue.steps[i] == Step::kMultiplyAdd) - (epilogue.steps[i] == Step::kAddResidual);
+      count +=
+          1 + (epilogue.steps[i] == Step::kMultiplyAdd) - (epilogue.steps[i] == Step::kAddResidual);
     }
     for (int i = 0; i < epilogue.code_count; ++i) count += 2 * ((1 << epilogue.code_bits[i]) - 1);
     return count;

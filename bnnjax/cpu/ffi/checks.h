@@ -20,7 +20,7 @@ inline void require(bool condition, const char* message) {
 
 // The first `skipped` axes may have any lengths.
 inline void require_buffer(const char* name, const ffi::AnyBuffer& buffer, ffi::DataType type,
-                    const std::vector<int64_t>& shape, size_t skipped = 0) {
+                           const std::vector<int64_t>& shape, size_t skipped = 0) {
   const auto given = buffer.dimensions();
   if (buffer.element_type() == type && given.size() >= skipped &&
       std::equal(given.begin() + skipped, given.end(), shape.begin(), shape.end())) {

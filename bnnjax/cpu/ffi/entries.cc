@@ -53,7 +53,8 @@ ffi::Error gradient(ffi::ThreadPool pool, ffi::AnyBuffer cotangent, ffi::AnyBuff
     read_geometry(p, image, kernel, attribute<Numbers>(attributes, "window"));
     p.depth = p.of_kernel ? kernel[kernel.size() - 2] : image.back();
     p.columns = kernel.back();
-    require(p.code.bits == 1 && cotangent.element_count() > 0, "a gradient needs one bit, and data");
+    require(p.code.bits == 1 && cotangent.element_count() > 0,
+            "a gradient needs one bit, and data");
 
     std::vector<int64_t> shape(image.begin(), image.end());
     for (size_t i = 1; i + 1 < shape.size(); ++i) shape[i] = p.axes[4 + i - shape.size()].output;
@@ -102,12 +103,9 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
 // Null if BNNJAX_MAX_ISA names no instruction set.
 extern "C" const char* bnnjax_isa() { return bnnjax::kKernels ? bnnjax::kKernels->name : nullptr; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_product, bnnjax::product,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    bnnjax_product, bnnjax::product,
+    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_binarize, bnnjax::binarize,
                               xla::ffi::Ffi::Bind()

@@ -54,7 +54,8 @@ using Results = Arrays<ffi::RemainingRets>;
 
 // `blocks` holds the two sizes of `Blocks` in _problem.py, and then for each of its four optional
 // operands whether it is there.
-inline void read_blocks(Product& p, Numbers blocks, Numbers image, Numbers kernel, Operands& operands) {
+inline void read_blocks(Product& p, Numbers blocks, Numbers image, Numbers kernel,
+                        Operands& operands) {
   require(blocks.size() == 6, "blocks must be two sizes and four flags");
   const int64_t size = blocks[0], rhs_size = blocks[1];
   require(16 <= size && size <= kMostRunWords * kWordBits && !(size & (size - 1)) && 0 < rhs_size &&
@@ -78,7 +79,7 @@ inline void read_blocks(Product& p, Numbers blocks, Numbers image, Numbers kerne
   if (blocks[5]) operands.take(b.lhs_zero_point, "lhs_zero_point", shape, ffi::S32);
 }
 
-// `shape` is that of the sums. `steps` and `codes` are those of Epilogue in _stages.py.
+// `shape` is that of the sums. `steps` and `codes` are those of Epilogue in _epilogue.py.
 inline void read_epilogue(Product& p, Numbers steps, Numbers codes, std::vector<int64_t> shape,
                           Operands& operands, Results& results) {
   Epilogue& e = p.epilogue;
@@ -131,11 +132,11 @@ inline void read_stage(Product& p, const ffi::Dictionary& attributes, std::vecto
 // The arguments are the activations, the weights, the operands of any blocks, and the stage's.
 inline Stack read_product(ffi::RemainingArgs arguments, ffi::RemainingRets returns,
                           const ffi::Dictionary& attributes) {
-    const auto numbers = [&](const char* name) { return attribute<Numbers>(attributes, name); };
-    const auto number = [&](const char* name) { return attribute<int64_t>(attributes, name); };
-    const Numbers window = numbers("window");
-    const int64_t depth = number("depth"), groups = number("groups");
-    const double pad_value = attribute<double>(attributes, "pad_value");
+  const auto numbers = [&](const char* name) { return attribute<Numbers>(attributes, name); };
+  const auto number = [&](const char* name) { return attribute<int64_t>(attributes, name); };
+  const Numbers window = numbers("window");
+  const int64_t depth = number("depth"), groups = number("groups");
+  const double pad_value = attribute<double>(attributes, "pad_value");
   const ffi::AnyBuffer lhs = buffer_at(arguments, 0), rhs = buffer_at(arguments, 1);
   const Numbers out = buffer_at(returns, 0).dimensions();
   const size_t rank = window.size() / 4 + 2;
@@ -147,25 +148,25 @@ inline Stack read_product(ffi::RemainingArgs arguments, ffi::RemainingRets retur
   Stack stack({out.begin(), out.end() - rank});
   Product& p = stack.first;
   read_geometry(p, image, kernel, window);
-    const ffi::DataType type = lhs.element_type();
-    const bool is_float = type == ffi::F32;
-    p.has_float_weights = is_float && rhs.element_type() == ffi::F32;
-    if (!is_float) p.lhs = read_code(numbers("lhs_code"));
-    if (!p.has_float_weights) p.rhs = read_code(numbers("rhs_code"));
-    const int64_t channels_out = kernel.back();
-    require(1 <= depth && depth < int64_t{1} << 40 && 1 <= groups && groups < 1 << 23 &&
-                channels_out % groups == 0,
-            "depth and groups must be positive, and groups must divide the output channels");
-    p.depth = depth;
-    p.groups = groups;
-    p.columns = channels_out / groups;
+  const ffi::DataType type = lhs.element_type();
+  const bool is_float = type == ffi::F32;
+  p.has_float_weights = is_float && rhs.element_type() == ffi::F32;
+  if (!is_float) p.lhs = read_code(numbers("lhs_code"));
+  if (!p.has_float_weights) p.rhs = read_code(numbers("rhs_code"));
+  const int64_t channels_out = kernel.back();
+  require(1 <= depth && depth < int64_t{1} << 40 && 1 <= groups && groups < 1 << 23 &&
+              channels_out % groups == 0,
+          "depth and groups must be positive, and groups must divide the output channels");
+  p.depth = depth;
+  p.groups = groups;
+  p.columns = channels_out / groups;
 
-    p.storage = type == ffi::U32 ? Storage::kPacked : is_float ? Storage::kFloats : Storage::kBytes;
-    if (p.storage == Storage::kBytes) {
-      require(
-          p.lhs.bits == 8 && !p.lhs.is_bipolar() && type == (p.lhs.is_signed() ? ffi::S8 : ffi::U8),
-          "activations must be words, float32, or bytes with their own 8-bit code");
-    }
+  p.storage = type == ffi::U32 ? Storage::kPacked : is_float ? Storage::kFloats : Storage::kBytes;
+  if (p.storage == Storage::kBytes) {
+    require(
+        p.lhs.bits == 8 && !p.lhs.is_bipolar() && type == (p.lhs.is_signed() ? ffi::S8 : ffi::U8),
+        "activations must be words, float32, or bytes with their own 8-bit code");
+  }
   Operands operands(arguments, stack);
   Results results(returns, stack);
   std::vector<int64_t> shape(image.begin(), image.end());

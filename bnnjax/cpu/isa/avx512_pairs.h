@@ -71,9 +71,9 @@ BNNJAX_INLINE void pair_tile(const Block& block, const Panel& panel, int64_t row
       BNNJAX_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         constexpr int kFirstIfEqualElseThird = 0xB2;
-        sums[r][v] += count_bits(
-            Words(_mm512_ternarylogic_epi32(__m512i(a1 ^ weights[v]), __m512i(a12),
-                                            __m512i(weights[kVectors + v]), kFirstIfEqualElseThird)));
+        sums[r][v] += count_bits(Words(
+            _mm512_ternarylogic_epi32(__m512i(a1 ^ weights[v]), __m512i(a12),
+                                      __m512i(weights[kVectors + v]), kFirstIfEqualElseThird)));
       }
     }
   } while ((offset += 2) != end);

@@ -180,6 +180,7 @@ Method any_method(Request request) {
 }
 
 constexpr Kernels kernels(const char* name, int most_plane_pairs, Method (*method)(Request)) {
-  return {name,      kLanes,    most_plane_pairs, kDotBits,      method,      finish, find_lowest,
-          widen,     depthwise, pack_rows,        pack_columns,  multiply_word, add_to_rows, transpose_bits};
+  return {name,        kLanes,        most_plane_pairs, kDotBits,  method,       finish,
+          find_lowest, widen,         depthwise,        pack_rows, pack_columns, multiply_word,
+          add_to_rows, transpose_bits};
 }

@@ -1,4 +1,4 @@
-// The output stage that is a list of steps: see Epilogue in _stages.py.
+// The output stage that is a list of steps: see Epilogue in _epilogue.py.
 //
 // A tile of values stays in registers from the sums to the last bit, so each step costs one branch
 // for the tile and one instruction for each vector.
@@ -40,8 +40,9 @@ BNNJAX_INLINE void epilogue_tile(const Finish& f, const Epilogue& e, int64_t row
     }
   }
   if (f.out) {
-    BNNJAX_EACH(if (v * kLanes < columns) store_first(
-        f.out + first_value + r * f.value_stride + v * kLanes, Words(x[r][v]), columns - v * kLanes));
+    BNNJAX_EACH(if (v * kLanes < columns)
+                    store_first(f.out + first_value + r * f.value_stride + v * kLanes,
+                                Words(x[r][v]), columns - v * kLanes));
   }
 
   const int64_t first_word = f.first_word + row * f.word_stride + column / kWordBits;
@@ -55,9 +56,8 @@ BNNJAX_INLINE void epilogue_tile(const Finish& f, const Epilogue& e, int64_t row
     });
     ++plane;
   };
-  const auto passes = [&](int r, int v) BNNJAX_INLINE_LAMBDA {
-    return (x[r][v] >= a[v]) ^ (Ints(b[v]) != 0);
-  };
+  const auto passes = [&](int r, int v)
+                          BNNJAX_INLINE_LAMBDA { return (x[r][v] >= a[v]) ^ (Ints(b[v]) != 0); };
   for (int i = 0; i < e.code_count; ++i) {
     if (e.code_bits[i] == 1) {
       take(a), take(b), write_plane(passes);

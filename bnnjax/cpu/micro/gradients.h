@@ -54,7 +54,8 @@ void multiply_word(const WordProduct& p) {
   }
   Weights w = {};
   w.step = p.step, w.runs.lowest = p.lowest;
-  Line *const tables = reinterpret_cast<Line*>(p.tables), *const sums = reinterpret_cast<Line*>(p.sums);
+  Line *const tables = reinterpret_cast<Line*>(p.tables), *const sums =
+                                                              reinterpret_cast<Line*>(p.sums);
   fill_tables<FloatRows>(steps, w, tables);
   p.accumulate ? look_up_columns<true>(tables, p.words, p.columns, sums)
                : look_up_columns<false>(tables, p.words, p.columns, sums);

@@ -94,7 +94,8 @@ BNNJAX_INLINE void look_up_word(const Line* tables, uint32_t word, Take take) {
   const Line* found[kGroups];
   BNNJAX_UNROLL
   for (int g = 0; g < kGroups; ++g) {
-    const std::byte* const entry = reinterpret_cast<const std::byte*>(tables) + entry_offset(word, g);
+    const std::byte* const entry =
+        reinterpret_cast<const std::byte*>(tables) + entry_offset(word, g);
     found[g] = reinterpret_cast<const Line*>(entry) + kFirstEntry[g];
   }
   BNNJAX_UNROLL

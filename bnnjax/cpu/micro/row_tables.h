@@ -1,5 +1,5 @@
-// Many rows of floats or bytes by one plane of weights, with the rows across the lanes of the tables
-// in line_tables.h.
+// Many rows of floats or bytes by one plane of weights, with the rows across the lanes of the
+// tables in line_tables.h.
 //
 // A column has one line of narrow sums for the run at hand, and wide ones for all earlier runs.
 // With 16-bit sums, lane i holds row i in its low half and row 16 + i in its high half.
@@ -86,9 +86,10 @@ class RowTables {
       prepare(first);
 #pragma GCC unroll 2
       for (int i = 0; i < kLineLanes; ++i) {
-        look_up_word<Narrow>(tables, words[first + i], [&](int v, Narrow sums) BNNJAX_INLINE_LAMBDA {
-          take(first + i, i, v, kIsFirst ? sums : sums + Narrow(narrow[first + i].vectors[v]));
-        });
+        look_up_word<Narrow>(
+            tables, words[first + i], [&](int v, Narrow sums) BNNJAX_INLINE_LAMBDA {
+              take(first + i, i, v, kIsFirst ? sums : sums + Narrow(narrow[first + i].vectors[v]));
+            });
       }
     }
   }

@@ -1,4 +1,5 @@
-// Transposes small matrices: of bits within the lanes of a few vectors, and of the lanes themselves.
+// Transposes small matrices: of bits within the lanes of a few vectors, and of the lanes
+// themselves.
 
 // Swaps the odd `width`-bit fields of `low` with the even ones of `high`: one round of a transpose.
 BNNJAX_INLINE void swap_fields(Words& low, Words& high, int width) {

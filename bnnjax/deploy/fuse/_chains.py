@@ -197,7 +197,9 @@ def _varying_values(product: Node, steps: list[Node]) -> set[Value] | None:
             if len(moves) > 1 or any(value.shape != result.shape for value in moved):
                 return None
             last_move[result] = moves.pop()
-        elif _steps.pools_positions(node, channels) or (_steps.is_reshape(node) and not _splits_channels(sums)):
+        elif _steps.pools_positions(node, channels) or (
+            _steps.is_reshape(node) and not _splits_channels(sums)
+        ):
             last_move[result] = node
         else:
             return None

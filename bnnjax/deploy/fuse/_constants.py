@@ -81,7 +81,7 @@ class Folder:
 
 
 def take_known_branches(graph: Graph) -> bool:
-    """Settles each `where` of one constant condition, as in `Lsq`. Returns whether there was any."""
+    """Settles each `where` of one constant condition, as in `Lsq`. Says whether there was any."""
     taken: dict[Value, Value] = {}
     for node in graph.nodes:
         node.inputs = [taken.get(value, value) for value in node.inputs]

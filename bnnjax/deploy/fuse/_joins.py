@@ -51,7 +51,8 @@ def _way_from_a_join(graph: Graph, real: Value) -> tuple[Value, list[Node]] | No
             pending += value.node.inputs
         else:
             return None
-    return (*joined, [node for node in graph.nodes if node in members]) if len(joined) == 1 else None
+    steps = [node for node in graph.nodes if node in members]
+    return (joined.pop(), steps) if len(joined) == 1 else None
 
 
 def _parts(value: Value) -> list[Value]:

@@ -8,6 +8,7 @@ on its version and its flags, so each way is tried against it on random sums.
 import collections
 import itertools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,9 @@ def round_alike(tails: Sequence[Tail], known: Known) -> list[Steps | None]:
     for alike in by_formula.values():
         known.update(dict.fromkeys(alike, _matching_way(list(alike.values()))))
     ways = (known[key] for key in keys)
-    return [way and rounded(tail.scale, tail.steps, way) for tail, way in zip(tails, ways, strict=True)]
+    return [
+        way and rounded(tail.scale, tail.steps, way) for tail, way in zip(tails, ways, strict=True)
+    ]
 
 
 def rounded(scale: list[np.ndarray], steps: Steps, way: Way) -> Steps:
@@ -58,7 +61,12 @@ def rounded(scale: list[np.ndarray], steps: Steps, way: Way) -> Steps:
             done.append((step, vectors))
     steps, done = done, []
     for step, vectors in steps:
-        if fuses and done and done[-1][0] == Step.MULTIPLY and step in (Step.ADD, Step.ADD_RESIDUAL):
+        if (
+            fuses
+            and done
+            and done[-1][0] == Step.MULTIPLY
+            and step in (Step.ADD, Step.ADD_RESIDUAL)
+        ):
             fused = Step.MULTIPLY_ADD if vectors else Step.MULTIPLY_ADD_RESIDUAL
             done[-1] = fused, done[-1][1] + vectors
         else:
@@ -106,7 +114,7 @@ def _matching_way(tails: list[Tail]) -> Way | None:
 
     @jax.jit
     def as_written(sums: jax.Array, residual: jax.Array) -> jax.Array:
-        known = {first.product.outputs[0]: sums, first.residual: residual}
+        known: dict[Any, jax.Array] = {first.product.outputs[0]: sums, first.residual: residual}
         for value, constant in zip(_constants(first), constants, strict=True):
             known[value] = jnp.broadcast_to(constant.reshape(1, -1), sums.shape)
         _steps.run(first.nodes, known)
@@ -117,7 +125,7 @@ def _matching_way(tails: list[Tail]) -> Way | None:
         (own[0][0], [np.concatenate(rows) for rows in zip(*(v for _, v in own), strict=True)])
         for own in zip(*(tail.steps for tail in tails), strict=True)
     ]
-    for way in itertools.product((True, False), repeat=2):
+    for way in itertools.product((True, False), (True, False)):
         stage, vectors = epilogue_of(rounded([], steps, way))
         if np.array_equal(kernel(stage, {"vectors": vectors}), expected, equal_nan=True):
             return way
