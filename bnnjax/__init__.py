@@ -13,7 +13,7 @@ from bnnjax.deploy.convert import convert
 from bnnjax.deploy.files import load, save
 from bnnjax.deploy.fuse import fuse
 from bnnjax.layers import _frozen
-from bnnjax.ops import binarize, conv, matmul, max_pool
+from bnnjax.ops import binarize, conv, matmul, max_pool, top_k
 
 __version__ = "0.2.0"
 
@@ -42,5 +42,6 @@ __all__ = [
     "register_native",
     "save",
     "summary",
+    "top_k",
     "unpack",
 ]

@@ -266,3 +266,5 @@ class Backend(NamedTuple):
     applies_stage: Callable[[Stage], bool]
     # Whether the weights' sums would save it a pass over them. If not, it is never given them.
     reads_tap_sums: Callable[[Product], bool] = lambda problem: False
+    # Whether the kernel selects for this `TopK`. If not, it is asked for chunks of the sums.
+    selects: Callable[[Any], bool] = lambda problem: False

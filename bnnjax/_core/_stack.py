@@ -8,6 +8,7 @@ import jax
 
 from bnnjax._core._axes import Axes, Axis
 from bnnjax._core._problem import Problem, Product, Shaped
+from bnnjax._core._top_k import TopK
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Stack(Problem):
     items part of a Pallas kernel's grid, and hands them all to one call of a native kernel.
     """
 
-    product: Product
+    product: Product | TopK
     rank: int
 
     @property

@@ -31,7 +31,8 @@ from bnnjax._core._problem import (
     Target,
 )
 from bnnjax._core._stack import Stack, over_items, unstacked
-from bnnjax._dispatch import _backends, _internals, _sharding
+from bnnjax._core._top_k import TopK
+from bnnjax._dispatch import _backends, _chunks, _internals, _sharding
 
 # One for each kind of problem, so that a jaxpr or a profile reads well. They share all their rules.
 _PRIMITIVES: dict[type[Problem], Primitive] = {
@@ -41,6 +42,7 @@ _PRIMITIVES: dict[type[Problem], Primitive] = {
     FloatConv: Primitive("bnn_float_conv"),
     Gradient: Primitive("bnn_gradient"),
     Stack: Primitive("bnn_stack"),
+    TopK: Primitive("bnn_top_k"),
 }
 _ANY_DEVICE = Target("", "")
 
@@ -112,7 +114,7 @@ def _batch(
         name: jnp.moveaxis(x, mapped[name], 0) if name in mapped else x[None]
         for name, x in operands.items()
     }
-    if isinstance(item, Product):
+    if isinstance(item, Product | TopK):
         results = bind(Stack(item, rank + 1), implementation, stacked)
     else:  # XLA convolves with a batch of float kernels at once
         results = over_items(functools.partial(_run, "xla", _ANY_DEVICE, item), 1, stacked)
@@ -162,7 +164,12 @@ def _run(
     if any(0 in operands[name].shape for name in problem.operands):  # such as only padding
         implementation = "xla"
     folded = with_one_batch_axis(problem, operands)
-    backend = _backends.BACKENDS[_backends.choose(implementation, problem, target, folded)]
+    asked = problem.product if isinstance(problem, TopK) else problem
+    backend = _backends.BACKENDS[name := _backends.choose(implementation, asked, target, folded)]
+    if isinstance(problem, TopK) and not backend.selects(problem):
+        width = _chunks.width(problem, target, folded["lhs"].shape[0], unpacks=name == "xla")
+        multiply = functools.partial(_run, implementation, target, asked)
+        return _chunks.search(problem, multiply, operands, width)
     if isinstance(problem, Product) and not backend.reads_tap_sums(problem):
         problem = dataclasses.replace(problem, has_tap_sums=False)
 
@@ -188,9 +195,9 @@ def _lower(
     problem: Problem,
     implementation: str | None,
 ) -> Any:
-    split = _sharding.split_of(problem, problem.named(ctx.avals_in))
-    explicit_devices = math.prod(split.mesh.shape[name] for name in split.mesh.explicit_axes)
-    if _internals.devices_sharing(ctx) > explicit_devices:
+    split = _sharding.split_of(problem, problem.named(ctx.avals_in), is_lowered=True)
+    shards = math.prod(split.mesh.shape[name] for name in split.axes)
+    if _internals.devices_sharing(ctx) > shards:
         # The compiler will partition this call, which it can do only to plain jnp.
         if implementation not in (None, "xla"):
             reason = "its kernels need an explicit mesh or shard_map to run on several devices"
@@ -204,7 +211,7 @@ def _lower(
     run = functools.partial(_run, implementation, target)
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
-        if explicit_devices > 1:
+        if shards > 1:
             return _sharding.per_shard(run, problem, split, problem.named(arrays))
         return run(problem, problem.named(arrays))
 

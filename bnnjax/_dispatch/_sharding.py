@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -19,6 +20,7 @@ from bnnjax._core._blocks import require_whole_blocks
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Binarize, Conv, FloatConv, Operands, Problem, Product, Shaped
 from bnnjax._core._stack import over_items, unstacked
+from bnnjax._core._top_k import TopK
 
 MeshAxes = tuple[str, ...]
 # The mesh axes that split each dimension of a call, by the dimension's label.
@@ -32,18 +34,28 @@ class Split(NamedTuple):
     operands: dict[str, PartitionSpec]
     result: PartitionSpec
     summed: MeshAxes  # the mesh axes that split the sum
+    searched: MeshAxes  # and those that split the columns of a `TopK`
+    axes: MeshAxes  # all that the call splits by itself; the compiler has the others
 
 
-def split_of(problem: Problem, avals: Shaped) -> Split:
+def split_of(problem: Problem, avals: Shaped, is_lowered: bool = False) -> Split:
     """The split that follows from the operands' explicit shardings. Raises if there is none."""
     meshes = [aval.sharding.mesh for aval in avals.values()]
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-    by_label = _mesh_axes(problem, avals)
+    by_label, (item, _) = _mesh_axes(problem, avals), unstacked(problem)
+    axes = mesh.explicit_axes
+    if is_lowered and isinstance(item, TopK) and not axes:
+        # The compiler would gather all the scores. It does not tell how the corpus lies on an auto
+        # mesh, so take it to be spread as widely as it can be.
+        axes = mesh.auto_axes
+        for name in axes:
+            if avals["rhs"].shape[-1] % _count(mesh, (*by_label[_COLUMNS], name)) == 0:
+                by_label[_COLUMNS] += (name,)
     if isinstance(problem, Binarize):
         length = avals["lhs"].shape[problem.axis]
         _require_whole_words(length, mesh, by_label[_DEPTH], "x's packed axis")
     else:
-        _check_product(unstacked(problem)[0], avals, mesh, by_label)
+        _check_product(item.product if isinstance(item, TopK) else item, avals, mesh, by_label)
 
     def spec(axes: Axes, shape: tuple[int, ...]) -> PartitionSpec:
         own = zip(labels(axes, len(shape)), shape, strict=True)
@@ -57,6 +69,8 @@ def split_of(problem: Problem, avals: Shaped) -> Split:
         {name: spec(axes, avals[name].shape) for name, axes in problem.operands.items()},
         spec(problem.result_axes, problem.results(avals)[0].shape),
         () if Axis.DEPTH in problem.result_axes else by_label[_DEPTH],
+        by_label[_COLUMNS] if isinstance(item, TopK) else (),
+        axes,
     )
 
 
@@ -66,29 +80,43 @@ def per_shard(
     split: Split,
     operands: Operands,
 ) -> list[jax.Array]:
-    """Calls `run(problem, shards)` on every device of the mesh's explicit axes."""
+    """Calls `run(problem, shards)` on every device of the split's axes."""
 
     def run_shard(problem: Problem, shards: Operands) -> list[jax.Array]:
-        if not split.summed:
+        if not split.summed and not split.searched:
             return run(problem, shards)
         item, rank = unstacked(problem)
         if rank:
             return over_items(functools.partial(run_shard, item), rank, shards)
+        if isinstance(problem, TopK):
+            return search_shard(problem, shards)
         if not isinstance(problem, Product):
             return lax.psum(run(problem, shards), split.summed)
-        depth = problem.depth // _count(split.mesh, split.summed)
-        share = dataclasses.replace(problem.without_stage(), depth=depth, has_tap_sums=False)
-        (sums,) = run(share, shards)
+        (sums,) = run(share_of(problem), shards)
         return problem.stage.apply(lax.psum(sums, split.summed), shards)
+
+    def share_of(product: Any) -> Any:
+        depth = product.depth // _count(split.mesh, split.summed)
+        return dataclasses.replace(product.without_stage(), depth=depth, has_tap_sums=False)
+
+    def search_shard(problem: TopK, shards: Operands) -> list[jax.Array]:
+        columns = shards["rhs"].shape[-1]
+        own = {"product": share_of(problem.product), "k": min(problem.k, columns)}
+        scores, indices = run(dataclasses.replace(problem, summed=split.summed, **own), shards)
+        if not split.searched:
+            return [scores, indices]
+        first = lax.axis_index(split.searched) * columns
+        found = scores, jnp.where(indices < 0, -1, first + indices)
+        return problem.best(*lax.all_gather(found, split.searched, axis=-1, tiled=True))
 
     with jax.sharding.use_abstract_mesh(split.mesh):
         return jax.shard_map(
             functools.partial(run_shard, problem),
             in_specs=(split.operands,),
             out_specs=split.result,
-            axis_names=set(split.mesh.explicit_axes),
+            axis_names=set(split.axes),
             check_vma=False,
-        )(jax.sharding.reshard(operands, split.operands))
+        )(jax.sharding.reshard(operands, split.operands) if split.mesh.explicit_axes else operands)
 
 
 def _mesh_axes(problem: Problem, avals: Shaped) -> MeshAxesByLabel:

@@ -7,6 +7,7 @@ into its neighbours.
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -29,10 +30,14 @@ from bnnjax._core._problem import (
     Target,
 )
 from bnnjax._core._stages import Scale, Stage, Sums, Threshold
+from bnnjax._core._top_k import TopK
 from bnnjax.cpu import _attributes, _gradients, _library
 
 _FEW_CHANNELS = 8
 _STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold, Epilogue)  # as in kernels.h
+_TOP_K = len(_STAGES)  # the stage after them
+# The low bits of a float32 that each dtype of scores rounds away.
+_DROPPED_BITS = {"int32": 0, "float64": 0, "float32": 0, "float16": 13, "bfloat16": 16}
 _OPTIONAL_PARTS = ("rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point")  # in order
 
 
@@ -57,6 +62,8 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> Any:
         return _binarize(problem, lhs)
     if isinstance(problem, Gradient):
         return _gradients.compute(problem, operands)
+    if isinstance(problem, TopK):
+        return _top_k(problem, operands)
     if isinstance(problem, FloatConv):
         return _call_product(
             problem, operands, problem.results(operands), operands["rhs"].shape[-2]
@@ -74,7 +81,11 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> Any:
     return _product(problem, {**operands, "lhs": lhs})
 
 
-BACKEND = Backend(_refusal, _compute, lambda stage: type(stage) in _STAGES)
+def _selects(problem: TopK) -> bool:
+    return problem.dtype.name in _DROPPED_BITS and not problem.summed
+
+
+BACKEND = Backend(_refusal, _compute, lambda stage: type(stage) in _STAGES, selects=_selects)
 
 
 def _is_faster_in_float(problem: Product) -> bool:
@@ -127,18 +138,39 @@ def _product(problem: Product, operands: Operands) -> list[jax.Array]:
     return [x.astype(result.dtype) for x, result in zip(found, results, strict=True)]
 
 
+def _top_k(problem: TopK, operands: Operands) -> list[jax.Array]:
+    product, (scores, columns) = problem.product, problem.results(operands)
+    if product.lhs_code is None:
+        operands = {**operands, "lhs": operands["lhs"].astype(jnp.float32)}
+    written = scores if scores.dtype == np.int32 else scores.update(dtype=np.float32)
+    search = problem.is_scaled, problem.terms, problem.has_mask, _DROPPED_BITS[problem.dtype.name]
+    found, indices = _call_product(
+        product,
+        operands,
+        [written, columns],
+        product.depth,
+        (product.lhs_code, product.rhs),
+        names=problem.operands,
+        stage=np.int64(_TOP_K),
+        search=np.array(search, np.int64),
+    )
+    return [found.astype(scores.dtype), indices]
+
+
 def _call_product(
     problem: Product | FloatConv,
     operands: Operands,
     results: list[jax.ShapeDtypeStruct],
     depth: int,
     codes: tuple[Code | None, Code | None] = (None, None),
+    names: Iterable[str] = (),
+    **attributes: Any,
 ) -> list[jax.Array]:
     """Float operands have no code. Exported programs hold this call, so its meaning is fixed."""
     window, groups, pad_value = None, 1, 0.0
     if isinstance(problem, Conv | FloatConv):
         window, groups, pad_value = problem.window, problem.groups, problem.pad_value
-    optional = {}
+    optional: Any = {"stage": np.int64(_STAGES.index(type(problem.stage)) if problem.stage else 0)}
     if isinstance(problem, Product) and (blocks := problem.blocks):
         numbers = [blocks.size, blocks.rhs_size, *(p in blocks.parts for p in _OPTIONAL_PARTS)]
         optional["blocks"] = np.array(numbers, np.int64)
@@ -146,15 +178,14 @@ def _call_product(
         optional |= {name: np.array(getattr(stage, name), np.int64) for name in ("steps", "codes")}
     # Under `vmap` every array gains a leading axis, which the kernel takes for a stack's.
     found = jax.ffi.ffi_call("bnnjax_product", results, vmap_method="expand_dims")(
-        *(operands[name] for name in problem.operands),
+        *(operands[name] for name in names or problem.operands),
         lhs_code=_attributes.of_code(codes[0]),
         rhs_code=_attributes.of_code(codes[1]),
         depth=np.int64(depth),
         groups=np.int64(groups),
         window=_attributes.of_window(window),
         pad_value=np.float64(pad_value),
-        stage=np.int64(_STAGES.index(type(stage)) if stage else 0),
-        **optional,
+        **optional | attributes,
     )
     return list(found)
 

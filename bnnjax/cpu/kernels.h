@@ -131,7 +131,7 @@ struct Method {
 enum class Arithmetic { kXor, kAnd, kBytes, kFloats, kFloatProducts };
 // Panels are half a strip wide, or a whole one. Row tables are for one plane of weights.
 enum class Form { kStream, kNarrowPanel, kWidePanel, kRowTables };
-enum class Stage { kSums, kScale, kThreshold, kEpilogue };  // as in _stages.py
+enum class Stage { kSums, kScale, kThreshold, kEpilogue, kTopK };
 
 constexpr int kLineBytes = 64, kLineLanes = kLineBytes / 4;
 // The workspace of row tables, in cache lines: the tables, and then some for each column.
@@ -168,6 +168,29 @@ struct Epilogue {
   uint32_t* planes[kMostEpiloguePlanes];  // of all the codes in turn
 };
 
+class Candidates;
+
+// As TopK in _top_k.py. The stage's vectors are the columns' scale, and then their terms.
+//
+// A score's rank is an int32 with the same order: an integer itself, or a float's magnitude, as
+// bits, with its sign. NaN has the lowest. A candidate's key is its rank, and below that the
+// complement of its column, so that the larger key always wins.
+struct Search {
+  int64_t k;
+  int terms, dropped_bits;  // of a float32: 13 for float16, and 16 for bfloat16
+  const float* row_scale;   // null without scales
+  const uint32_t* row_terms;
+  const uint8_t* mask;  // may be null
+  int32_t* indices;
+
+  // Threads share these. A key has to beat its row's limit, which only rises.
+  const int64_t* limits;
+  Candidates* candidates;
+};
+
+// Hands in the ranks of the columns from `column` on whose bits are set in `hits`.
+void offer(Candidates*, int64_t row, int64_t column, uint32_t hits, const int32_t* ranks);
+
 // Turns a block of sums into results. Integer sums first gain `terms[edges[r]][c] + row_terms[r]`.
 struct Finish {
   const uint32_t* sums;
@@ -178,12 +201,16 @@ struct Finish {
   const uint32_t* row_terms;
   Stage stage;
   const Epilogue* epilogue;
+  const Search* search;
   // The stage's operands for these columns, such as scale and bias. Each is readable to a strip.
   const uint32_t* vectors;
   int64_t vector_stride;
   uint32_t* out;  // null for an epilogue that writes only bits
   // Where the block lies in an array of the result's shape, and in a packed one.
   int64_t first_value, value_stride, first_word, word_stride;
+  // For a search: where the block begins, and a bit for each of its columns that may be chosen.
+  int64_t first_row, first_column;
+  const uint32_t* allowed;
 };
 
 // For a float's bits, in the top of a word: whether `bits & mask <= limit`, or it is -0.0. With all

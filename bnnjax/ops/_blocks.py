@@ -36,18 +36,19 @@ def as_kernel_takes(x: Any, groups: int = 1) -> Any:
     return real_values(x) if straddles or not is_zero(x.offset) else x
 
 
-def run(call: Call, outer: BoundStage | None, x: Any, kernel: Any, pad_value: float) -> jax.Array:
-    """The product's real values. `pad_value` is the real value around a quantized image."""
+def in_runs(
+    call: Call, x: Any, kernel: Any, scales_rows: bool = True
+) -> tuple[Call, dict[str, jax.Array], Any]:
+    """The call with blocks, and their operands. Last comes None, or the scale of the rows, if that
+    factors out of the sums and the caller `scales_rows`."""
     problem = call.problem
-    if pad_value and isinstance(problem, Conv):
-        problem = dataclasses.replace(problem, pad_value=pad_value)
     sizes = [_block_size(operand, problem.depth) for operand in (x, kernel)]
     size = math.gcd(MOST_RUN, *sizes)
     rhs_size = sizes[1] or size * max(_blocks.block_count(problem.depth, size), 1)
     parts = _kernel_parts(call, kernel, rhs_size)
     row_scale: Any = None
     if isinstance(x, QuantizedArray):
-        if _factors_out(problem, x) and (outer is None or isinstance(outer.stage, Scale)):
+        if _factors_out(problem, x) and scales_rows:
             row_scale = x.scale
         else:
             parts |= _activation_parts(problem, x, size)
@@ -55,7 +56,14 @@ def run(call: Call, outer: BoundStage | None, x: Any, kernel: Any, pad_value: fl
     problem = dataclasses.replace(
         problem, blocks=Blocks(size, rhs_size, tuple(parts)), stage=Sums(dtype)
     )
-    call = call._replace(problem=problem)
+    return call._replace(problem=problem), parts, row_scale
+
+
+def run(call: Call, outer: BoundStage | None, x: Any, kernel: Any, pad_value: float) -> jax.Array:
+    """The product's real values. `pad_value` is the real value around a quantized image."""
+    if pad_value and isinstance(call.problem, Conv):
+        call = call._replace(problem=dataclasses.replace(call.problem, pad_value=pad_value))
+    call, parts, row_scale = in_runs(call, x, kernel, not outer or isinstance(outer.stage, Scale))
     if row_scale is None:
         return call.run(outer, parts)
 

@@ -1,6 +1,7 @@
 """`matmul`: activations by packed weights."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,6 +54,17 @@ def staged_matmul(
     a: Activations, b: Weights, stage: BoundStage | None = None, implementation: str | None = None
 ) -> jax.Array:
     """`matmul` with an output stage, for layers."""
+    a, b, call = checked(a, b, implementation)
+    if b.ndim > 2:
+        item = functools.partial(staged_matmul, stage=stage, implementation=implementation)
+        return over_stack(item, a, b)
+    if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
+        return _quantized.run(call, stage, _quantized.Factors(a, b))
+    return call.run(stage)
+
+
+def checked(a: Any, b: Weights, implementation: str | None) -> tuple[Any, Weights, _product.Call]:
+    """The operands in the forms that kernels take, and the product of their codes."""
     a = _blocks.as_kernel_takes(a)
     lhs = _operands.activations(a, "a")
     if isinstance(b, Weights) and b.ndim < 2:
@@ -65,28 +77,24 @@ def staged_matmul(
         raise ValueError(
             f"a [..., K] and b [K, N] must agree on K, got shapes {lhs.shape} and {b.shape}."
         )
-    if b.ndim > 2:
-        a = _operands.with_codes(a, lhs.data)
-        return _stacked(a, _operands.with_codes(b, rhs), stage, implementation)
-    problem = Matmul(lhs=lhs.kind, rhs=code, depth=rhs.size, stage=lhs.default_stage)
-    call = _product.Call(problem, implementation, lhs.data, rhs)
-    if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
-        a = a if isinstance(a, Weights) else lhs.data
-        _quantized.check_scales_fit(a, b, "a", "b")
-        return _quantized.run(call, stage, _quantized.Factors(a, b))
-    return call.run(stage)
-
-
-def _stacked(a: Any, b: Weights, stage: BoundStage | None, implementation: str | None) -> jax.Array:
-    """`vmap` makes one kernel call of this."""
-    pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
+    pairs = zip(lhs.shape[-3::-1], b.shape[-3::-1], strict=False)
     if any(len({*lengths} - {1}) > 1 for lengths in pairs):
         raise ValueError(
             "The leading axes of a [..., M, K] and b [..., K, N] must be equal or 1, got shapes "
-            f"{a.shape} and {b.shape}."
+            f"{lhs.shape} and {b.shape}."
         )
+    a, b = _operands.with_codes(a, lhs.data), _operands.with_codes(b, rhs)
+    if b.ndim == 2:  # a stack's scales are checked item by item
+        _quantized.check_scales_fit(a, b, "a", "b")
+    problem = Matmul(lhs=lhs.kind, rhs=code, depth=rhs.size, stage=lhs.default_stage)
+    return a, b, _product.Call(problem, implementation, lhs.data, rhs)
+
+
+def over_stack(function: Callable[..., Any], a: Any, b: Weights, *others: Any) -> Any:
+    """Calls `function` on each pair of matrices. `vmap` makes one kernel call of that."""
+    if b.ndim == 2:
+        return function(a, b, *others)
     ndim = max(a.ndim, b.ndim)
-    operands = jax.tree.map(lambda x: with_rank(jnp.asarray(x), ndim), (a, b))
-    product = functools.partial(staged_matmul, stage=stage, implementation=implementation)
-    y = over_items(product, ndim - 2, *operands)
-    return y[..., 0, :] if a.ndim == 1 else y
+    operands = jax.tree.map(lambda x: with_rank(jnp.asarray(x), ndim), (a, b, *others))
+    results = over_items(function, ndim - 2, *operands)
+    return jax.tree.map(lambda y: y[..., 0, :], results) if a.ndim == 1 else results

@@ -22,13 +22,16 @@ class Call(NamedTuple):
     def run(self, stage: BoundStage | None = None, parts: Operands | None = None) -> jax.Array:
         """The result of `stage`, or else of the problem's own. `parts` are those of its blocks."""
         problem = dataclasses.replace(self.problem, stage=stage.stage) if stage else self.problem
-        _check_fits_int32(problem)
-        operands = {"lhs": self.lhs, "rhs": jnp.asarray(self.rhs.words), **(parts or {})}
+        operands = self.operands(parts)
         for name, value in stage.operands.items() if stage else ():
             dtype = problem.stage.operand_dtype(name, problem.accumulator)
             operands[name] = self.per_column(value, dtype)
         (result,) = _primitives.bind(problem, self.implementation, operands)
         return result
+
+    def operands(self, parts: Operands | None) -> dict[str, jax.Array]:
+        _check_fits_int32(self.problem)
+        return {"lhs": self.lhs, "rhs": jnp.asarray(self.rhs.words), **(parts or {})}
 
     def per_column(self, value: Any, dtype: Any = np.float32) -> jax.Array:
         """One number, or one for each column, as a vector."""

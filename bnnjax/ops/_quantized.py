@@ -118,7 +118,9 @@ def run(call: Call, outer: BoundStage | None, factors: Factors) -> jax.Array:
     if scale.ndim == 1 and not factors.pad_value and is_zero(x_zero) and is_zero(kernel_zero):
         return call.run(Scale.of(scale, bias, outer.stage.dtype))
 
-    sums = _centred_sums(call, factors)
+    terms, sums = zero_point_terms(call, factors), call.run()
+    for of_x, of_kernel in terms:
+        sums -= of_x * of_kernel
     bias = with_rank(call.per_column(bias), sums.ndim)
     if factors.pad_value:
         outside = _weight_sums(call, factors, inside=False).astype(jnp.float32)
@@ -140,22 +142,25 @@ def _scale_of_sums(problem: Product, x: Any, column_scale: jax.Array) -> jax.Arr
     return x_scale * with_rank(column_scale, x_scale.ndim)
 
 
-def _centred_sums(call: Call, factors: Factors) -> jax.Array:
-    """`sum((a - zx) * (b - zw))`, for integer activations."""
-    problem, outputs = call.problem, call.rhs.shape[-1]
+def zero_point_terms(call: Call, factors: Factors) -> list[tuple[Any, jax.Array]]:
+    """Pairs whose products, taken off the sums, leave `sum((a - zx) * (b - zw))`.
+
+    In a matmul, the first of a pair varies by row and the second by column.
+    """
+    problem, outputs, terms = call.problem, call.rhs.shape[-1], []
     x_zero, kernel_zero = _parts(factors.x)[1], _parts(factors.kernel)[1]
-    _check_fits_int32(problem, x_zero, kernel_zero)
-    sums = call.run()
+    if not (is_zero(x_zero) and is_zero(kernel_zero)):
+        _check_fits_int32(problem, x_zero, kernel_zero)
     if not is_zero(kernel_zero):
         totals = _activation_sums(call)
         if (groups := totals.shape[-1]) > 1:
             totals = jnp.repeat(totals, outputs // groups, axis=-1)
-        sums -= totals * with_rank(call.per_column(kernel_zero, np.int32), sums.ndim)
+        terms.append((totals, with_rank(call.per_column(kernel_zero, np.int32), totals.ndim)))
     if not is_zero(x_zero):
         if not is_static(x_zero):
             x_zero = _per_output(problem, x_zero, factors.x.shape, outputs)
-        sums -= x_zero * _weight_sums(call, factors, inside=True)
-    return sums
+        terms.append((x_zero, _weight_sums(call, factors, inside=True)))
+    return terms
 
 
 def _activation_sums(call: Call) -> jax.Array:

@@ -10,6 +10,7 @@ constexpr uint32_t kUnwritten = 0xDEADBEEF;
 bool check_binarize(const Kernels&);
 bool check_gradient(const Kernels&);
 bool check_product(const Kernels&);
+bool check_search(const Kernels&);
 bool check_stack(const Kernels&);
 
 }  // namespace bnnjax

@@ -85,8 +85,10 @@ struct Product {
   uint32_t* out;                   // with groups, packed results need whole words per group
   Blocks blocks;                   // a depthwise convolution takes them with float activations
   Epilogue epilogue;
+  Search search;
 
   int stage_vectors() const {
+    if (stage == Stage::kTopK) return search.row_scale ? 1 + search.terms : 0;
     if (stage != Stage::kEpilogue) return stage == Stage::kSums ? 0 : 2;
     int count = 0;
     for (int i = 0; i < epilogue.step_count; ++i) {
@@ -97,7 +99,8 @@ struct Product {
     return count;
   }
   const uint32_t* stage_vector(int i) const {
-    return stage == Stage::kEpilogue ? first + i * channels_out() : i ? second : first;
+    if (stage == Stage::kEpilogue) return first + i * channels_out();
+    return i ? second + (i - 1) * channels_out() : first;
   }
 
   int64_t words() const { return ceil_div(depth, kWordBits); }
@@ -141,6 +144,7 @@ struct Gradient {
 // what the pool throws.
 void run(const Product&, const Kernels&, const Threads&);
 void run_depthwise(const Product&, const Kernels&, const Threads&);
+void run_top_k(const Product&, const Kernels&, const Threads&);
 void run(const Binarize&, const Kernels&, const Threads&);
 void run(const Gradient&, const Kernels&, const Threads&);
 

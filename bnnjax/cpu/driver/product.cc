@@ -44,6 +44,7 @@ class Worker {
       rows_.stage(group, row_block, depth_block);
       for (int64_t column = first; column < end; column += plan_.strip) {
         strip_.select(group * p.columns + column, std::min(plan_.strip, end - column));
+        if (strip_.output().is_masked()) continue;
         uint32_t* const sums = one_pass_ ? sums_ : sums_ + (column - first) * plan_.rows;
         for (const Part& part : plan_.formula.rhs) pass(part, depth_block, sums);
       }
@@ -167,6 +168,9 @@ class Worker {
 
 void run(const Product& product, const Kernels& kernels, const Threads& threads) {
   if (product.is_depthwise()) return run_depthwise(product, kernels, threads);
+  if (product.stage == Stage::kTopK && !product.search.candidates) {
+    return run_top_k(product, kernels, threads);
+  }
   const ClearedProduct cleared(product);
   const Plan plan(cleared.product, kernels, threads);
   DepthParts parts(plan);
@@ -179,7 +183,7 @@ void run(const Product& product, const Kernels& kernels, const Threads& threads)
 // Many items are shared out whole. A few large ones are each shared out in turn.
 void run(const Stack& stack, const Kernels& kernels, const Threads& threads) {
   const int64_t items = stack.items();
-  if (items > 1 && !stack.first.is_depthwise()) {
+  if (items > 1 && !stack.first.is_depthwise() && stack.first.stage != Stage::kTopK) {
     const Plan alone(stack.first, kernels, threads);
     const int workers = threads.worth_using(items * (alone.work + kStepsPerItem));
     if (alone.workers == 1 || items % workers == 0 || items >= kItemsPerWorker * workers) {

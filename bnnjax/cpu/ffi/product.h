@@ -105,16 +105,44 @@ inline void read_epilogue(Product& p, Numbers steps, Numbers codes, std::vector<
   for (size_t i = 0; i < planes; ++i) results.take(e.planes[i], "a packed result", shape, ffi::U32);
 }
 
-// `shape` is that of the sums.
+// `search` holds whether there are scales, the count of terms, whether there is a mask, and the
+// bits that rounding drops from a score.
+inline void read_search(Product& p, Numbers search, const std::vector<int64_t>& shape, int64_t k,
+                        Operands& operands, Results& results) {
+  require(search.size() == 4 && shape.size() == 2 && p.groups == 1, "a search is of one matmul");
+  const int64_t rows = shape[0], columns = shape[1], terms = search[1], dropped_bits = search[3];
+  require(1 <= k && k <= columns && columns <= INT32_MAX, "k must be from 1 to the columns");
+  require(!terms || (search[0] && !p.has_float_sums() && 1 <= terms && terms <= 2),
+          "a search takes up to two terms, with scales and integer sums");
+  require(!dropped_bits || dropped_bits == 13 || dropped_bits == 16, "no dtype drops so many bits");
+  Search& s = p.search;
+  s.k = k, s.terms = terms, s.dropped_bits = dropped_bits;
+  if (search[0]) {
+    operands.take(s.row_scale, "row_scale", {rows, 1}, ffi::F32);
+    operands.take(p.first, "column_scale", {columns}, ffi::F32);
+  }
+  if (terms) {
+    operands.take(s.row_terms, "row_terms", {rows, terms}, ffi::S32);
+    operands.take(p.second, "column_terms", {terms, columns}, ffi::S32);
+  }
+  if (search[2]) operands.take(s.mask, "the mask", {columns}, ffi::PRED);
+  results.take(p.out, "the scores", {rows, k},
+               search[0] || p.has_float_sums() ? ffi::F32 : ffi::S32);
+  results.take(s.indices, "the indices", {rows, k}, ffi::S32);
+}
+
+// `shape` is that of the sums, and `width` the length of the first result's last axis.
 inline void read_stage(Product& p, const ffi::Dictionary& attributes, std::vector<int64_t> shape,
-                       Operands& operands, Results& results) {
+                       int64_t width, Operands& operands, Results& results) {
   const int64_t stage = attribute<int64_t>(attributes, "stage"), columns = shape.back();
-  require(0 <= stage && stage <= int(Stage::kEpilogue), "the stage must be from 0 to 3");
+  require(0 <= stage && stage <= int(Stage::kTopK), "the stage must be from 0 to 4");
   p.stage = Stage(stage);
   const bool to_bits = p.stage == Stage::kThreshold, scales = p.stage == Stage::kScale;
   if (p.stage == Stage::kEpilogue) {
     read_epilogue(p, attribute<Numbers>(attributes, "steps"),
                   attribute<Numbers>(attributes, "codes"), shape, operands, results);
+  } else if (p.stage == Stage::kTopK) {
+    read_search(p, attribute<Numbers>(attributes, "search"), shape, width, operands, results);
   } else {
     const ffi::DataType values = scales || p.has_float_sums() ? ffi::F32 : ffi::S32;
     if (p.stage != Stage::kSums) {
@@ -183,7 +211,7 @@ inline Stack read_product(ffi::RemainingArgs arguments, ffi::RemainingRets retur
   shape.assign(image.begin(), image.end());
   for (size_t i = 1; i + 1 < rank; ++i) shape[i] = p.axes[4 + i - rank].output;
   shape.back() = channels_out;
-  read_stage(p, attributes, shape, operands, results);
+  read_stage(p, attributes, shape, out.back(), operands, results);
   require(!operands.left() && !results.left(), "there are more arrays than the stage takes");
   if (window.size() == 0) {  // a matmul's rows are one line of an image
     p.axes[2].input = p.axes[2].output = std::exchange(p.batch, 1);

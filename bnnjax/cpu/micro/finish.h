@@ -56,6 +56,7 @@ BNNJAX_INLINE void finish_as(const Finish f) {
 }
 
 #include "epilogue.h"
+#include "search.h"
 
 template <bool kFloat>
 void finish_sums(const Finish& f) {
@@ -64,6 +65,7 @@ void finish_sums(const Finish& f) {
     case Stage::kScale: return finish_as<Stage::kScale, kFloat>(f);
     case Stage::kThreshold: return finish_as<Stage::kThreshold, kFloat>(f);
     case Stage::kEpilogue: return finish_epilogue<kFloat>(f);
+    case Stage::kTopK: return search<kFloat>(f);
   }
 }
 

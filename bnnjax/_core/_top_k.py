@@ -1,0 +1,91 @@
+"""The best few scores in each row of a matmul."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bnnjax._core._axes import Axes, Axis
+from bnnjax._core._problem import Matmul, Operands, Problem, Shaped
+from bnnjax._core._scales import with_rank
+
+_EXACT_IN_FLOAT32 = 2**24
+_INFINITY, _SIGN = 0x7F800000, np.int32(-(2**31))  # as the bits of a float32
+
+
+@dataclass(frozen=True)
+class TopK(Problem):
+    """The results are the scores, best first, and their columns. A score is
+
+        (sum - row_terms[row] @ column_terms[:, column]) * (row_scale[row] * column_scale[column])
+
+    rounded to `dtype`, where the terms correct integer sums for zero points. Ties go to the lowest
+    column, and NaN comes last. Where the mask leaves too few columns, the rest are -1.
+    """
+
+    product: Matmul  # which ends in its sums
+    k: int
+    dtype: np.dtype
+    is_scaled: bool = False
+    terms: int = 0  # only with scales
+    has_mask: bool = False
+    summed: tuple[str, ...] = ()  # the mesh axes over which the sums still have to be added
+
+    @property
+    def operands(self) -> dict[str, Axes]:
+        operands, of_rows = self.product.operands, (Axis.BATCH, Axis.INNER)
+        if self.is_scaled:
+            operands |= {"row_scale": of_rows, "column_scale": (Axis.COLUMNS,)}
+        if self.terms:
+            operands |= {"row_terms": of_rows, "column_terms": (Axis.INNER, Axis.COLUMNS)}
+        return operands | ({"mask": (Axis.COLUMNS,)} if self.has_mask else {})
+
+    @property
+    def result_axes(self) -> Axes:
+        return Axis.BATCH, Axis.INNER
+
+    def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
+        shape = (*operands["lhs"].shape[:-1], self.k)
+        return [jax.ShapeDtypeStruct(shape, dtype) for dtype in (self.dtype, np.int32)]
+
+    @property
+    def worst(self) -> np.ndarray:
+        """The score that goes with the column -1."""
+        return np.array(-(2**31) if self.dtype == np.int32 else -np.inf).astype(self.dtype)
+
+    def scores(self, sums: jax.Array, operands: Operands) -> jax.Array:
+        """All of them, in plain jnp."""
+        for i in range(self.terms):
+            of_columns = with_rank(operands["column_terms"][i], sums.ndim)
+            sums -= operands["row_terms"][..., i, None] * of_columns
+        if self.is_scaled:
+            scale = operands["row_scale"] * with_rank(operands["column_scale"], sums.ndim)
+            sums = sums.astype(jnp.float32) * scale
+        return sums.astype(self.dtype)
+
+    def best(self, scores: jax.Array, columns: jax.Array) -> list[jax.Array]:
+        """The results, from candidates [..., C]. Those of equal scores must be in column order."""
+        _, places = lax.top_k(self._keys(scores, columns >= 0), min(self.k, scores.shape[-1]))
+        scores, columns = (jnp.take_along_axis(x, places, -1) for x in (scores, columns))
+        return [jnp.where(columns >= 0, scores, self.worst), columns]
+
+    def _keys(self, scores: jax.Array, counts: jax.Array) -> jax.Array:
+        """Numbers in the wanted order. XLA sorts whole rows for any dtype but float32."""
+        product = self.product
+        if self.dtype == np.int32:
+            assert product.lhs_code is not None
+            largest = product.terms * product.lhs_code.magnitude * product.rhs.magnitude
+            if largest > _EXACT_IN_FLOAT32 or self.summed:
+                return jnp.where(counts, scores, self.worst)
+            return jnp.where(counts, scores.astype(jnp.float32), -np.inf)
+        # XLA might leave out the rounding between two conversions, but not this one.
+        info = jnp.finfo(self.dtype)
+        rounded = lax.reduce_precision(scores.astype(jnp.float32), 8, min(info.nmant, 23))
+        bits = lax.bitcast_convert_type(rounded, np.int32)
+        magnitude = bits & ~_SIGN
+        # Negative numbers move up by two steps, to make room for NaN and for what does not count.
+        keys = jnp.where(bits < 0, jnp.where(magnitude > 2, bits - 2, 0), bits)
+        keys = jnp.where(magnitude > _INFINITY, _SIGN + (_INFINITY - 1), keys)
+        return lax.bitcast_convert_type(jnp.where(counts, keys, _SIGN + _INFINITY), np.float32)

@@ -1,0 +1,157 @@
+"""`top_k`: exact search, as the best few entries in each row of a matmul."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bnnjax._core import _inputs
+from bnnjax._core._problem import Matmul
+from bnnjax._core._top_k import TopK
+from bnnjax._dispatch import _primitives
+from bnnjax._dispatch._backends import Implementation
+from bnnjax.arrays import PackedArray, QuantizedArray, is_straight_through
+from bnnjax.ops import _blocks, _matmul, _quantized
+from bnnjax.ops._operands import Activations, Weights
+from bnnjax.ops._product import Call
+
+
+def top_k(
+    a: Activations,
+    b: Weights,
+    k: int,
+    mask: _inputs.ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The `k` largest entries in each row of `matmul(a, b)`, which is never formed.
+
+    For K signs on both sides, the Hamming distance is `(K - score) // 2`.
+
+    >>> from bnnjax import pack
+    >>> corpus = pack([[1, 1, 1], [-1, -1, 1], [1, -1, 1], [1, 1, -1]]).T
+    >>> scores, indices = top_k(pack([1, -1, 1]), corpus, 3)
+    >>> scores.tolist(), indices.tolist()
+    ([3, 1, 1], [2, 0, 1])
+
+    Args:
+        a: Queries [..., K], as in `matmul`: packed, int8, uint8, float or quantized.
+        b: The corpus [K, N], or a stack of them, as in `matmul`. Transpose codes [N, K] once, with
+            `.T` and outside `jit`, since that copies them.
+        k: From 1 to N. It is static under `jit`.
+        mask: bool [N], true for the columns that may be chosen. A stack may have one for each item.
+        implementation: The back end, as in `matmul`.
+
+    Returns:
+        The scores [..., k], in `matmul`'s dtype, and their columns, as int32. The best comes first,
+        ties go to the lowest column, and NaN comes last. Where the mask leaves fewer than `k`
+        columns, a row ends in the column -1, with the score -inf or the lowest int32.
+    """
+    # A pytree does not carry the values to which gradients pass straight through.
+    unrounded = [_real(x) if is_straight_through(x) else None for x in (a, b)]
+    if isinstance(b, Weights) and b.ndim > 1 and getattr(_codes(b), "axis", -2) == -1:
+        raise ValueError(
+            f"b must hold the corpus in its columns, packed on axis -2, got shape {b.shape} packed "
+            "on axis -1. Transpose it once, with b.T, and keep the result."
+        )
+    a, b, _ = _matmul.checked(a, b, implementation)
+    k = _checked_k(k, b.shape)
+    mask = None if mask is None else _checked_mask(mask, b.shape)[..., None, :]
+    return _matmul.over_stack(functools.partial(_search, k, implementation), a, b, mask, *unrounded)
+
+
+def _checked_k(k: Any, shape: tuple[int, ...]) -> int:
+    k, columns = _inputs.as_int(k, "k", minimum=1), shape[-1]
+    if columns > np.iinfo(np.int32).max:
+        raise ValueError(f"b must have fewer than 2**31 columns, got {shape}. Search it in parts.")
+    if k > columns:
+        raise ValueError(f"k must be at most {columns}, the columns of b {shape}, got {k}.")
+    return k
+
+
+def _checked_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
+    mask, wanted = _inputs.as_array(mask, "mask"), (*shape[:-2], shape[-1])
+    if mask.dtype != bool:
+        raise TypeError(
+            f"mask must be bool, true for the columns that may be chosen, got {mask.dtype}. "
+            "Compare numbers with 0, and turn indices into np.isin(np.arange(N), indices)."
+        )
+    of_stack = zip(mask.shape[-2::-1], wanted[-2::-1], strict=False)
+    broadcasts = mask.ndim <= len(wanted) and all(own in (1, length) for own, length in of_stack)
+    if mask.shape[-1:] != wanted[-1:] or not broadcasts:
+        raise ValueError(
+            f"mask must have the shape {wanted}, an entry for each column of b, got {mask.shape}. "
+            "For a mask per query, use jax.vmap."
+        )
+    return jnp.asarray(mask)
+
+
+def _search(
+    k: int, implementation: str | None, a: Any, b: Weights, mask: jax.Array | None, *unrounded: Any
+) -> tuple[jax.Array, jax.Array]:
+    """For one matrix."""
+    real = (x if own is None else own for x, own in zip((a, b), unrounded, strict=True))
+    a, b, call = _matmul.checked(*lax.stop_gradient((a, b)), implementation)
+    problem, operands = _described(call, a, b, k)
+    if mask is not None:
+        problem, operands["mask"] = dataclasses.replace(problem, has_mask=True), mask.reshape(-1)
+    scores, indices = _primitives.bind(problem, implementation, operands)
+    return _with_derivative(scores, indices, *real) if _inputs.is_float(scores) else scores, indices
+
+
+def _described(call: Call, a: Any, b: Weights, k: int) -> tuple[TopK, dict[str, jax.Array]]:
+    """The problem and its operands. It scales the sums in the very steps that `matmul` takes."""
+    parts: dict[str, jax.Array] = {}
+    dtype, terms = call.problem.stage.dtype, []
+    row_scale = column_scale = None
+    if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
+        dtype = np.dtype(np.float32) if call.problem.lhs_code else dtype
+        if _blocks.are_needed(a, b):
+            (call, parts, row_scale), column_scale = _blocks.in_runs(call, a, b), 1
+        else:
+            row_scale, column_scale = (getattr(x, "scale", 1) for x in (a, b))
+            terms = _quantized.zero_point_terms(call, _quantized.Factors(a, b))
+
+    def per_row(value: Any, dtype: Any) -> jax.Array:
+        return jnp.broadcast_to(jnp.asarray(value, dtype), (*a.shape[:-1], 1))
+
+    operands = call.operands(parts)
+    if row_scale is not None:
+        operands["row_scale"] = per_row(row_scale, np.float32)
+        operands["column_scale"] = call.per_column(column_scale)
+    if terms:
+        operands["row_terms"] = jnp.concatenate([per_row(x, np.int32) for x, _ in terms], -1)
+        operands["column_terms"] = jnp.stack([call.per_column(x, np.int32) for _, x in terms])
+    product = call.problem.without_stage()
+    assert isinstance(product, Matmul)
+    return TopK(product, k, dtype, row_scale is not None, len(terms)), operands
+
+
+@jax.custom_jvp
+def _with_derivative(scores: jax.Array, indices: jax.Array, a: Any, b: Any) -> jax.Array:
+    """`scores`, differentiated as the products of the rows with their chosen columns alone."""
+    return scores
+
+
+@_with_derivative.defjvp
+def _chosen_products(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    scores, indices, *operands = primals
+
+    def products(a: Any, b: Any) -> jax.Array:
+        rows, columns = (_real(x).astype(np.float32) for x in (a, b.T[indices]))
+        return jnp.where(indices < 0, 0, (rows[..., None, :] * columns).sum(-1)).astype(
+            scores.dtype
+        )
+
+    return _with_derivative(*primals), jax.jvp(products, operands, list(tangents[2:]))[1]
+
+
+def _codes(x: Weights) -> Any:
+    return x.codes if isinstance(x, QuantizedArray) else x
+
+
+def _real(x: Any) -> jax.Array:
+    return x._values() if isinstance(x, PackedArray | QuantizedArray) else x
