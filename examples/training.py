@@ -57,18 +57,20 @@ def kibibytes(model: nnx.Module) -> float:
 
 
 def print_speeds(packed: Callable, float32: Callable, images: np.ndarray) -> None:
-    """Times both functions in turns, so that a busy machine slows them alike."""
     for batch_size in (1, min(256, len(images))):
-        x = jax.device_put(images[:batch_size])
-        turns = [[_milliseconds(f, x) for f in (packed, float32)] for _ in range(5)]
-        ours, theirs = np.min(turns, axis=0)
+        ours, theirs = milliseconds([packed, float32], jax.device_put(images[:batch_size]))
         print(
             f"Speed at batch {batch_size}: {ours:.3f} ms packed, {theirs:.3f} ms in float32 "
             f"({theirs / ours:.1f}x)"
         )
 
 
-def _milliseconds(function: Callable, x: jax.Array) -> float:
+def milliseconds(functions: list[Callable], x: jax.Array) -> np.ndarray:
+    """Times the functions in turns, so that a busy machine slows them alike."""
+    return np.min([[_one_turn(function, x) for function in functions] for _ in range(5)], axis=0)
+
+
+def _one_turn(function: Callable, x: jax.Array) -> float:
     times = []
     for _ in range(9):  # the median leaves out the first call, which compiles
         start = time.perf_counter()

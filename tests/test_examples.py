@@ -2,11 +2,14 @@
 
 import gzip
 import importlib
+import json
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
+import tokenizers
 from flax import nnx
 
 from tests import decoders
@@ -16,6 +19,7 @@ from tests import decoders
 def example(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
     monkeypatch.setattr("training.print_speeds", lambda *_: None)  # tests measure no speed
+    monkeypatch.setattr("training.milliseconds", lambda functions, _: [0] * len(functions))
     return importlib.import_module
 
 
@@ -96,3 +100,42 @@ def test_generate_gives_one_answer_from_a_folder_and_from_a_gguf_file(example, t
         assert "4 more came at" in speeds
         answers.append(answer.strip())
     assert answers[0] == answers[1] != ""
+
+
+@pytest.fixture
+def tiny_encoder(tmp_path):
+    """A folder like all-MiniLM-L6-v2's, with one random layer. Its words are numbers."""
+    rng, width, layer = np.random.default_rng(0), 128, "encoder.layer.0"
+    tensors = {
+        f"embeddings.{name}_embeddings.weight": rng.normal(size=(256, width)) * scale
+        for name, scale in (("word", 1), ("position", 0.1), ("token_type", 0.1))
+    }
+    for name in ("embeddings", f"{layer}.attention.output", f"{layer}.output"):
+        tensors[f"{name}.LayerNorm.weight"] = np.ones(width)
+        tensors[f"{name}.LayerNorm.bias"] = np.zeros(width)
+    dense = [f"attention.self.{name}" for name in ("query", "key", "value")]
+    for name in dense + [f"{n}.dense" for n in ("attention.output", "intermediate", "output")]:
+        tensors[f"{layer}.{name}.weight"] = rng.normal(size=(width, width)) / 20
+        tensors[f"{layer}.{name}.bias"] = np.zeros(width)
+    tensors = {name: np.float32(tensor) for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    config = {"hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(256)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(tmp_path / "tokenizer.json"))
+    return tmp_path
+
+
+def test_an_embedding_ignores_padding(example, tiny_encoder):
+    embed = example("minilm").embed
+    alone, padded = embed(tiny_encoder, ["5 6"]), embed(tiny_encoder, ["7 " * 20, "5 6"])
+    np.testing.assert_allclose(alone[0], padded[1], atol=1e-5)
+
+
+def test_search_gains_recall_from_floats_and_more_from_rescoring(example, tiny_encoder, capsys):
+    sentences = np.random.default_rng(0).integers(256, size=(600, 4)).astype(str)
+    example("search").main([" ".join(words) for words in sentences], tiny_encoder)
+    recalls = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    floats, bits, floats_by_bits, rescored = recalls
+    assert 30 < bits < floats_by_bits < rescored <= floats == 100
