@@ -29,6 +29,7 @@ lint: $(installed)
 
 bench: $(installed)
 	$(bin)/python -m bench.cpu $(ARGS)
+	$(bin)/python -m bench.search
 
 bench-big: $(installed)
 	$(bin)/python -m bench.big

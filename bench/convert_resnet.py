@@ -18,7 +18,7 @@ import qwix
 from flax import nnx
 
 import bnnjax as bnn
-from bench import harness
+from bench import chart, harness
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import photographs
@@ -99,10 +99,19 @@ def main() -> None:
             )
     if options.only != "accuracy":
         timed = {"float32": float32} | {f"{b} bits, {name}": f for (b, name), f in models.items()}
-        columns = []
+        columns, shown = [], {}
         for x in jax.device_put([images[:1], images[:BATCH]]):
             times = harness.race({name: functools.partial(f, x) for name, f in timed.items()}, 15)
             columns.append([f"{1e3 * t:.1f} ({times['float32'] / t:.2f}x)" for t in times.values()])
+            for bits, name in models:
+                if name.startswith("calibrated"):
+                    theirs = min(t for n, t in times.items() if "qwix" in n or n == "float32")
+                    label = (
+                        f"ResNet-18, {bits} bits{name.removeprefix('calibrated')}, batch {len(x)}"
+                    )
+                    shown[label] = theirs / times[f"{bits} bits, {name}"]
+        if options.bits == list(TARGETS):
+            chart.draw(shown, "the better of qwix and float32", chart.FOLDER / "converting.svg")
         rows = list(zip(timed, *columns, strict=True))
         harness.print_table(
             "Milliseconds, and speed-up", ["Model", "Batch 1", f"Batch {BATCH}"], rows

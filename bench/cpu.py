@@ -1,4 +1,4 @@
-"""The CPU benchmark: `python -m bench.cpu`. Prints the tables and draws the README's chart.
+"""The CPU benchmark: `python -m bench.cpu`. Prints the tables and draws the chart for training.
 
 NumKong is timed if it is installed, and Larq Compute Engine if `--lce` is given.
 """
@@ -147,7 +147,7 @@ def report(title: str, results: Iterator[Result]) -> list[Result]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lce", help="the Python of an environment with Larq Compute Engine")
-    parser.add_argument("--chart", type=Path, default=Path("docs/speed.svg"))
+    parser.add_argument("--chart", type=Path, default=chart.FOLDER / "training.svg")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     isa, problem = _library.load()
@@ -155,14 +155,17 @@ def main() -> None:
         raise SystemExit(f"Cannot time the native back end: {problem}.")
     machine = f"{harness.describe_machine()}; {peers.THREADS} threads, {isa} kernels"
     print(f"{machine}. The targets for bits by bits are for the avx512 kernels.\n")
-    results = report("Against float32", against_float32(isa))
-    report("Training and attention", training())
-    report("Against the machine and other libraries", against_peers(isa, options.lce))
+    report("Against float32", against_float32(isa))
+    shown = {r.work: r.ratio for r in report("Training and attention", training())}
+    others = report("Against the machine and other libraries", against_peers(isa, options.lce))
     report('The "xla" fallback against float32', fallback())
     blocks.report()
     scaling.report()
-    shown = {r.work: r.ratio for r in results if r.target and r.target != "8x"}
-    chart.draw(shown, machine, options.chart)
+    rivals = "float32 Flax"
+    if options.lce:
+        shown["serving QuickNet, against LCE"] = others[-1].ratio
+        rivals += ", or Larq Compute Engine"
+    chart.draw(shown, rivals, options.chart)
 
 
 if __name__ == "__main__":

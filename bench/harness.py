@@ -64,12 +64,15 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]
     Console(width=200, markup=False).print(f"## {title}", table)
 
 
+def processor() -> str:
+    name = platform.processor() or platform.machine()
+    if (cpuinfo := Path("/proc/cpuinfo")).exists():
+        lines = cpuinfo.read_text().splitlines()
+        name = next((line.split(": ")[1] for line in lines if "model name" in line), name)
+    return name
+
+
 def describe_machine() -> str:
     device = jax.devices()[0]
-    name = device.device_kind
-    if device.platform == "cpu":
-        name = platform.processor() or platform.machine()
-        if (cpuinfo := Path("/proc/cpuinfo")).exists():
-            lines = cpuinfo.read_text().splitlines()
-            name = next((line.split(": ")[1] for line in lines if "model name" in line), name)
+    name = processor() if device.platform == "cpu" else device.device_kind
     return f"{name}; Python {platform.python_version()}, jax {jax.__version__}"

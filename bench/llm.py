@@ -5,6 +5,7 @@ quantizes a random model of eight blocks to each of three types.
 """
 
 import argparse
+import itertools
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,12 +15,17 @@ import jax
 import numpy as np
 
 import bnnjax as bnn
-from bench import harness, peers
+from bench import chart, harness, peers
 from bench.llama_cpp import LlamaCpp, write_random_model
 
 PROMPT, STEPS, DEPTH = 256, 64, 2048
 TARGETS = {"Q1_0": (4, 2), "TQ2_0": (1.6, 1.2), "Q4_0": (1.4, 1)}  # for the prompt, and decoding
-ROUNDS = 3
+# The prompt, the steps and the tokens before them; and how often that is timed.
+WORK = {
+    f"Prompt of {PROMPT}": ((PROMPT, 0), 3),
+    f"Decoding {STEPS}": ((0, STEPS), 3),
+    f"The same after {DEPTH}": ((0, STEPS, DEPTH), 1),
+}
 
 
 def random_prompt(model: bnn.models.Decoder, length: int) -> np.ndarray:
@@ -46,22 +52,24 @@ def our_speed(model: bnn.models.Decoder, prompt: int, steps: int, depth: int = 0
     return max(once() for _ in range(3))
 
 
-def compare(rival: LlamaCpp, path: Path) -> list[str]:
+def compare(rival: LlamaCpp, path: Path) -> np.ndarray:
+    """Their tokens per second and ours, for each kind of work."""
     model = bnn.compat.gguf.load(path)
     prompt = random_prompt(model, 16)
     ours = jax.jit(lambda model: model(prompt)[-1])(model)
     if (match := np.corrcoef(ours, rival.logits(path, prompt, len(ours)))[0, 1]) < 0.99:
         raise SystemExit(f"The logits for {path} correlate by only {match:.3f}.")
 
-    row, targets = [path.stem], iter(TARGETS.get(path.stem, ()))
-    for work, rounds in (((PROMPT, 0), ROUNDS), ((0, STEPS), ROUNDS), ((0, STEPS, DEPTH), 1)):
-        turns = [
-            (rival.tokens_per_second(path, *work), our_speed(model, *work)) for _ in range(rounds)
-        ]
-        (theirs, ours), target = np.max(turns, 0), next(targets, None)
-        aim = f" (target {target}x)" if target else ""
-        row.append(f"{theirs:.0f}, {ours:.0f}: {ours / theirs:.2f}x{aim}")
-    return row
+    def turn(work: tuple[int, ...]) -> tuple[float, float]:
+        return rival.tokens_per_second(path, *work), our_speed(model, *work)
+
+    return np.array([np.max([turn(work) for _ in range(n)], 0) for work, n in WORK.values()])
+
+
+def cells(kind: str, speeds: np.ndarray) -> list[str]:
+    aims = [f" (target {target}x)" for target in TARGETS.get(kind, ())]
+    pairs = itertools.zip_longest(speeds, aims, fillvalue="")
+    return [kind, *(f"{a:.0f}, {b:.0f}: {b / a:.2f}x{aim}" for (a, b), aim in pairs)]
 
 
 def first_token(path: Path) -> list[str]:
@@ -91,12 +99,18 @@ def main() -> None:
         if not paths:
             write_random_model(source, layers=8)
             paths = [rival.quantized(source, kind) for kind in TARGETS]
-        header = ["File", f"Prompt of {PROMPT}", f"Decoding {STEPS}", f"The same after {DEPTH}"]
-        rows = [compare(rival, path) for path in paths]
-        harness.print_table("Tokens per second: llama.cpp, bnnjax", header, rows)
+        speeds = [(path.stem, compare(rival, path)) for path in paths]
+        rows = [cells(*found) for found in speeds]
+        harness.print_table("Tokens per second: llama.cpp, bnnjax", ["File", *WORK], rows)
 
-        if not large:  # some 500 MB each
-            for kind, layers in (("Q4_0", 17), ("Q1_0", 70), ("Q2_K", 28)):
+        if not options.files:
+            shown = {
+                f"{kind}, {work}": ours / theirs
+                for kind, found in speeds
+                for work, (theirs, ours) in zip(("prompt", "decoding"), found[:2], strict=True)
+            }
+            chart.draw(shown, "llama.cpp", chart.FOLDER / "language-models.svg")
+            for kind, layers in (("Q4_0", 17), ("Q1_0", 70), ("Q2_K", 28)):  # some 500 MB each
                 write_random_model(source, layers)
                 large = [*large, rival.quantized(source, kind)]
         header = ["File", "MB", "Seconds (at most 20)", "Peak memory over the file (at most 2)"]

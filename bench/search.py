@@ -1,4 +1,4 @@
-"""Exact search against faiss's `IndexBinaryFlat`: `python -m bench.search`. Needs faiss-cpu."""
+"""Exact search against faiss's `IndexBinaryFlat`: `python -m bench.search`."""
 
 import functools
 import sys
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import bnnjax as bnn
-from bench import harness, peers
+from bench import chart, harness, peers
 from bench.workloads import Contenders
 
 BITS, MILLION = 1024, 10**6
@@ -58,7 +58,9 @@ def against_faiss() -> dict[str, float]:
             cells = f"{1e3 * theirs:.4g}", f"{1e3 * ours:.3g}", f"{theirs / ours:.1f}x"
             rows.append([str(queries), f"{k:,}", *cells, target * (k == 10)])
             if k == 10:
-                speedups[f"{queries} {'query' if queries == 1 else 'queries'}"] = theirs / ours
+                speedups[
+                    f"top 10 of a million, {queries} {'query' if queries == 1 else 'queries'}"
+                ] = theirs / ours
     header = ["Queries", "k", f"faiss {faiss.__version__}, ms", "bnnjax, ms", "Speed-up", "Target"]
     harness.print_table("A million codes of 1,024 bits", header, rows)
     return speedups
@@ -96,5 +98,5 @@ def scaling() -> None:
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     print(f"{harness.describe_machine()}; {peers.THREADS} threads\n")
-    against_faiss()
+    chart.draw(against_faiss(), "faiss's exact search", chart.FOLDER / "search.svg")
     scaling()
