@@ -113,6 +113,22 @@ def test_a_residual_block_is_one_kernel(name):
     assert not {"add", "mul", "max"} & set(programs.primitives(fused, X))
 
 
+ACROSS_THE_EDGE = {
+    "a product that is added and binarized": lambda net, y, x: net.convs[0](y := y * 0.1) + y,
+    "an addition behind a reshape": lambda net, y, x: (y / 7).reshape(-1) + x.reshape(-1),
+    "a scale per row": lambda net, y, x: y * 0.3 * np.float32([0.1, 0.7, 3, 9]).reshape(4, 1, 1, 1),
+    "a squared residual": lambda net, y, x: net.norm(y) + x**2,
+    "a residual that is scaled and moved": lambda net, y, x: net.norm(y) + -(0.3 * x)[::-1],
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_THE_EDGE)
+def test_an_epilogue_does_not_round_what_xla_would_not(name):
+    net = bnn.freeze(Blocks(None))
+    x = np.random.default_rng(0).standard_normal((4, 5, 5, 40), np.float32)
+    fused_and_equal(lambda x: ACROSS_THE_EDGE[name](net, net.convs[1](x), x), x)
+
+
 @pytest.mark.parametrize(
     "quantizer",
     [lambda: randomized(quant.RSign(40)), lambda: quant.DoReFa(2), lambda: quant.SteTern(0.7)],
@@ -241,9 +257,13 @@ def test_summary_tells_what_fuse_does():
     assert (
         "back end without one" in boundaries(Blocks(RESIDUALS["Bi-Real"], implementation="xla"))[1]
     )
+    assert "not float32" in boundaries(Blocks(RESIDUALS["Bi-Real"], dtype=jnp.bfloat16))[1]
+    assert "a residual" in boundaries(Blocks(lambda net, y, x: y + 0.3 * x))[2]
+    cut = Blocks(ACROSS_THE_EDGE["a product that is added and binarized"])
+    assert "XLA would round" in boundaries(cut)[2]
     for between, expected in (
         (lambda net, y: pool(net.norm(y)), "packed by thresholds"),
         (lambda net, y: jnp.tanh(y), "packed by thresholds, unless a channel rises and falls"),
-        (lambda net, y: nnx.avg_pool(y, (2, 2)), "not packed: they come from reduce_window_sum"),
+        (lambda net, y: nnx.avg_pool(y, (2, 2)), "not packed: they come from an average pool"),
     ):
         assert boundaries(Net(between)) == [first, expected]

@@ -44,16 +44,18 @@ def einsum(
 
     Args:
         subscripts: As in `jnp.einsum`, for two operands, but without diagonals such as `"ii"`.
+            A summed axis has the same length on both sides.
         a: Real numbers.
         b: Real numbers.
         a_quantizer: As a layer's, or None for float. One whose scale varies along the sum, other
             than in blocks, leaves its side in float. `quant.Uniform` scales along the summed axis.
-            Several summed axes are merged into one, and moved to the end, before it is called.
+            Several summed axes are merged into one last axis before it is called, so a quantizer
+            with a scale or a shift per channel then works on that.
         b_quantizer: Likewise.
         implementation: The back end, as in `matmul`.
 
     Returns:
-        Floats, of the dtype that `a` and `b` promote to.
+        Floats, of the dtype that `a` and `b` promote to. Integers count as float32.
     """
     _backends.check_name(implementation)
     _quantizers.check("a_quantizer", a_quantizer)

@@ -6,7 +6,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from bnnjax._core._code import Code
-from bnnjax._core._epilogue import MOST_BITS
+from bnnjax._core._epilogue import MOST_BITS, Epilogue
 from bnnjax.deploy.fuse._chains import Chain, chain_to, is_end
 from bnnjax.deploy.fuse._constants import foldable, take_known_branches
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
@@ -81,7 +81,8 @@ def _is_words(value: Value) -> bool:
 def _describe(graph: Graph, end: Node, doubtful: set[Node]) -> str:
     if end.rewritten:
         stage = end.inputs[0].node.params["problem"].stage  # type: ignore[union-attr]
-        how = "an epilogue" if getattr(stage, "writes_values", False) else "thresholds"
+        computes_floats = isinstance(stage, Epilogue) and (stage.steps or stage.writes_values)
+        how = "an epilogue" if computes_floats else "thresholds"
         return f"packed by {how}" + ", unless a channel rises and falls" * (end in doubtful)
     if not is_end(end):
         return f"not packed: codes of more than {MOST_BITS} bits, or made by {end.name}"
@@ -93,5 +94,9 @@ def _describe(graph: Graph, end: Node, doubtful: set[Node]) -> str:
     if chain.has_epilogue:
         reason = "they are pooled" if chain.pools else "their kernel writes all the bits it can"
         return f"not packed: the floats are needed too, and {reason}"
-    reason = "is not float32" if has_epilogues(chain.product) else "has a back end without one"
-    return f"not packed: that takes an epilogue, and the layer before {reason}"
+    reason = "XLA would round the steps around it otherwise"
+    if not has_epilogues(chain.product):
+        reason = "the layer before has a back end without one"
+    elif chain.product.outputs[0].aval.dtype != np.float32:
+        reason = "the layer before is not float32"
+    return f"not packed: that takes an epilogue, and {reason}"

@@ -24,6 +24,14 @@ from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._steps import ELEMENTWISE, POOLS
 
+_IN_WORDS = {
+    "reduce_window_sum": "an average pool",
+    "reduce_sum": "a mean or a sum",
+    "dot_general": "a float layer",
+    "conv_general_dilated": "a float layer",
+    "optimization_barrier": "a quantizer that finds its scale in each call",
+}
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -134,12 +142,14 @@ def is_end(node: Node) -> bool:
 def chain_to(graph: Graph, end: Node) -> Chain | str:
     """The chain that leads to `end`, or why there is none."""
     members, products, pending = set(), set(), list(end.inputs)
+    reads_the_input = False
     while pending:
         value = pending.pop()
         if value.constant is not None or value.node in members:
             continue
         if (node := value.node) is None:
-            return "they come from the model's input"
+            reads_the_input = True
+            continue
         members.add(node)
         if node.is_product:
             products.add(node)
@@ -148,9 +158,11 @@ def chain_to(graph: Graph, end: Node) -> Chain | str:
         elif _steps.is_step(node):
             pending += node.inputs
         else:
-            return f"they come from {node.name}"
-    if len(products) != 1:
-        return "several products meet before them"
+            return f"they come from {_IN_WORDS.get(node.name, node.name)}"
+    if not products:
+        return "they come from the model's input"
+    if len(products) + reads_the_input > 1:
+        return "they follow a residual or a gate that no epilogue takes"
     (product,) = products
     stage = product.params["problem"].stage
     if not isinstance(stage, Sums | Scale | Epilogue) or 0 in product.outputs[0].shape:

@@ -9,15 +9,14 @@ from bnnjax._core._epilogue import MOST_STEPS, Epilogue, Step
 from bnnjax._core._stages import Scale, Sums
 from bnnjax.deploy.fuse._chains import find_chains, stage_vectors
 from bnnjax.deploy.fuse._constants import on_host
+from bnnjax.deploy.fuse._edges import Users, is_rounded, merges_with_readers
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._kernels import has_epilogues, set_stage
 from bnnjax.deploy.fuse._steps import per_channel
 
 Steps = list[tuple[Step, list[np.ndarray]]]  # each with the vectors that it reads
-Users = dict[Value, set[Node | None]]
 
 _BY_NAME = {"add": Step.ADD, "mul": Step.MULTIPLY, "max": Step.MAX, "min": Step.MIN}
-_SUMS = ("reduce_sum", "reduce_window_sum")  # XLA merges the arithmetic around these into them
 
 
 @dataclass
@@ -97,20 +96,13 @@ class Tail:
 
 
 def _is_residual(value: Value, like: Value) -> bool:
-    # XLA would not round a product before it adds it, and a kernel cannot follow that.
-    is_merged = value.node is not None and value.node.name in ("mul", "div", *_SUMS)
-    return value.aval.update(weak_type=False) == like.aval and not is_merged
-
-
-def _is_cut_short(tail: Tail, users: Users) -> bool:
-    """Whether XLA would merge the steps with their one reader, with roundings of its own."""
-    readers = [node.name if node else "" for node in users[tail.result]]
-    return len(readers) == 1 and readers[0] in ("add", "sub", *_SUMS)
+    return value.aval.update(weak_type=False) == like.aval and is_rounded(value)
 
 
 def add_epilogues(graph: Graph, round_alike: Callable[[list[Tail]], list[Steps | None]]) -> None:
     """`round_alike` gives steps with the very results of a tail, or None to leave it as it is."""
     users, order = graph.users(), {node: place for place, node in enumerate(graph.nodes)}
+    readers = graph.users()  # as written; `users` hides what the tails have taken
     with_chains = {chain.product for chain in find_chains(graph)}
     tails = []
     for product in graph.nodes:
@@ -118,7 +110,8 @@ def add_epilogues(graph: Graph, round_alike: Callable[[list[Tail]], list[Steps |
             while tail.grow(users):
                 # Where two products are added, the first takes the other's result as its residual.
                 users.update({value: {None} for value in tail.nodes[-1].inputs})
-            if (tail.steps or product in with_chains) and not _is_cut_short(tail, users):
+            is_worth_it = tail.steps or product in with_chains
+            if is_worth_it and not merges_with_readers(tail.result, readers):
                 tails.append(tail)
 
     for tail, steps in zip(tails, round_alike(tails), strict=True):
