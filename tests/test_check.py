@@ -5,7 +5,7 @@ import pytest
 from backends import needs_mosaic
 
 from bnnjax import __main__
-from bnnjax._core._problem import Gpu, Target
+from bnnjax._core._problem import Binarize, Gpu, Target
 from bnnjax._dispatch import _backends
 from bnnjax.deploy import _check
 
@@ -27,15 +27,15 @@ def test_one_wrong_element_fails_it(monkeypatch, capsys, stage):
     native = _backends.BACKENDS["native"]
 
     def off_by_one(problem, target, operands):
-        (result,) = jax.tree.leaves(native.compute(problem, target, operands))
-        return result.at[0, 0].add(1) if hasattr(problem, "stage") else result
+        *others, last = jax.tree.leaves(native.compute(problem, target, operands))
+        return [*others, last if isinstance(problem, Binarize) else last.at[0, 0].add(1)]
 
     monkeypatch.setitem(_backends.BACKENDS, "native", native._replace(compute=off_by_one))
     monkeypatch.setattr(_check, "CASES", [_check.Case((3, 41, 35), stage=stage)])
     status, report = run(monkeypatch, capsys, "--implementation", "native")
     assert status == 1
-    assert "DIFFERS native" in report
-    assert "1 passed, 1 failed" in report
+    assert report.count("DIFFERS native") == 2  # the product, and top_k
+    assert "1 passed, 2 failed" in report
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,7 @@ def check(implementation: str | None = None) -> bool:
     print(f"Checking: {', '.join(names)}")
     cases = CASES if target.platform == "cpu" else (*CASES, *LARGE_CASES)
     comparisons = [("binarize", _binarize_agrees), *((str(c), _comparison(c)) for c in cases)]
+    comparisons.append(("top_k", _top_k_agrees))
     results = [_report(name, *comparison) for name in names for comparison in comparisons]
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     return all(results)
@@ -127,6 +128,16 @@ def _binarize_agrees(implementation: Any) -> bool:
         )
         for axis in (0, 1)
     )
+
+
+def _top_k_agrees(implementation: Any) -> bool:
+    rng = np.random.default_rng(0)
+    a_values, a = _random(rng, (9, 70), BINARY, -1)
+    b_values, b = _random(rng, (70, 530), BINARY, -2)
+    sums, mask = a_values @ b_values, rng.random(530) < 0.9
+    best = np.argsort(np.where(mask, -sums, np.inf), kind="stable")[:, :20]
+    found = jax.jit(lambda a, b: ops.top_k(a, b, 20, mask, implementation))(a, b)
+    return np.array_equal(found, (np.take_along_axis(sums, best, -1), best))
 
 
 def _comparison(case: Case) -> Callable[[Any], bool]:
