@@ -103,3 +103,7 @@ def _assert_within(got, expected, slack, dtype):
         info = jnp.finfo(dtype)
         allowed = slack + float(info.eps) * abs(expected) + float(info.smallest_subnormal)
         np.testing.assert_array_less(abs(got - expected), allowed)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)

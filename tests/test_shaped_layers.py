@@ -8,6 +8,7 @@ import programs
 import pytest
 from flax import linen as nn
 from flax import nnx
+from harness import normal
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,10 +18,6 @@ from bnnjax.layers import linen
 from bnnjax.quant import SteSign, Uniform
 
 NORMAL = {"kernel_init": nn.initializers.normal(1), "bias_init": nn.initializers.normal(1)}
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def signs(x):

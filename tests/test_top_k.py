@@ -209,6 +209,22 @@ def test_gradients_are_those_of_the_chosen_scores(rounds):
     chex.assert_trees_all_close(ours, whole, atol=1e-3)
 
 
+@pytest.mark.parametrize(("of_a", "of_b"), [(P("x"), P()), (P(), P(None, "x"))], ids=str)
+def test_gradients_on_an_explicit_mesh(of_a, of_b):
+    a, b, scores = operands((4, 40), (40, 200), "float32")
+    expected = np.float32(np.asarray(b).T[best_of(scores, 3)[1]].sum(1))
+    mesh = jax.make_mesh((4,), ("x",))
+    a, b = jax.device_put((a, b), tuple(jax.NamedSharding(mesh, spec) for spec in (of_a, of_b)))
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.grad(lambda a, b: bnn.top_k(a, b, 3)[0].sum()))(a, b)
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_dtype_without_infinity_ends_in_its_lowest_score():
+    a, b = jnp.ones(1, jnp.float8_e4m3fn), bnn.pack([[1, -1]], axis=-2)
+    assert bnn.top_k(a, b, 2, [False, True])[0].tolist() == [-1, -448]
+
+
 def test_an_export_takes_any_number_of_queries():
     a, b, scores = operands((3, 40), (40, 300), "int8")
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 40"), np.int8)
@@ -255,8 +271,13 @@ def test_on_a_mesh_only_candidates_travel(mode, of_a, of_b, k, is_scaled):
         ({"mask": [0, 1, 2, 3, 4]}, "mask must be bool"),
         ({"mask": [True] * 4}, r"mask must have the shape \(5,\)"),
         ({"mask": np.ones((2, 5), bool)}, "per query, use jax.vmap"),
-        ({"b": bnn.binarize(np.ones((5, 8)))}, r"Transpose it once, with b\.T"),
-        ({"b": np.ones((8, 5))}, "b must be a PackedArray"),
+        ({"b": bnn.binarize(np.ones((5, 8)))}, r"transpose it once, with b\.T"),
+        ({"b": bnn.QuantizedArray(np.ones((5, 8), np.int8), 1.0)}, r"with b\.T"),
+        ({"b": bnn.binarize(np.ones((8, 5)))}, "pass axis=-2"),
+        ({"b": bnn.binarize(np.ones((8, 0)), -2)}, "b must have a column"),
+        ({"b": np.ones((5, 1), np.uint8)}, r"b must be a PackedArray.*from_bytes\(b\)\.T"),
+        ({"a": np.ones((2, 1), np.uint8)}, r"from_bytes\(a, size=8\)"),
+        ({"mask": {1, 2}}, "mask must be bool.*got set"),
         ({"a": np.ones(7)}, "must agree on K"),
         ({"implementation": "faiss"}, "implementation must be"),
     ],

@@ -11,16 +11,13 @@ import pytest
 import reference
 from backends import complete_backends, every_backend
 from flax import nnx
+from harness import normal
 from jax import export
 
 import bnnjax as bnn
 from bnnjax._dispatch import _backends
 
 OPS = {"matmul": ((5, 40), (40, 6)), "conv": ((1, 5, 40), (3, 40, 6))}
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def layer(op, implementation):

@@ -7,15 +7,12 @@ import optax
 import programs
 import pytest
 from flax import nnx
+from harness import normal
 
 import bnnjax as bnn
 from bnnjax import layers, quant
 from bnnjax.layers import linen
 from bnnjax.quant import Lsq, RSign, Uniform
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def close(got, expected):

@@ -10,7 +10,7 @@ class Axis(enum.Enum):
     WINDOW = enum.auto()  # of a convolution's kernel
     DEPTH = enum.auto()  # the axis that is summed or packed
     COLUMNS = enum.auto()  # the output channels
-    INNER = enum.auto()  # passes through unchanged
+    INNER = enum.auto()  # any other; it is never split
 
 
 Axes = tuple[Axis, ...]

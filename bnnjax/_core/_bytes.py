@@ -38,18 +38,21 @@ def to_words(data: jax.Array, size: int, bitorder: str) -> jax.Array:
     count = word_count(size)
     data = jnp.pad(data, [(0, 0)] * (data.ndim - 1) + [(0, 4 * count - data.shape[-1])])
     words = lax.bitcast_convert_type(data.reshape(*data.shape[:-1], count, 4), np.uint32)
-    return clear_unused(_mirror_bytes(words) if bitorder == "big" else words, size, -1)
+    return clear_unused(mirror(words, 8) if bitorder == "big" else words, size, -1)
 
 
 @jax.jit(static_argnums=(1, 2))
 def from_words(words: jax.Array, size: int, bitorder: str) -> jax.Array:
     words = clear_unused(words, size, -1)
-    data = lax.bitcast_convert_type(_mirror_bytes(words) if bitorder == "big" else words, np.uint8)
+    data = lax.bitcast_convert_type(mirror(words, 8) if bitorder == "big" else words, np.uint8)
     return lax.collapse(data, -2)[..., : (size + 7) // 8]
 
 
-def _mirror_bytes(words: jax.Array) -> jax.Array:
-    """Reverses the bits within each byte, by swapping nibbles, then pairs, then neighbours."""
-    for width, low in ((4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
-        words = (words & low) << width | (words >> width) & low
+@jax.jit(static_argnums=1)
+def mirror(words: jax.Array, span: int) -> jax.Array:
+    """Reverses each stretch of `span` bits, by swapping ever smaller halves."""
+    ones = 2 ** (8 * words.dtype.itemsize) - 1
+    while span := span // 2:
+        low = words.dtype.type(ones // (2**span + 1))
+        words = (words & low) << span | (words >> span) & low
     return words

@@ -9,6 +9,8 @@ import numpy as np
 
 Encoding = Literal["bipolar", "unsigned", "signed"]
 
+EXACT_IN_FLOAT32 = 2**24  # every whole number up to this one
+
 
 @dataclass(frozen=True)
 class Code:

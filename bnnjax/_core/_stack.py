@@ -1,4 +1,4 @@
-"""Many products of one shape, in one kernel call."""
+"""Many products or searches of one shape, in one kernel call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 
 from bnnjax._core._axes import Axes, Axis
+from bnnjax._core._code import EXACT_IN_FLOAT32
 from bnnjax._core._problem import Matmul, Operands, Problem, Shaped
 from bnnjax._core._scales import with_rank
 
-_EXACT_IN_FLOAT32 = 2**24
 _INFINITY, _SIGN = 0x7F800000, np.int32(-(2**31))  # as the bits of a float32
 
 
@@ -29,7 +29,7 @@ class TopK(Problem):
     k: int
     dtype: np.dtype
     is_scaled: bool = False
-    terms: int = 0  # only with scales
+    corrections: int = 0  # how many such terms there are; only with scales
     has_mask: bool = False
     summed: tuple[str, ...] = ()  # the mesh axes over which the sums still have to be added
 
@@ -38,7 +38,7 @@ class TopK(Problem):
         operands, of_rows = self.product.operands, (Axis.BATCH, Axis.INNER)
         if self.is_scaled:
             operands |= {"row_scale": of_rows, "column_scale": (Axis.COLUMNS,)}
-        if self.terms:
+        if self.corrections:
             operands |= {"row_terms": of_rows, "column_terms": (Axis.INNER, Axis.COLUMNS)}
         return operands | ({"mask": (Axis.COLUMNS,)} if self.has_mask else {})
 
@@ -53,11 +53,14 @@ class TopK(Problem):
     @property
     def worst(self) -> np.ndarray:
         """The score that goes with the column -1."""
-        return np.array(-(2**31) if self.dtype == np.int32 else -np.inf).astype(self.dtype)
+        if self.dtype == np.int32:
+            return np.array(-(2**31), np.int32)
+        infinity = np.array(-np.inf).astype(self.dtype)  # which some float8 dtypes lack
+        return infinity if np.isinf(infinity) else np.array(jnp.finfo(self.dtype).min)
 
     def scores(self, sums: jax.Array, operands: Operands) -> jax.Array:
         """All of them, in plain jnp."""
-        for i in range(self.terms):
+        for i in range(self.corrections):
             of_columns = with_rank(operands["column_terms"][i], sums.ndim)
             sums -= operands["row_terms"][..., i, None] * of_columns
         if self.is_scaled:
@@ -71,21 +74,23 @@ class TopK(Problem):
         scores, columns = (jnp.take_along_axis(x, places, -1) for x in (scores, columns))
         return [jnp.where(columns >= 0, scores, self.worst), columns]
 
-    def _keys(self, scores: jax.Array, counts: jax.Array) -> jax.Array:
+    def _keys(self, scores: jax.Array, is_candidate: jax.Array) -> jax.Array:
         """Numbers in the wanted order. XLA sorts whole rows for any dtype but float32."""
         product = self.product
         if self.dtype == np.int32:
             assert product.lhs_code is not None
             largest = product.terms * product.lhs_code.magnitude * product.rhs.magnitude
-            if largest > _EXACT_IN_FLOAT32 or self.summed:
-                return jnp.where(counts, scores, self.worst)
-            return jnp.where(counts, scores.astype(jnp.float32), -np.inf)
+            if largest > EXACT_IN_FLOAT32 or self.summed:
+                return jnp.where(is_candidate, scores, self.worst)
+            return jnp.where(is_candidate, scores.astype(jnp.float32), -np.inf)
         # XLA might leave out the rounding between two conversions, but not this one.
         info = jnp.finfo(self.dtype)
         rounded = lax.reduce_precision(scores.astype(jnp.float32), 8, min(info.nmant, 23))
         bits = lax.bitcast_convert_type(rounded, np.int32)
         magnitude = bits & ~_SIGN
-        # Negative numbers move up by two steps, to make room for NaN and for what does not count.
+        # Negative numbers move up by two steps, to make room for NaN and for what is no candidate.
         keys = jnp.where(bits < 0, jnp.where(magnitude > 2, bits - 2, 0), bits)
         keys = jnp.where(magnitude > _INFINITY, _SIGN + (_INFINITY - 1), keys)
-        return lax.bitcast_convert_type(jnp.where(counts, keys, _SIGN + _INFINITY), np.float32)
+        return lax.bitcast_convert_type(
+            jnp.where(is_candidate, keys, _SIGN + _INFINITY), np.float32
+        )

@@ -39,7 +39,10 @@ class Split(NamedTuple):
 
 
 def split_of(problem: Problem, avals: Shaped, is_lowered: bool = False) -> Split:
-    """The split that follows from the operands' explicit shardings. Raises if there is none."""
+    """The split that follows from the operands' explicit shardings. Raises if there is none.
+
+    Auto axes are no part of an array's type, so a search takes them only once it `is_lowered`.
+    """
     meshes = [aval.sharding.mesh for aval in avals.values()]
     mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
     by_label, (item, _) = _mesh_axes(problem, avals), unstacked(problem)

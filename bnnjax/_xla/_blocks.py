@@ -13,7 +13,7 @@ from jax import lax
 
 from bnnjax._core._bits import WORD_BITS, unpack_values, word_count
 from bnnjax._core._blocks import block_count, cut, repeated
-from bnnjax._core._code import Code
+from bnnjax._core._code import EXACT_IN_FLOAT32, Code
 from bnnjax._core._problem import Conv, Operands, Product, Target
 
 # The most runs in a chunk, and the most sums that they may make together. A CPU adds a chunk's runs
@@ -22,7 +22,6 @@ from bnnjax._core._problem import Conv, Operands, Product, Target
 _CPU_LIMITS = 8, 2**20
 _OTHER_LIMITS = 128, 2**26
 _SYMBOLIC_ROWS = 256  # assumed when the batch is not known
-_EXACT_IN_FLOAT32 = 2**24
 
 
 def sums(problem: Product, target: Target, operands: Operands) -> jax.Array:
@@ -142,7 +141,7 @@ def _exact_dots(problem: Product, a: jax.Array, b: jax.Array) -> jax.Array:
         ]
     )
     # Zero points can double the range of 8-bit bipolar codes, and float32 then holds fewer terms.
-    most = _EXACT_IN_FLOAT32 // largest
+    most = EXACT_IN_FLOAT32 // largest
     pieces = [
         jnp.einsum("rmgk,rkgn->rmgn", a[..., k : k + most], b[:, k : k + most], precision="highest")
         for k in range(0, a.shape[-1], most)

@@ -10,7 +10,8 @@ import numpy as np
 from bnnjax._core._bits import word_count
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import Code
-from bnnjax.arrays import PackedArray, QuantizedArray, unchecked_quantized
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.deploy.files._container import aligned_empty
 
 _SLAB_WEIGHTS = 2**19  # a slab's codes stay in the L2 cache while its planes are taken

@@ -11,7 +11,7 @@ import safetensors
 from flax import nnx
 
 from bnnjax import quant
-from bnnjax.compat import _checkpoint, _rotary, bitnet
+from bnnjax.compat import _bitlinear, _checkpoint, _rotary
 from bnnjax.compat._checkpoint import Settings
 from bnnjax.models import Decoder, DecoderConfig
 
@@ -169,15 +169,15 @@ class _Folder(_checkpoint.Checkpoint):
         else:
             ternary = self._ternary(weight, shape)
             stated = self.floats(scale, () if self.shape(scale) == () else (1,))
-        layer = bitnet.scaled_layer(ternary, stated, bias, linear_class, inputs)
+        layer = _bitlinear.scaled_layer(ternary, stated, bias, linear_class, inputs)
         if rule.norm_epsilon:
             gains = self.floats(f"{name}.rms_norm.weight", shape[1:])
-            bitnet.add_norm(layer, gains, rule.norm_epsilon)
+            _bitlinear.add_norm(layer, gains, rule.norm_epsilon)
         return layer
 
     def _ternary(self, name: str, shape: tuple[int, int]) -> np.ndarray:
         if self.shape(name) != shape and shape[0] % 4 == 0:
-            return bitnet.unpacked(self._tensor(name, (shape[0] // 4, shape[1])))
+            return _bitlinear.unpacked(self._tensor(name, (shape[0] // 4, shape[1])))
         weights = self.floats(name, shape)  # as `transformers` saves an "autobitlinear" again
         if not ((weights == 0) | (abs(weights) == 1)).all():
             raise ValueError(f"{name} should be ternary, but is neither packed nor -1, 0 and 1.")

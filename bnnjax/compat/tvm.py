@@ -15,11 +15,12 @@ import numpy as np
 from jax import lax
 
 from bnnjax import ops
-from bnnjax._core import _bits, _inputs
+from bnnjax._core import _bits, _bytes, _inputs
 from bnnjax._core._code import Code
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax._core._stages import Scale
-from bnnjax.arrays import PackedArray, pack_held
+from bnnjax.arrays import PackedArray
+from bnnjax.arrays._packed import pack_held
 from bnnjax.ops._matmul import staged_matmul
 from bnnjax.quant._numeric import dtype_among
 
@@ -208,15 +209,8 @@ def _pack_low_bits(codes: jax.Array, bits: int, axis: int) -> PackedArray:
     return pack_held(codes & np.uint8(2**bits - 1), Code(bits, "unsigned"), axis)
 
 
-@jax.jit
 def _mirror(words: jax.Array) -> jax.Array:
-    """Reverses the bits of each word, by swapping ever smaller halves."""
-    width = 8 * words.dtype.itemsize
-    for shift in (32, 16, 8, 4, 2, 1):
-        if shift < width:
-            mask = words.dtype.type((2**width - 1) // (2**shift + 1))
-            words = ((words & mask) << shift) | ((words >> shift) & mask)
-    return words
+    return _bytes.mirror(words, 8 * words.dtype.itemsize)
 
 
 def _regroup(words: jax.Array, dtype: np.dtype) -> jax.Array:

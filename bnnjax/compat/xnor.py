@@ -18,7 +18,8 @@ from bnnjax._core import _bits, _inputs, _scales
 from bnnjax._core._code import BINARY
 from bnnjax._core._inputs import ArrayLike
 from bnnjax._core._stages import BoundStage, Scale
-from bnnjax.arrays import PackedArray, pack_held, unpack
+from bnnjax.arrays import PackedArray, unpack
+from bnnjax.arrays._packed import pack_held
 from bnnjax.ops._conv import staged_conv
 from bnnjax.ops._matmul import staged_matmul
 

@@ -143,7 +143,8 @@ def _top_k(problem: TopK, operands: Operands) -> list[jax.Array]:
     if product.lhs_code is None:
         operands = {**operands, "lhs": operands["lhs"].astype(jnp.float32)}
     written = scores if scores.dtype == np.int32 else scores.update(dtype=np.float32)
-    search = problem.is_scaled, problem.terms, problem.has_mask, _DROPPED_BITS[problem.dtype.name]
+    dropped_bits = _DROPPED_BITS[problem.dtype.name]
+    search = problem.is_scaled, problem.corrections, problem.has_mask, dropped_bits
     found, indices = _call_product(
         product,
         operands,
@@ -166,7 +167,10 @@ def _call_product(
     names: Iterable[str] = (),
     **attributes: Any,
 ) -> list[jax.Array]:
-    """Float operands have no code. Exported programs hold this call, so its meaning is fixed."""
+    """Float operands have no code. Exported programs hold this call, so its meaning is fixed.
+
+    A search passes the `names` of its own operands, and `attributes` that replace the product's.
+    """
     window, groups, pad_value = None, 1, 0.0
     if isinstance(problem, Conv | FloatConv):
         window, groups, pad_value = problem.window, problem.groups, problem.pad_value

@@ -12,7 +12,9 @@ from bnnjax._core import _scales
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import Code, code_of
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, pack_held, unchecked_quantized
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays._packed import checked_code, pack_held
+from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.layers import _extras, _quantizers
 from bnnjax.layers._quantizers import AnyQuantizer
 from bnnjax.ops._operands import Weights

@@ -10,7 +10,8 @@ from flax import nnx
 
 from bnnjax import quant
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import PackedArray, QuantizedArray, is_straight_through, straight_through
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays._quantized import is_straight_through, straight_through
 from bnnjax.ops._operands import Weights
 from bnnjax.ops._quantized import scales_fit
 from bnnjax.quant._protocol import Annealed

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from flax import linen as nn
 
-from bnnjax.arrays import QuantizedArray, kind_of
+from bnnjax.arrays import QuantizedArray
+from bnnjax.arrays._packed import kind_of
 from bnnjax.layers import _functional, _quantizers
 
 

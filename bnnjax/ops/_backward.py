@@ -22,7 +22,8 @@ from bnnjax._core._problem import FloatConv
 from bnnjax._core._scales import is_zero, with_rank
 from bnnjax._core._window import Window
 from bnnjax._dispatch import _internals, _primitives
-from bnnjax.arrays import PackedArray, QuantizedArray, unchecked_quantized
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.ops._float_products import FloatDot, FloatProduct, float_product
 from bnnjax.ops._kept import Kept, times_kept
 

@@ -12,7 +12,8 @@ from bnnjax._core import _blocks
 from bnnjax._core._problem import MOST_RUN, Blocks, Conv, Product
 from bnnjax._core._scales import is_static, is_zero, with_rank
 from bnnjax._core._stages import BoundStage, Scale, Sums
-from bnnjax.arrays import QuantizedArray, real_values
+from bnnjax.arrays import QuantizedArray
+from bnnjax.arrays._quantized import real_values
 from bnnjax.ops._product import Call
 
 

@@ -12,7 +12,8 @@ from bnnjax._core._problem import Conv, FloatConv
 from bnnjax._core._stages import BoundStage
 from bnnjax._core._window import Padding, Window
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import QuantizedArray, is_straight_through
+from bnnjax.arrays import QuantizedArray
+from bnnjax.arrays._quantized import is_straight_through
 from bnnjax.ops import _blocks, _derivative, _operands, _product, _quantized
 from bnnjax.ops._operands import Activations, Weights
 

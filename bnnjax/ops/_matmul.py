@@ -12,7 +12,8 @@ from bnnjax._core._scales import with_rank
 from bnnjax._core._stack import over_items
 from bnnjax._core._stages import BoundStage
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import QuantizedArray, is_straight_through
+from bnnjax.arrays import QuantizedArray
+from bnnjax.arrays._quantized import is_straight_through
 from bnnjax.ops import _blocks, _derivative, _operands, _product, _quantized
 from bnnjax.ops._float_products import FloatDot, FloatStackedDot
 from bnnjax.ops._operands import Activations, Weights

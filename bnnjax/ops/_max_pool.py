@@ -9,7 +9,8 @@ from jax import lax
 from bnnjax._core import _bits
 from bnnjax._core._code import Code
 from bnnjax._core._window import Padding, Window
-from bnnjax.arrays import PackedArray, checked_code
+from bnnjax.arrays import PackedArray
+from bnnjax.arrays._packed import checked_code
 
 
 def max_pool(

@@ -9,7 +9,9 @@ import numpy as np
 from bnnjax._core import _inputs
 from bnnjax._core._code import INT8, UINT8, Code, code_of
 from bnnjax._core._stages import Sums
-from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, pack_held, unchecked_quantized
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays._packed import checked_code, pack_held
+from bnnjax.arrays._quantized import unchecked_quantized
 
 Activations = PackedArray | QuantizedArray | _inputs.ArrayLike
 Weights = PackedArray | QuantizedArray

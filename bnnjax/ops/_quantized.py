@@ -25,7 +25,8 @@ from bnnjax._core._code import Code, code_of
 from bnnjax._core._problem import Conv, Product
 from bnnjax._core._scales import is_static, is_zero, with_rank
 from bnnjax._core._stages import BoundStage, Scale
-from bnnjax.arrays import QuantizedArray, kind_of
+from bnnjax.arrays import QuantizedArray
+from bnnjax.arrays._packed import kind_of
 from bnnjax.ops import _blocks
 from bnnjax.ops._product import Call
 

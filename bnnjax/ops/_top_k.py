@@ -14,7 +14,8 @@ from bnnjax._core._problem import Matmul
 from bnnjax._core._top_k import TopK
 from bnnjax._dispatch import _primitives
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import PackedArray, QuantizedArray, is_straight_through
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays._quantized import is_straight_through
 from bnnjax.ops import _blocks, _matmul, _quantized
 from bnnjax.ops._operands import Activations, Weights
 from bnnjax.ops._product import Call
@@ -29,7 +30,7 @@ def top_k(
 ) -> tuple[jax.Array, jax.Array]:
     """The `k` largest entries in each row of `matmul(a, b)`, which is never formed.
 
-    For K signs on both sides, the Hamming distance is `(K - score) // 2`.
+    For K signs on both sides, the Hamming distance is `K // 2 - score // 2`.
 
     >>> from bnnjax import pack
     >>> corpus = pack([[1, 1, 1], [-1, -1, 1], [1, -1, 1], [1, 1, -1]]).T
@@ -48,37 +49,64 @@ def top_k(
     Returns:
         The scores [..., k], in `matmul`'s dtype, and their columns, as int32. The best comes first,
         ties go to the lowest column, and NaN comes last. Where the mask leaves fewer than `k`
-        columns, a row ends in the column -1, with the score -inf or the lowest int32.
+        columns, a row ends in the column -1, with the lowest score that the dtype holds.
+        Float scores can be differentiated, through the chosen columns.
     """
     # A pytree does not carry the values to which gradients pass straight through.
     unrounded = [_real(x) if is_straight_through(x) else None for x in (a, b)]
-    if isinstance(b, Weights) and b.ndim > 1 and getattr(_codes(b), "axis", -2) == -1:
-        raise ValueError(
-            f"b must hold the corpus in its columns, packed on axis -2, got shape {b.shape} packed "
-            "on axis -1. Transpose it once, with b.T, and keep the result."
-        )
+    _check_corpus(a, b)
     a, b, _ = _matmul.checked(a, b, implementation)
     k = _checked_k(k, b.shape)
     mask = None if mask is None else _checked_mask(mask, b.shape)[..., None, :]
     return _matmul.over_stack(functools.partial(_search, k, implementation), a, b, mask, *unrounded)
 
 
+def _check_corpus(a: Any, b: Any) -> None:
+    """Other libraries take a corpus as rows of bytes, so say how to get from there to ours."""
+    if not isinstance(b, Weights):
+        raise TypeError(
+            f"b must be a PackedArray or a QuantizedArray [K, N], got {type(b).__name__}. For "
+            "rows [N, K], use PackedArray.from_bytes(b).T if they are the bytes of np.packbits or "
+            "faiss, binarize(b).T if floats, and QuantizedArray(b, 1.0).T if int8 values."
+        )
+    if b.ndim < 2:
+        return
+    a = a if isinstance(a, Weights) else _inputs.as_array(a, "a")
+    (*_, rows, columns), depth = b.shape, a.shape[-1] if a.ndim else None
+    axis = getattr(_codes(b), "axis", -2 if rows == depth else -1)
+    if columns == depth and axis == -1:
+        raise ValueError(
+            f"b must hold the corpus in its columns, packed on axis -2, got shape {b.shape}. If it "
+            "lies in the rows, transpose it once, with b.T, and keep the result. Otherwise pass "
+            "axis=-2 when packing it."
+        )
+    is_bytes = not isinstance(a, Weights) and a.dtype in (np.int8, np.uint8)
+    if is_bytes and rows != depth == (rows + 7) // 8:
+        raise ValueError(
+            f"a [..., K] and b [K, N] must agree on K, got shapes {a.shape} and {b.shape}. If a "
+            f"holds packed bits, use PackedArray.from_bytes(a, size={rows})."
+        )
+
+
 def _checked_k(k: Any, shape: tuple[int, ...]) -> int:
     k, columns = _inputs.as_int(k, "k", minimum=1), shape[-1]
     if columns > np.iinfo(np.int32).max:
         raise ValueError(f"b must have fewer than 2**31 columns, got {shape}. Search it in parts.")
+    if not columns:
+        raise ValueError(f"b must have a column, got {shape}. For an empty corpus, mask them all.")
     if k > columns:
         raise ValueError(f"k must be at most {columns}, the columns of b {shape}, got {k}.")
     return k
 
 
 def _checked_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
-    mask, wanted = _inputs.as_array(mask, "mask"), (*shape[:-2], shape[-1])
-    if mask.dtype != bool:
+    mask = mask if isinstance(mask, str | set) else _inputs.as_array(mask, "mask")
+    if (kind := getattr(mask, "dtype", type(mask).__name__)) != np.bool_:
         raise TypeError(
-            f"mask must be bool, true for the columns that may be chosen, got {mask.dtype}. "
-            "Compare numbers with 0, and turn indices into np.isin(np.arange(N), indices)."
+            f"mask must be bool, true for the columns that may be chosen, got {kind}. Compare "
+            "numbers with 0, and turn indices into np.isin(np.arange(N), list(indices))."
         )
+    wanted = (*shape[:-2], shape[-1])
     of_stack = zip(mask.shape[-2::-1], wanted[-2::-1], strict=False)
     broadcasts = mask.ndim <= len(wanted) and all(own in (1, length) for own, length in of_stack)
     if mask.shape[-1:] != wanted[-1:] or not broadcasts:
@@ -140,13 +168,18 @@ def _with_derivative(scores: jax.Array, indices: jax.Array, a: Any, b: Any) -> j
 def _chosen_products(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     scores, indices, *operands = primals
 
-    def products(a: Any, b: Any) -> jax.Array:
+    def products(indices: jax.Array, a: Any, b: Any) -> jax.Array:
         rows, columns = (_real(x).astype(np.float32) for x in (a, b.T[indices]))
-        return jnp.where(indices < 0, 0, (rows[..., None, :] * columns).sum(-1)).astype(
-            scores.dtype
-        )
+        sums = (rows[..., None, :] * columns).sum(-1)
+        return jnp.where(indices < 0, 0, sums).astype(scores.dtype)
 
-    return _with_derivative(*primals), jax.jvp(products, operands, list(tangents[2:]))[1]
+    def on_any_mesh(a: Any, b: Any) -> jax.Array:
+        if not (sharding := jax.typeof(scores).sharding).mesh.explicit_axes:
+            return products(indices, a, b)
+        with jax.sharding.use_abstract_mesh(sharding.mesh):  # the compiler places the gather
+            return jax.sharding.auto_axes(products, out_sharding=sharding)(indices, a, b)
+
+    return _with_derivative(*primals), jax.jvp(on_any_mesh, operands, list(tangents[2:]))[1]
 
 
 def _codes(x: Weights) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from bnnjax._core import _inputs, _scales
 from bnnjax._core._inputs import ArrayLike, one_of
-from bnnjax.arrays import integer_array
+from bnnjax.arrays._quantized import integer_array
 from bnnjax.quant._numeric import ROUNDINGS, dtype_among, floats, multiply_once, saturate
 from bnnjax.quant._quantize import along
 

@@ -18,7 +18,9 @@ from bnnjax._core._code import BINARY, Code
 from bnnjax._core._inputs import ArrayLike
 from bnnjax._core._scales import with_rank
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import PackedArray, pack_held, straight_through, unchecked_quantized
+from bnnjax.arrays import PackedArray
+from bnnjax.arrays._packed import pack_held
+from bnnjax.arrays._quantized import straight_through, unchecked_quantized
 from bnnjax.quant._numeric import divide, floats, wide
 from bnnjax.quant._protocol import Encoded, Quantizer
 from bnnjax.quant._training import ApproxSign, SteSign

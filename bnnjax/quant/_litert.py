@@ -11,7 +11,9 @@ import numpy as np
 from bnnjax._core import _inputs, _scales
 from bnnjax._core._code import range_of
 from bnnjax._core._inputs import ArrayLike, one_of
-from bnnjax.arrays import QuantizedArray, centred_codes, integer_array, kind_of, unchecked_quantized
+from bnnjax.arrays import QuantizedArray
+from bnnjax.arrays._packed import kind_of
+from bnnjax.arrays._quantized import centred_codes, integer_array, unchecked_quantized
 from bnnjax.quant._numeric import dtype_among, floats
 from bnnjax.quant._quantize import PLAIN_DTYPES, checked_quantized
 

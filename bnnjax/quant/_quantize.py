@@ -13,7 +13,9 @@ from bnnjax._core import _blocks, _inputs, _scales
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code, Encoding, range_of
 from bnnjax._core._inputs import ArrayLike, one_of
-from bnnjax.arrays import QuantizedArray, Unrounded, pack_held, real_values, unchecked_quantized
+from bnnjax.arrays import QuantizedArray
+from bnnjax.arrays._packed import pack_held
+from bnnjax.arrays._quantized import Unrounded, real_values, unchecked_quantized
 from bnnjax.quant import _slabs
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._numeric import (

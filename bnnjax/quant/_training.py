@@ -16,7 +16,9 @@ from bnnjax._core import _bits, _inputs
 from bnnjax._core._code import INT8, Code
 from bnnjax._core._inputs import ArrayLike
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import PackedArray, QuantizedArray, pack_held, unchecked_quantized
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays._packed import pack_held
+from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.quant._masks import clipped, masked
 from bnnjax.quant._numeric import divide, floats, wide
 from bnnjax.quant._protocol import Annealed, Encoded, Surrogate, annealed

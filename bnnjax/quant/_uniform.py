@@ -14,7 +14,9 @@ from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import QuantizedArray, pack_held, real_values, unchecked_quantized
+from bnnjax.arrays import QuantizedArray
+from bnnjax.arrays._packed import pack_held
+from bnnjax.arrays._quantized import real_values, unchecked_quantized
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._masks import masked
 from bnnjax.quant._numeric import floats

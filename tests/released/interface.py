@@ -5,22 +5,16 @@ import inspect
 
 MODULES = (
     *("bnnjax", "bnnjax.quant", "bnnjax.layers", "bnnjax.layers.linen", "bnnjax.optim"),
-    *("bnnjax.models", "bnnjax.compat"),
+    *("bnnjax.models", "bnnjax.compat", "bnnjax.arrays", "bnnjax.ops"),
     *(f"bnnjax.compat.{name}" for name in ("tvm", "xnor", "larq", "bitnet", "gguf", "huggingface")),
 )
-# Public modules with no `__all__`.
-_OTHER_NAMES = {
-    "bnnjax.arrays": ("PackedArray", "QuantizedArray", "pack", "unpack"),
-    "bnnjax.ops": ("binarize", "conv", "matmul", "max_pool"),
-}
 
 
 def interface():
     """Maps each dotted name to its parameters, or to None if it cannot be called."""
-    names = {module: importlib.import_module(module).__all__ for module in MODULES} | _OTHER_NAMES
     found = {}
-    for module, exported in names.items():
-        for name in exported:
+    for module in MODULES:
+        for name in importlib.import_module(module).__all__:
             value = getattr(importlib.import_module(module), name)
             found[f"{module}.{name}"] = _parameters(value)
             for member, attribute in _members(value):

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 
 from bnnjax import ops, quant
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import PackedArray, QuantizedArray, checked_code, unchecked_quantized
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays._packed import checked_code
+from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.quant._training import filter_magnitude
 
 

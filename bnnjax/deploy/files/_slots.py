@@ -9,7 +9,9 @@ import numpy as np
 from flax import nnx
 
 from bnnjax._core import _inputs, _scales
-from bnnjax.arrays import PackedArray, QuantizedArray, kind_of, unchecked_quantized
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays._packed import kind_of
+from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.deploy._weights import dotted, frozen_kernels, is_module, module_settings, named_weights
 from bnnjax.deploy.files._container import describe, plain
 from bnnjax.deploy.files._modules import SplitModule

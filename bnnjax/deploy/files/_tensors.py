@@ -10,7 +10,8 @@ import numpy as np
 
 from bnnjax._core import _inputs
 from bnnjax._core._bits import WORD_BITS, clear_unused, with_length
-from bnnjax.arrays import PackedArray, checked_code
+from bnnjax.arrays import PackedArray
+from bnnjax.arrays._packed import checked_code
 from bnnjax.deploy.files._container import DTYPES, Tensor, as_bytes, describe, plain
 from bnnjax.deploy.files._slots import Slot
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from bnnjax._core._bits import WORD_BITS, split_planes, word_count
 from bnnjax._core._epilogue import MOST_PLANES
-from bnnjax.arrays import pack_held
+from bnnjax.arrays._packed import pack_held
 from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._chains import is_end
 from bnnjax.deploy.fuse._constants import on_host

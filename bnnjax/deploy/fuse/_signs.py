@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from bnnjax._core import _bits
+from bnnjax._core._code import EXACT_IN_FLOAT32
 from bnnjax._core._epilogue import MOST_PLANES, Epilogue
 from bnnjax._core._scales import with_rank
 from bnnjax._core._stages import Threshold
@@ -23,8 +24,6 @@ from bnnjax.deploy.fuse._thresholds import Thresholds
 
 Finder = Callable[[list[Chain]], list[Thresholds | None]]
 Found = list[tuple[Chain, Thresholds]]
-
-_EXACT_IN_FLOAT = 2**24
 
 
 def pack_in_kernels(graph: Graph, find: Finder) -> None:
@@ -62,7 +61,7 @@ def _is_one_sign(chains: list[Chain]) -> bool:
 
 
 def _fits_an_epilogue(chains: list[Chain]) -> bool:
-    is_exact = chains[0].has_float_sums or chains[0].reach <= _EXACT_IN_FLOAT
+    is_exact = chains[0].has_float_sums or chains[0].reach <= EXACT_IN_FLOAT32
     fits = is_exact and sum(chain.bits for chain in chains) <= MOST_PLANES
     return fits and has_epilogues(chains[0].product)
 

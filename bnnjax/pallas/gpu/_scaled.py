@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from bnnjax._core._bits import WORD_BITS
-from bnnjax._core._code import INT8, Code
+from bnnjax._core._code import EXACT_IN_FLOAT32, INT8, Code
 from bnnjax._core._problem import Blocks, Conv
 from bnnjax.pallas.gpu import _blocks
 from bnnjax.pallas.gpu._layouts import merge_planes, words_layout, zero_sums
@@ -29,7 +29,7 @@ from bnnjax.pallas.gpu._unpacker import WIDE_GROUP, Unpacker
 
 _SHORTEST_INT8_PRODUCT = 64  # of Mosaic's wgmma, which fills up a run of 32 with zero weights
 _LONGEST_FLOAT_RUN = 128  # float sums need not be exact, and shorter runs allow shorter steps
-_EXACT_IN_BFLOAT16, _EXACT_IN_FLOAT32 = 2**8, 2**24
+_EXACT_IN_BFLOAT16 = 2**8
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Scaled:
         rhs = problem.rhs.centred_range("rhs_zero_point" in blocks.parts)
         if run >= WORD_BITS and INT8.holds([*lhs, *rhs]).all():
             return method(INT8, run, run)
-        most = _EXACT_IN_FLOAT32 // (max(map(abs, lhs)) * max(map(abs, rhs)))
+        most = EXACT_IN_FLOAT32 // (max(map(abs, lhs)) * max(map(abs, rhs)))
         return method(np.dtype(np.float16), run, min(run, 1 << (most.bit_length() - 1)))
 
     @property

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bnnjax._core._code import EXACT_IN_FLOAT32
 from bnnjax._core._problem import Product
 from bnnjax.pallas._shared import bfloat16_parts
 from bnnjax.pallas.tpu._tiles import GROUP, bfloat16_terms
 
-# float32 holds every integer up to here.
-_EXACT_FLOAT = 2**24
 _SLICE = 2 * GROUP
 
 # Maps a range along K to its activations and its weights.
@@ -31,7 +30,7 @@ def multiply(
     terms, run = bfloat16_terms(problem), depth
     if problem.lhs_code and unit == jnp.bfloat16:
         # Integers are summed in float32 only while that is sure to be exact: 256 terms at least.
-        most = _EXACT_FLOAT // (problem.lhs_code.magnitude * problem.rhs.magnitude)
+        most = EXACT_IN_FLOAT32 // (problem.lhs_code.magnitude * problem.rhs.magnitude)
         run = most - most % GROUP
 
     def product(start: int, stop: int) -> jax.Array:
