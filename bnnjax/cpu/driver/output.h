@@ -15,6 +15,8 @@ class Output {
   Output(const Product& p, int64_t stride, Scratch& scratch)
       : p_(p),
         stride_(stride),
+        prefetches_(p.out && p.stage != Stage::kThreshold && p.stage != Stage::kTopK &&
+                    p.rows() * p.channels_out() > kCachedValues),
         vectors_(scratch.take<uint32_t>(p.stage_vectors() * stride)),
         allowed_(scratch.take<uint32_t>(stride / kWordBits)) {}
 
@@ -48,17 +50,20 @@ class Output {
 
   // Asks for the floats that these rows will read and write, while their sums are being formed.
   void prefetch(int64_t row, int64_t rows) const {
-    if (!p_.out || p_.stage == Stage::kThreshold || p_.stage == Stage::kTopK) return;
+    if (!prefetches_) return;
     const int64_t stride = p_.channels_out();
     for (int64_t at = row * stride + first_; rows--; at += stride) {
       for (int64_t c = 0; c < count_; c += kLineLanes) {
         __builtin_prefetch(p_.out + at + c, 1);
         if (p_.epilogue.residual) __builtin_prefetch(p_.epilogue.residual + at + c);
+        asm volatile("");  // GCC drops a loop that only prefetches
       }
     }
   }
 
  private:
+  static constexpr int64_t kCachedValues = 1 << 18;  // so few are likely in an L2 cache already
+
   void read_mask() {
     uint32_t any = 0;
     for (int64_t c = 0; c < count_; c += kWordBits) {
@@ -83,6 +88,7 @@ class Output {
 
   const Product& p_;
   const int64_t stride_;
+  const bool prefetches_;
   uint32_t *const vectors_, *const allowed_;
   bool is_masked_ = false;
   int64_t first_ = 0, count_ = 0;

@@ -22,7 +22,7 @@ struct NibbleTables {
   }
 };
 
-// Each nibble becomes a byte, times 16.
+// Each nibble fills both halves of a byte.
 inline void stage_nibbles(const Pixels& in) {
   const bool dense = in.source_stride == 4 * in.steps && in.staged_stride == 2 * in.source_stride;
   const int64_t runs = dense ? 1 : in.count, bytes = 4 * in.steps * (dense ? in.count : 1);
@@ -30,7 +30,7 @@ inline void stage_nibbles(const Pixels& in) {
     const auto* __restrict from =
         reinterpret_cast<const uint8_t*>(in.source + i * in.source_stride);
     auto* __restrict to = reinterpret_cast<uint16_t*>(in.staged + i * in.staged_stride);
-    for (int64_t b = 0; b < bytes; ++b) to[b] = (from[b] << 4 | from[b] << 8) & 0xF0F0;
+    for (int64_t b = 0; b < bytes; ++b) to[b] = ((from[b] | from[b] << 4) & 0x0F0F) * 0x11;
   }
 }
 
@@ -84,8 +84,8 @@ struct PairCounts {
 // The offsets of one word's tables. They pass through memory: a load is the cheapest extraction.
 BNNJAX_INLINE void table_offsets(const std::byte* first, const std::byte* second,
                                  uint16_t (&offsets)[kNibbles]) {
-  store(offsets, _mm_slli_epi16(_mm_cvtepu8_epi16(_mm_loadu_si64(first)), 4) |
-                     _mm_cvtepu8_epi16(_mm_loadu_si64(second)));
+  const __m128i both = _mm_unpacklo_epi8(_mm_loadu_si64(second), _mm_loadu_si64(first));
+  store(offsets, both & _mm_set1_epi16(0x0FF0));
   asm("" : "+m"(offsets));
 }
 
