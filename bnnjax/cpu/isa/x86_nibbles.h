@@ -39,6 +39,7 @@ void unpack_nibbles(const Weights& weights, const Panel& panel, int64_t first_st
   const Weights w = weights;
   Words* out = reinterpret_cast<Words*>(panel.data) + first_step * kNibbles * kVectors;
   for (int64_t word = 0; word < w.count; ++word, out += kNibbles * kVectors) {
+    prefetch<4 * kVectors * kNibbleColumns, false>(w.words + word * w.word_stride, 4 * w.next);
     BNNJAX_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       Words bytes[4];
