@@ -13,8 +13,11 @@ import numpy as np
 from flax import nnx, serialization
 
 import bnnjax as bnn
-from released import models
+from released import models, models_version2
 from released.interface import interface
+
+NNX_MODELS = models.NNX_MODELS | models_version2.NNX_MODELS
+LINEN_MODELS = models.LINEN_MODELS | models_version2.LINEN_MODELS
 
 
 def layout(state):
@@ -28,21 +31,21 @@ def weights(model):
 
 
 def main(folder):
+    folder.mkdir()
     outputs, layouts = {}, {}
-    for name, make in models.NNX_MODELS.items():
+    for name, make in NNX_MODELS.items():
         frozen = bnn.freeze(make(models.waves))
-        if not (path := folder / f"{name}.safetensors").exists():
-            bnn.save(frozen, path)
+        bnn.save(frozen, folder / f"{name}.safetensors")
         pure = nnx.to_pure_dict(weights(frozen))
         (folder / f"{name}.msgpack").write_bytes(serialization.to_bytes(pure))
         outputs[name], layouts[name] = frozen(models.X), layout(weights(frozen))
 
-    module = models.LinenNet(models.waves)
-    _, variables = bnn.freeze(module, module.init(jax.random.key(0), models.X))
-    bnn.save(variables, folder / "linen.safetensors")
-    (folder / "linen.msgpack").write_bytes(serialization.to_bytes(variables))
-    (folder / "linen.pickle").write_bytes(pickle.dumps(jax.device_get(variables)))
-    outputs["linen"], layouts["linen"] = module.apply(variables, models.X), layout(variables)
+    for name, make in LINEN_MODELS.items():
+        module, variables = bnn.freeze(*make(models.waves))
+        bnn.save(variables, folder / f"{name}.safetensors")
+        (folder / f"{name}.msgpack").write_bytes(serialization.to_bytes(variables))
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(jax.device_get(variables)))
+        outputs[name], layouts[name] = module.apply(variables, models.X), layout(variables)
 
     np.savez(folder / "outputs.npz", **outputs)
     for name, contents in (("layouts", layouts), ("interface", interface())):

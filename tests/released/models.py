@@ -5,6 +5,7 @@ Attribute names are part of the files, so they must stay as they are.
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
@@ -140,6 +141,11 @@ class LinenNet(nn.Module):
         )(x)
 
 
+def linen_net(init):
+    """The module and its variables."""
+    return LinenNet(init), jax.jit(LinenNet(init).init)(jax.random.key(0), X)
+
+
 # Each takes the initializer of its weights.
 NNX_MODELS = {
     "net": Net,
@@ -149,3 +155,4 @@ NNX_MODELS = {
     "bitnet": bitnet,
     "own_arrays": OwnArrays,
 }
+LINEN_MODELS = {"linen": linen_net}
