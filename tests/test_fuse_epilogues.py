@@ -101,7 +101,7 @@ RESIDUALS = {
     "Bi-Real": lambda net, y, x: net.norm(y) + x,
     "ReActNet": lambda net, y, x: net.activation(net.norm(y) + x),
     "hard tanh": lambda net, y, x: jnp.clip(net.norm(y) + x, -1, 1),
-    "leaky, divided and scaled": lambda net, y, x: x + -nnx.leaky_relu(y / 7) * 0.3,
+    "leaky, divided and scaled": lambda net, y, x: x + -nnx.leaky_relu(y / 7 + 1) * 0.3,
     "two norms": lambda net, y, x: net.other_norm(net.norm(y)) + x,
 }
 
@@ -117,6 +117,7 @@ ACROSS_THE_EDGE = {
     "a product that is added and binarized": lambda net, y, x: net.convs[0](y := y * 0.1) + y,
     "an addition behind a reshape": lambda net, y, x: (y / 7).reshape(-1) + x.reshape(-1),
     "a scale per row": lambda net, y, x: y * 0.3 * np.float32([0.1, 0.7, 3, 9]).reshape(4, 1, 1, 1),
+    "a slope that XLA may merge": lambda net, y, x: x + nnx.leaky_relu(y / 7),
     "a squared residual": lambda net, y, x: net.norm(y) + x**2,
     "a residual that is scaled and moved": lambda net, y, x: net.norm(y) + -(0.3 * x)[::-1],
 }

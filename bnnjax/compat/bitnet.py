@@ -25,7 +25,7 @@ def linear(
 
     As in `transformers`, its result has the dtype of its input.
 
-    >>> linear(np.uint8([[152], [9]]), 2.0, linear_class="autobitlinear")([1.0]).round().tolist()
+    >>> linear([[152], [9]], 2.0, linear_class="autobitlinear")([1.0]).round().tolist()
     [-2.0, 0.0, 2.0, 2.0, 0.0, -2.0, 2.0, -2.0]
 
     Args:
