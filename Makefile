@@ -8,19 +8,24 @@ PINS ?=
 unexport PYTHONDONTWRITEBYTECODE
 
 bin := $(VENV)/bin
+pytest := $(bin)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 installed := $(VENV)/.installed
 native := CMakeLists.txt $(shell find bnnjax/cpu -name '*.cc' -o -name '*.h')
 # The GPU kernels are written against jax 0.11.2, so only a jax that runs them can check their types.
 skip_gpu_on_old_jax := import jax; \
   print("--exclude pallas/gpu --follow-imports silent" * (jax.__version_info__ < (0, 11, 2)))
 
-.PHONY: demo test lint bench bench-big check-cpu check-gpu check-tpu check-install check-release
+.PHONY: demo test test-slow lint bench bench-big
+.PHONY: check-cpu check-gpu check-tpu check-install check-release
 
 demo: $(installed)
 	$(bin)/python examples/digits.py
 
 test: $(installed)
-	$(bin)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+	$(pytest) -m 'not slow'
+
+test-slow: $(installed)
+	$(pytest) -m slow
 
 lint: $(installed)
 	$(bin)/ruff check .

@@ -93,6 +93,7 @@ def test_an_lsq_input_gets_its_first_step():
     np.testing.assert_allclose(step, 2 * abs(normal(99, 8)).mean(), rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["nnx", "linen"])
 def test_a_file_keeps_what_was_chosen(kind, tmp_path):
     model = Zoo(nnx.Rngs(0))

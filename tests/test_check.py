@@ -15,6 +15,7 @@ def run(monkeypatch, capsys, *arguments):
     return __main__.main(), capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_passes_and_names_the_back_ends(monkeypatch, capsys):
     status, report = run(monkeypatch, capsys)
     assert status == 0, report

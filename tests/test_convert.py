@@ -43,6 +43,7 @@ def test_every_layer_becomes_ours_with_the_same_weights(zoo):
     assert 1e-4 < error(run(bnn.convert(zoo)), run(zoo)) < 0.03
 
 
+@pytest.mark.slow
 def test_the_result_trains_freezes_saves_loads_and_fuses(zoo, tmp_path):
     def convert(model):
         return bnn.convert(model, kernel_quantizer=FOUR_BITS, input_quantizer=Uniform(8))

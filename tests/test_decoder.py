@@ -102,6 +102,7 @@ def four_bits(tmp_path_factory):
     return model, tensors, settings
 
 
+@pytest.mark.slow
 @every_backend
 def test_every_back_end_generates(four_bits, implementation):
     model, *reference = four_bits
@@ -121,6 +122,7 @@ def by_output_channel(model, axis_type):
     return jax.tree.map(place, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", ["Explicit", "Auto"])
 @pytest.mark.parametrize("is_packed", [True, False])
 def test_weights_may_be_sharded_by_output_channel(model, four_bits, axis_type, is_packed):
@@ -131,6 +133,7 @@ def test_weights_may_be_sharded_by_output_channel(model, four_bits, axis_type, i
     assert distance(jax.jit(type(model).__call__)(sharded, TOKENS), model(TOKENS)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_gguf_model_generates_on_a_mesh_as_on_one_device():
     model = bnn.compat.gguf.load(Path(__file__).parent / "language_models/qwen3-Q1_0.gguf")
     sharded = by_output_channel(model, jax.sharding.AxisType.Explicit)

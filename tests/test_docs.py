@@ -11,6 +11,7 @@ every_page = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @every_page
 def test_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)

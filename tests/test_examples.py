@@ -14,6 +14,8 @@ from flax import nnx
 
 from tests import decoders
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(monkeypatch):

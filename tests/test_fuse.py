@@ -291,6 +291,7 @@ def test_a_linen_model_fuses():
     assert kernel_inputs_are_packed(lambda x: fused(x, train=False), X)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("optimization_level=3" in os.environ["XLA_FLAGS"], reason="already optimized")
 def test_equality_with_xlas_optimizer_on():
     """The suite turns the optimizer off, but it changes how floats round, and users have it on."""

@@ -36,6 +36,7 @@ def test_is_the_default():
     assert "custom_call @bnnjax_product" in program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", LESSER_SETS)
 def test_shared_suite_on_a_lesser_instruction_set(isa):
     report = "from bnnjax.cpu import _library; print(_library.load().isa)"

@@ -39,6 +39,7 @@ def plans(monkeypatch):
     return launched
 
 
+@pytest.mark.slow
 @needs_mosaic
 @pytest.mark.usefixtures("small_chip")
 @pytest.mark.parametrize(
@@ -79,6 +80,7 @@ def test_long_sums_are_split(plans, implementation, shape, lhs, rhs, stage):
     assert [plan.tiles.splits > 1 for plan in plans] == [True]
 
 
+@pytest.mark.slow
 @needs_mosaic
 @both
 @pytest.mark.usefixtures("small_chip")
@@ -124,6 +126,7 @@ def test_float32_keeps_every_bit_and_its_special_values():
     np.testing.assert_array_equal(y, x * np.float32([1, -1]), strict=True)
 
 
+@pytest.mark.slow
 @needs_mosaic
 @pytest.mark.usefixtures("small_chip")
 @pytest.mark.parametrize(
@@ -214,6 +217,7 @@ def test_a_race_is_an_error(monkeypatch):
         check_matmul("pallas_gpu_b1", (17, 11000, 11))
 
 
+@pytest.mark.slow
 @needs_mosaic
 @pytest.mark.parametrize("implementation", ["pallas_gpu_b1", "pallas_gpu_mma"])
 def test_a_fused_model_brings_the_sums_of_its_weights(plans, monkeypatch, implementation):

@@ -39,6 +39,7 @@ def play(monkeypatch):
     return play
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "shape", "lhs", "rhs", "stage"),
     [
@@ -64,6 +65,7 @@ def test_long_and_wide_tiles(rows, lhs):
     check_matmul(TPU, (rows, 1300, 600), lhs, stage="threshold")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("chip", "image", "kernel", "lhs", "stage", "options"),
     [

@@ -170,6 +170,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_serve():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
