@@ -1,7 +1,9 @@
 """Exact search against faiss's `IndexBinaryFlat`: `python -m bench.search`."""
 
+import argparse
 import functools
 import sys
+from pathlib import Path
 
 import faiss
 import jax
@@ -95,8 +97,15 @@ def scaling() -> None:
     harness.print_table("More codes, and memory beyond them (at most 20%)", header, rows)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chart", type=Path, default=chart.FOLDER / "search.svg")
+    options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     print(f"{harness.describe_machine()}; {peers.THREADS} threads\n")
-    chart.draw(against_faiss(), "faiss's exact search", chart.FOLDER / "search.svg")
+    chart.draw(against_faiss(), "faiss's exact search", options.chart)
     scaling()
+
+
+if __name__ == "__main__":
+    main()
