@@ -14,7 +14,7 @@ PALLAS = [
     pytest.param("pallas_gpu_b1", marks=needs_mosaic),
     # With plain activations this is "pallas_gpu_mma". With packed ones, that differs from
     # "pallas_gpu" only in the instructions which the plain ones test.
-    pytest.param("pallas_gpu_mma_b1", marks=needs_mosaic),
+    pytest.param("pallas_gpu_mma_b1", marks=[needs_mosaic, pytest.mark.slow]),
     "pallas_tpu",
 ]
 

@@ -21,6 +21,8 @@ from bnnjax.compat.larq import _keras_functions
 
 FOLDER = Path(os.environ.get("BNNJAX_VECTORS") or Path(__file__).parent / "vectors")
 
+pytestmark = pytest.mark.slow  # every case compiles a program of its own
+
 
 def every_case(family):
     listing = FOLDER / f"{family}.json"

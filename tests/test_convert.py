@@ -121,6 +121,7 @@ def test_sharding_annotations_stay_and_follow_the_frozen_kernel():
         assert error(run(frozen, normal(3, 32)), run(low, normal(3, 32))) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", [None, TOKENS], ids=["from the params", "from a call"])
 def test_linen(linen_zoo, example, tmp_path):
     same = bnn.convert(*linen_zoo, kernel_quantizer=None, example=example)

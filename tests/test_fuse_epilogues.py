@@ -147,6 +147,7 @@ def test_without_an_epilogue_a_block_runs_as_written(options):
     assert separate_passes(fused, X) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["QuickNetSmall", "BiRealNet", "ReActNet"])
 def test_a_whole_network(kind):
     model = nnx.eval_shape(lambda: getattr(bnn.models, kind)(None, 5, rngs=nnx.Rngs(0)))

@@ -22,6 +22,7 @@ FILES = ["qwen3-Q1_0", "llama-TQ1_0", "llama-Q2_K"]
 logits_of = jax.jit(lambda model, tokens: model(tokens))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_logits_are_those_of_llama_cpp(name):
     case, path = np.load(FOLDER / f"{name}.npz"), FOLDER / f"{name}.gguf"

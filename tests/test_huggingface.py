@@ -35,6 +35,7 @@ def test_the_numpy_decoder_agrees_with_transformers():
     assert distance(logits, EXPECTED["llama"]) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_logits_are_those_of_transformers(name, tmp_path):
     model = loaded(tmp_path, CASES[name])

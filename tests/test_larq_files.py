@@ -37,6 +37,7 @@ def run(model, *inputs):
     return jax.tree.leaves(nnx.jit(lambda model, *inputs: model(*inputs))(model, *inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 def test_a_model_reproduces_larq_once_frozen_saved_and_fused(path, tmp_path):
     model, (inputs, expected) = load_once(path), recorded(path)
