@@ -52,6 +52,7 @@ check-gpu check-tpu check-install:
 # What rarely breaks, and so is not part of .ci/run.
 check-release: $(installed)
 	PYTHON=$(PYTHON) .ci/check-install --release
+	$(MAKE) test-slow VENV=.venv-0.10.2 PINS='jax==0.10.2 jaxlib==0.10.2'
 	$(bin)/python checks/soak.py
 	$(MAKE) check-gpu ARGS=--release
 
