@@ -57,7 +57,7 @@ def calibrate(
         scale = divide(_reduce("max", x, sharing, magnitudes=True), highest)
     else:
         scale = divide(_mean_magnitude(x, sharing), (1 + highest) / 2)
-    if _scales.is_visible(scale) and not np.isfinite(scale).all():
+    if _scales.is_visible(scale) and not np.isfinite(np.asarray(scale)).all():
         raise ValueError(
             "x holds NaN or values too large for float32, so the calibrated scale is not finite: "
             "clean x, or pass a scale."

@@ -26,7 +26,7 @@ class Prompts(NamedTuple):
             rows, is_batch = list(np.atleast_2d(array)), array.ndim == 2
         longest = max(map(len, rows))
         begins = np.array([longest - len(row) for row in rows], np.int32)
-        padded = [np.pad(row, (begin, 0)) for row, begin in zip(rows, begins, strict=True)]
+        padded = [np.pad(row, (longest - len(row), 0)) for row in rows]
         return cls(np.array(padded, np.int32), begins, is_batch)
 
 
