@@ -25,9 +25,9 @@ class Prompts(NamedTuple):
             array = np.asarray(checked_tokens(tokens, vocabulary))
             rows, is_batch = list(np.atleast_2d(array)), array.ndim == 2
         longest = max(map(len, rows))
-        begins = np.array([longest - len(row) for row in rows], np.int32)
-        padded = [np.pad(row, (longest - len(row), 0)) for row in rows]
-        return cls(np.array(padded, np.int32), begins, is_batch)
+        begins = [longest - len(row) for row in rows]
+        padded = [np.pad(row, (begin, 0)) for row, begin in zip(rows, begins, strict=True)]
+        return cls(np.array(padded, np.int32), np.array(begins, np.int32), is_batch)
 
 
 def require_concrete(arrays: Any) -> None:
