@@ -234,26 +234,74 @@ def test_bad_arguments(call, message):
         call()
 
 
-@pytest.mark.parametrize("options", [{"bits": 1}, {"bits": 4, "scale": 0.25}, {"dtype": "uint8"}])
-def test_gradients_pass_straight_through(options):
-    x, w = np.random.default_rng(0).normal(size=(2, 5, 5)).astype(np.float32)
+CALIBRATED = [{"bits": 1}, {"dtype": "uint8"}, {"block_size": 16, "scale_dtype": "float16"}]
+CONSTANT_SCALES = [{"bits": 1, "scale": 0.25}, {"bits": 4, "scale": np.full(40, 0.25)}]
+ROUTES = {
+    "directly": lambda f: f,
+    "jit": jax.jit,
+    "tree.map": lambda f: lambda x: jax.tree.map(jnp.asarray, f(x)),
+    "vmap": jax.vmap,
+    "scan": lambda f: lambda x: jax.lax.map(f, x),
+    "remat": jax.checkpoint,
+}
 
-    def real(x):
-        return quant.dequantize(quant.quantize(x, **options))
 
-    def product(op):
-        return lambda x, w: op(quant.quantize(x, **options), quant.quantize(w, **options).T).sum()
+def refuses_a_gradient():
+    return pytest.raises(TypeError, match=r"quant\.Uniform.*quantize\(jax.lax.stop_gradient\(x\)\)")
 
-    @jax.jit
-    def gradients(x, w):
-        direct = jax.grad(lambda x: (real(x) * w).sum())(x)
-        by_conv = product(lambda x, w: ops.conv(x[None], w[None]))
-        return direct, [jax.grad(f, (0, 1))(x, w) for f in (product(ops.matmul), by_conv)]
 
-    direct, through_products = gradients(x, w)
-    np.testing.assert_array_equal(direct, w)
-    expected = [np.tile(real(other).sum(0), (5, 1)) for other in (w, x)]
-    np.testing.assert_allclose(through_products, [expected] * 2, atol=1e-5)
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("options", CALIBRATED + CONSTANT_SCALES)
+def test_the_rounding_refuses_a_gradient(options, route):
+    quantize = ROUTES[route](functools.partial(quant.quantize, **options))
+
+    def loss(x):
+        return quant.dequantize(quantize(x)).sum()
+
+    for derivative in (jax.grad(loss), lambda x: jax.jvp(loss, (x,), (x,))):
+        for run in (derivative, jax.jit(derivative)):
+            with refuses_a_gradient():
+                run(X)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [ops.matmul, lambda a, b: ops.conv(a[None], b[None]), lambda a, b: ops.top_k(a, b, 2)[0]],
+    ids=["matmul", "conv", "top_k"],
+)
+def test_products_refuse_a_gradient_through_the_rounding(product):
+    def loss(x, w):
+        return product(quant.quantize(x), quant.quantize(w, 4).T).sum()
+
+    for operand in (0, 1):
+        with refuses_a_gradient():
+            jax.jit(jax.grad(loss, operand))(X, X)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("options", CALIBRATED)
+def test_a_gradient_may_stop_after_the_rounding(options, route):
+    quantize = ROUTES[route](functools.partial(quant.quantize, **options))
+
+    def loss(x):
+        rounded = x + jax.lax.stop_gradient(quant.dequantize(quantize(x)) - x)
+        return (rounded**2).sum() / 2
+
+    for run in (jax.grad(loss), jax.jit(jax.grad(loss))):
+        np.testing.assert_allclose(run(X), np.asarray(quantize(X)), atol=1e-5)
+
+
+def test_a_given_scale_has_a_gradient():
+    def loss(scale, x):
+        return quant.dequantize(quant.quantize(x, scale=scale)).sum()
+
+    for run in (jax.grad(loss), jax.jit(jax.grad(loss))):
+        assert run(0.25, X) == np.rint(X * 4).sum()
+    with refuses_a_gradient():
+        jax.grad(loss, (0, 1))(0.25, X)
+    found = jax.grad(lambda scale, x: loss(scale, jax.lax.stop_gradient(x)), (0, 1))(0.25, X)
+    assert found[0] == np.rint(X * 4).sum()
+    assert not found[1].any()
 
 
 @pytest.mark.parametrize("calibration", ["absmax", "absmean", "minmax"])

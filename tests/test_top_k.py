@@ -191,22 +191,22 @@ def test_a_stack_has_a_mask_for_each_item():
     assert_best(bnn.top_k(a, b, 9, masks), scores, 9, masks[:, None])
 
 
-@pytest.mark.parametrize("rounds", ["neither", "queries", "corpus"])
-def test_gradients_are_those_of_the_chosen_scores(rounds):
+@pytest.mark.parametrize("queries", ["float", "quantized"])
+def test_gradients_are_those_of_the_chosen_scores(queries):
     a, b = (jax.random.normal(jax.random.key(0), shape) for shape in ((3, 40), (40, 200)))
-    fixed = quantize(b, bits=4, axis=-2, scale_axes=-1)
+    a = quantize(a, scale_axes=0) if queries == "quantized" else a
+    b = quantize(b, bits=4, axis=-2, scale_axes=-1)
 
-    def loss(top_k, a, b):
-        a = quantize(a, scale_axes=0) if rounds == "queries" else a
-        b = quantize(b, bits=4, axis=-2, scale_axes=-1) if rounds == "corpus" else fixed
-        return (top_k(a, b, 5)[0] ** 2).sum()
+    def loss(top_k, moving, scale):
+        lhs = bnn.QuantizedArray(a.codes, moving) if queries == "quantized" else moving
+        return (top_k(lhs, bnn.QuantizedArray(b.codes, scale), 5)[0] ** 2).sum()
 
     ours, whole = (
-        jax.jit(jax.grad(functools.partial(loss, top_k), (0, 1)))(a, b)
+        jax.jit(jax.grad(functools.partial(loss, top_k), (0, 1)))(getattr(a, "scale", a), b.scale)
         for top_k in (bnn.top_k, lambda a, b, k: jax.lax.top_k(bnn.matmul(a, b), k))
     )
     assert ours[0].any()
-    chex.assert_trees_all_close(ours, whole, atol=1e-3)
+    chex.assert_trees_all_close(ours, whole, rtol=1e-5, atol=1e-3)
 
 
 @pytest.mark.parametrize(("of_a", "of_b"), [(P("x"), P()), (P(), P(None, "x"))], ids=str)

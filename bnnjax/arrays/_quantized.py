@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,6 @@ from bnnjax._core._code import range_of
 from bnnjax.arrays._packed import Array, PackedArray, kind_of, unpack
 
 _FIELDS = ("codes", "scale", "zero_point", "offset")
-
-
-class Unrounded(NamedTuple):
-    """What `quantize` was given under a transform. Gradients pass straight through to it."""
-
-    values: jax.Array
-    scale_is_given: bool  # if not, the scale follows from the values and has no gradient of its own
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -56,8 +49,6 @@ class QuantizedArray(Array):
     block_size: int | None = None
     offset: float | jax.Array = 0
     _blocking: Blocking | None = dataclasses.field(default=None, init=False)
-    # No part of the pytree, so it does not leave the function that is being traced.
-    _unrounded: Unrounded | None = dataclasses.field(default=None, init=False)
 
     def __init__(
         self,
@@ -120,11 +111,7 @@ class QuantizedArray(Array):
             part if _scales.is_static(part) else on_part(_scales.with_rank(part, self.ndim))
             for part in (self.scale, self.zero_point, self.offset)
         )
-        unrounded = self._unrounded and self._unrounded._replace(
-            values=on_codes(self._unrounded.values)
-        )
-        codes = on_codes(self.codes)
-        return unchecked_quantized(codes, *parts, blocking=blocking, unrounded=unrounded)
+        return unchecked_quantized(on_codes(self.codes), *parts, blocking=blocking)
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
         static = vars(self)["_static"]
@@ -152,15 +139,12 @@ def unchecked_quantized(
     offset: Any = 0,
     *,
     blocking: Blocking | None = None,
-    unrounded: Unrounded | None = None,
 ) -> QuantizedArray:
     """A `QuantizedArray` from tidy parts. A calibrated scale may be 0, for data that is all 0."""
     parts = dict(zip(_FIELDS, (codes, scale, zero_point, offset), strict=True))
     static = tuple((name, part) for name, part in parts.items() if _scales.is_static(part))
     leaves = [part for part in parts.values() if not _scales.is_static(part)]
-    array = QuantizedArray.tree_unflatten((*static, ("_blocking", blocking)), leaves)
-    vars(array)["_unrounded"] = unrounded
-    return array
+    return QuantizedArray.tree_unflatten((*static, ("_blocking", blocking)), leaves)
 
 
 def centred_codes(q: QuantizedArray) -> jax.Array:
@@ -171,13 +155,10 @@ def centred_codes(q: QuantizedArray) -> jax.Array:
 
 def real_values(q: QuantizedArray) -> jax.Array:
     """`scale * (codes - zero_point) + offset`, in float32."""
-    scale = _per_element(q, q.scale, np.float32)
-    if q._unrounded and not q._unrounded.scale_is_given:
-        scale = jax.lax.stop_gradient(scale)
-    values = centred_codes(q).astype(jnp.float32) * scale
+    values = centred_codes(q).astype(jnp.float32) * _per_element(q, q.scale, np.float32)
     if not _scales.is_zero(q.offset):
         values += _per_element(q, q.offset, np.float32)
-    return straight_through(values, q._unrounded.values) if q._unrounded else values
+    return values
 
 
 def _per_element(q: QuantizedArray, part: Any, dtype: type) -> Any:
@@ -185,11 +166,6 @@ def _per_element(q: QuantizedArray, part: Any, dtype: type) -> Any:
         return part
     part = _scales.with_rank(part.astype(dtype), q.ndim)
     return q._blocking.spread(part, q.shape) if q._blocking else part
-
-
-def is_straight_through(operand: Any) -> bool:
-    """Whether gradients pass through this operand to the values that it was rounded from."""
-    return isinstance(operand, QuantizedArray) and operand._unrounded is not None
 
 
 @jax.custom_jvp

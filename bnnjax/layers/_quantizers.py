@@ -11,7 +11,7 @@ from flax import nnx
 from bnnjax import quant
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
-from bnnjax.arrays._quantized import is_straight_through, straight_through
+from bnnjax.arrays._quantized import straight_through
 from bnnjax.ops._operands import Weights
 from bnnjax.ops._quantized import scales_fit
 from bnnjax.quant._protocol import Annealed
@@ -71,9 +71,7 @@ def values(quantizer: AnyQuantizer, x: jax.Array) -> jax.Array:
     result = x if quantizer is None else quantizer(x)
     if not isinstance(result, PackedArray | QuantizedArray):
         return result
-    real = result._values().astype(x.dtype)
-    # Codes from a jitted function no longer know what they were rounded from.
-    return real if is_straight_through(result) else straight_through(jax.lax.stop_gradient(real), x)
+    return straight_through(jax.lax.stop_gradient(result._values().astype(x.dtype)), x)
 
 
 def call(quantizer: AnyQuantizer, x: jax.Array) -> tuple[jax.Array, bool]:

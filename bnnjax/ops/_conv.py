@@ -8,13 +8,12 @@ import numpy as np
 
 from bnnjax._core import _inputs
 from bnnjax._core._code import Code, code_of
-from bnnjax._core._problem import Conv, FloatConv
+from bnnjax._core._problem import Conv
 from bnnjax._core._stages import BoundStage
 from bnnjax._core._window import Padding, Window
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray
-from bnnjax.arrays._quantized import is_straight_through
-from bnnjax.ops import _blocks, _derivative, _operands, _product, _quantized
+from bnnjax.ops import _blocks, _operands, _product, _quantized
 from bnnjax.ops._operands import Activations, Weights
 
 
@@ -52,13 +51,9 @@ def conv(
         a `QuantizedArray`.
     """
     options = {"strides": strides, "padding": padding, "dilation": dilation}
-    y = staged_conv(x, kernel, None, implementation, pad_value=pad_value, groups=groups, **options)
-    if not (is_straight_through(x) or is_straight_through(kernel)):
-        return y
-    image = _operands.activations(x, "x").shape[1:-1]
-    window = Window.over(image, kernel.shape[:-2], strides, padding, dilation)
-    geometry = FloatConv(window, int(groups), float(pad_value))
-    return _derivative.with_real_derivative(geometry, y, x, kernel)
+    return staged_conv(
+        x, kernel, None, implementation, pad_value=pad_value, groups=groups, **options
+    )
 
 
 def staged_conv(

@@ -9,19 +9,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from bnnjax._core._problem import FloatConv
-from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.ops import _backward
 from bnnjax.ops._float_products import FloatProduct, add_bias
 from bnnjax.ops._kept import Kept
-
-
-def with_real_derivative(product: FloatProduct, y: jax.Array, x: Any, kernel: Any) -> jax.Array:
-    """`y`, differentiated as the product of the real values that the operands stand for."""
-    real_x, real_kernel = (
-        jnp.asarray(a._values() if isinstance(a, PackedArray | QuantizedArray) else a, y.dtype)
-        for a in (x, kernel)
-    )
-    return with_derivative(product, None, y, real_x, real_kernel, None, (None, None))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -13,9 +13,7 @@ from bnnjax._core._stack import over_items
 from bnnjax._core._stages import BoundStage
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray
-from bnnjax.arrays._quantized import is_straight_through
-from bnnjax.ops import _blocks, _derivative, _operands, _product, _quantized
-from bnnjax.ops._float_products import FloatDot, FloatStackedDot
+from bnnjax.ops import _blocks, _operands, _product, _quantized
 from bnnjax.ops._operands import Activations, Weights
 
 
@@ -42,13 +40,7 @@ def matmul(a: Activations, b: Weights, implementation: Implementation | None = N
         Either operand may be a `QuantizedArray` of up to 8 bits whose scale is constant along K, or
         within blocks along K. The result is then real: float32, or the dtype of float activations.
     """
-    y = staged_matmul(a, b, None, implementation)
-    if not (is_straight_through(a) or is_straight_through(b)):
-        return y
-    sharding = jax.typeof(y).sharding  # a dot over a sharded sum has to be told this
-    kind = FloatDot if b.ndim == 2 else FloatStackedDot
-    dot = kind(out_sharding=sharding if sharding.mesh.explicit_axes else None)
-    return _derivative.with_real_derivative(dot, y, a, b)
+    return staged_matmul(a, b, None, implementation)
 
 
 def staged_matmul(

@@ -15,7 +15,6 @@ from bnnjax._core._top_k import TopK
 from bnnjax._dispatch import _primitives
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
-from bnnjax.arrays._quantized import is_straight_through
 from bnnjax.ops import _blocks, _matmul, _quantized
 from bnnjax.ops._operands import Activations, Weights
 from bnnjax.ops._product import Call
@@ -52,13 +51,11 @@ def top_k(
         columns, a row ends in the column -1, with the lowest score that the dtype holds.
         Float scores can be differentiated, through the chosen columns.
     """
-    # A pytree does not carry the values to which gradients pass straight through.
-    unrounded = [_real(x) if is_straight_through(x) else None for x in (a, b)]
     _check_corpus(a, b)
     a, b, _ = _matmul.checked(a, b, implementation)
     k = _checked_k(k, b.shape)
     mask = None if mask is None else _checked_mask(mask, b.shape)[..., None, :]
-    return _matmul.over_stack(functools.partial(_search, k, implementation), a, b, mask, *unrounded)
+    return _matmul.over_stack(functools.partial(_search, k, implementation), a, b, mask)
 
 
 def _check_corpus(a: Any, b: Any) -> None:
@@ -118,10 +115,10 @@ def _checked_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _search(
-    k: int, implementation: str | None, a: Any, b: Weights, mask: jax.Array | None, *unrounded: Any
+    k: int, implementation: str | None, a: Any, b: Weights, mask: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """For one matrix."""
-    real = (x if own is None else own for x, own in zip((a, b), unrounded, strict=True))
+    real = a, b
     a, b, call = _matmul.checked(*lax.stop_gradient((a, b)), implementation)
     problem, operands = _described(call, a, b, k)
     if mask is not None:

@@ -15,8 +15,8 @@ from bnnjax._core._code import BINARY, Code, Encoding, range_of
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax.arrays import QuantizedArray
 from bnnjax.arrays._packed import pack_held
-from bnnjax.arrays._quantized import Unrounded, real_values, unchecked_quantized
-from bnnjax.quant import _slabs
+from bnnjax.arrays._quantized import real_values, unchecked_quantized
+from bnnjax.quant import _no_gradient, _slabs
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._numeric import (
     ROUNDINGS,
@@ -47,8 +47,8 @@ def quantize(
 ) -> QuantizedArray:
     """Rounds `x / scale` in float32, adds the zero point and saturates. NaN gets the lowest code.
 
-    Gradients pass straight through to `x`, from `dequantize`, `matmul` or `conv` in the same
-    function.
+    Differentiating through the rounding raises a `TypeError`: train with `Uniform` or another
+    quantizer. A given `scale` can be differentiated, in `quantize(stop_gradient(x), scale=scale)`.
 
     >>> from bnnjax import unpack
     >>> q = quantize([-2, -0.25, 0.25, 1.5], bits=2, calibration="absmean")
@@ -85,7 +85,9 @@ def quantize(
         scale_dtype: float32, or with blocks float16. The codes are rounded to fit the scale as it
             is stored. By default float32, unless the blocks' given scales are float16.
     """
-    values = _real_numbers(x)
+    unrounded = _real_numbers(x)
+    is_differentiable = _inputs.is_traced(unrounded) and _inputs.is_float(unrounded)
+    values = lax.stop_gradient(unrounded) if is_differentiable else unrounded
     mode = one_of(rounding, "rounding", ROUNDINGS)
     method = calibration and one_of(calibration, "calibration", ("absmax", "minmax", "absmean"))
     zero_point = 0 if zero_point is None else zero_point
@@ -126,13 +128,14 @@ def quantize(
         step = _scales.checked_scale(step, values.shape)
         zero = _scales.checked_zero_point(zero, values.shape, *limits)
 
-    is_differentiable = _inputs.is_traced(values) and _inputs.is_float(values)
-    unrounded = Unrounded(values, scale is not None) if is_differentiable else None
+    if is_differentiable and (scale is None or _inputs.is_traced(step)):
+        step = _no_gradient.refused_when_used(step, unrounded)
+    elif is_differentiable:  # a given constant has to stay one, so it cannot carry the refusal
+        values = _no_gradient.refused_at_once(unrounded)
     may_be_negative = blocking is not None and scale is not None
 
     def encode(x: Any, step: Any, zero: Any) -> Any:
         if kind == BINARY and mode == "away" and not may_be_negative:
-            x = lax.stop_gradient(x) if is_differentiable else x
             return ops.binarize(x if _inputs.is_float(x) else floats(x), axis)
         codes = rounded(x, step, zero, kind, mode, limits, blocking)
         return pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
@@ -143,7 +146,7 @@ def quantize(
         stored = _slabs.mapped(encode, longest, values, step, zero)
     else:
         stored = encode(values, step, zero)
-    return unchecked_quantized(stored, step, zero, blocking=blocking, unrounded=unrounded)
+    return unchecked_quantized(stored, step, zero, blocking=blocking)
 
 
 def dequantize(q: QuantizedArray, dtype: jax.typing.DTypeLike = jnp.float32) -> jax.Array:
