@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from flax import nnx
 from harness import BINARY, TERNARY, random_operand
 
 import bnnjax as bnn
@@ -158,21 +159,70 @@ def test_bad_bytes_are_named(call, message):
 
 @pytest.mark.parametrize("shape", [(3, 3, 96, 4), (3, 3, 96, 3), (2, 40, 5)])
 def test_mapping_an_axis_after_the_packed_one_is_refused(shape):
-    values, kernel = packed(shape, -2, BINARY)
+    _, kernel = packed(shape, -2, BINARY)
     for unpack in (bnn.unpack, jax.jit(bnn.unpack)):
         with pytest.raises(ValueError, match="nor any that follows it"):
             jax.vmap(unpack, -1, -1)(kernel)
-    np.testing.assert_array_equal(bnn.unpack(jax.vmap(lambda p: p, -1, -1)(kernel)), values)
 
 
 def test_plain_values_may_be_mapped_along_any_axis():
     values, _ = packed((3, 96, 3), -2, BINARY)
-    np.testing.assert_array_equal(
-        jax.vmap(lambda x: bnn.unpack(bnn.pack(x)), -1, -1)(values), values
-    )
+    for pack in (bnn.pack, jax.jit(bnn.pack)):
+        found = jax.vmap(lambda x, pack=pack: bnn.unpack(pack(x)), -1, -1)(values)
+        np.testing.assert_array_equal(found, values)
 
 
 @pytest.mark.parametrize("shape", [(3, 96, 4), (2, 96, 4)])
 def test_mapping_the_packed_axis_is_refused(shape):
     with pytest.raises(ValueError, match="packed axis cannot be mapped"):
         jax.vmap(bnn.unpack, 1)(packed(shape, -2, BINARY)[1])
+
+
+MAKERS = {
+    "packed": lambda x: bnn.binarize(x),
+    "quantized": lambda x: quant.quantize(x, 1, scale=0.5),
+    "plain blocks": lambda x: quant.quantize(x, block_size=32),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+@pytest.mark.parametrize("shape", [(2, 3, 64), (2, 2, 64), (64, 2, 64), (1, 1, 5)], ids=str)
+@pytest.mark.parametrize("vmap", [jax.vmap, nnx.vmap], ids=["jax", "nnx"])
+def test_stacking_behind_the_packed_axis_is_refused_whatever_the_lengths(make, shape, vmap):
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    for function in (make, jax.jit(make), lambda _: make(x[0])):
+        with pytest.raises(ValueError, match=r"got -1 in out_axes.*nor any that follows it"):
+            vmap(function, out_axes=-1)(x)
+    with pytest.raises(ValueError, match=r"got 2 in in_axes|inconsistent sizes"):
+        vmap(lambda p: 0, in_axes=2)(make(x))
+    expected = np.asarray(make(x)).swapaxes(0, 1)
+    np.testing.assert_array_equal(vmap(make, out_axes=1)(x), expected)
+
+
+def test_a_module_that_holds_a_packed_array_is_refused_likewise():
+    values, kernel = packed((2, 64, 2), -2, BINARY)
+    for held in (nnx.data(kernel), nnx.Param(kernel)):
+        module = nnx.List([held])
+        with pytest.raises(ValueError, match="nor any that follows it"):
+            nnx.vmap(lambda module: 0, in_axes=-1)(module)
+    unpacked = nnx.vmap(lambda module: bnn.unpack(module[0].get_value()))(module)
+    np.testing.assert_array_equal(unpacked, values)
+
+
+def test_in_axes_and_out_axes_may_be_pytrees():
+    values, codes = packed((3, 40), -1)
+    scales = np.float32([1, 2])[:, None, None]
+    tree = jax.tree.structure(bnn.QuantizedArray(codes, [1]))
+    q, axes = tree.unflatten([codes.words, scales]), tree.unflatten([None, 0])
+    np.testing.assert_array_equal(jax.vmap(quant.dequantize, (axes,))(q), scales * values)
+    rows = jax.tree.map(lambda _: 0, codes)
+    assert jax.vmap(lambda p: p, (rows,), rows)(codes) == codes
+
+
+def test_vmap_sees_how_a_packed_array_is_sharded():
+    values, codes = packed((4, 40), -1)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        sharded = jax.device_put(codes, jax.P("x"))
+        found = jax.jit(jax.vmap(bnn.matmul, (0, None)))(sharded, codes.T)
+    assert found.sharding.spec == jax.P("x", None)
+    np.testing.assert_array_equal(found, values @ values.T)

@@ -1,5 +1,7 @@
 """Packing, unpacking, and PackedArray as a pytree."""
 
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -72,6 +74,40 @@ def test_survives_flax_serialization():
     blank = bnn.pack(np.zeros((2, 3)), 2, "signed")
     restored = serialization.from_bytes(blank, serialization.to_bytes(packed))
     assert bnn.unpack(restored).tolist() == [[1, -1, 0]] * 2
+
+
+def test_survives_pickling():
+    packed = bnn.pack([[1, -1, 0]] * 2, 2, "signed")
+    assert pickle.loads(pickle.dumps(packed)) == packed
+
+
+@pytest.mark.parametrize("wrap", [lambda p: p, lambda p: bnn.QuantizedArray(p, 0.5)])
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (bnn.pack(np.ones((2, 230))), "size=250, but the target's has size=230"),
+        (bnn.pack(np.ones((2, 250)), 2), "bits=1, but the target's has bits=2"),
+        (bnn.pack(np.ones((2, 250)), 1, "unsigned"), "encoding='bipolar', but .*'unsigned'"),
+        (bnn.pack(np.ones((250, 2)), axis=0), "axis=-1, but the target's has axis=-2"),
+    ],
+    ids=["size", "bits", "encoding", "axis"],
+)
+def test_a_checkpoint_of_another_layout_is_refused(target, message, wrap):
+    data = serialization.to_bytes(wrap(bnn.pack(np.ones((2, 250)))))
+    with pytest.raises(ValueError, match=message):
+        serialization.from_bytes(wrap(target), data)
+
+
+def test_packed_and_plain_codes_do_not_restore_into_each_other():
+    both = [bnn.QuantizedArray(codes, 0.5) for codes in (bnn.pack([1, 1]), np.int8([1, 1]))]
+    for saved, target in (both, both[::-1]):
+        with pytest.raises(ValueError, match="as it was"):
+            serialization.from_bytes(target, serialization.to_bytes(saved))
+
+
+def test_a_released_checkpoint_holds_only_the_words():
+    data = serialization.msgpack_serialize({"words": np.uint32([0b101])})
+    assert serialization.from_bytes(bnn.pack([1, 1, 1]), data) == bnn.pack([1, -1, 1])
 
 
 class TestVariants(chex.TestCase):

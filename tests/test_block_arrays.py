@@ -298,6 +298,33 @@ def test_a_shard_must_be_whole_blocks():
             quant.quantize(a, block_size=64)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [quant.dequantize, lambda q: quant.dequantize(q.T).T, lambda q: jnp.eye(len(q)) @ q],
+    ids=["dequantize", "transpose", "matmul"],
+)
+def test_shard_map_may_split_plain_codes_only_between_blocks(use):
+    def run(q):
+        spec = P("k", None)
+        with jax.set_mesh(jax.make_mesh((2,), ("k",))):
+            return jax.jit(jax.shard_map(use, out_specs=spec))(jax.device_put(q, spec))
+
+    values, q = blocked((128, 6), "int8", parts=())
+    np.testing.assert_array_equal(run(q), values)
+    for length in (120, 48):  # each shard has as many scales as its length calls for
+        with pytest.raises(ValueError, match="Give each shard whole blocks"):
+            run(blocked((length, 6), "int8", parts=())[1])
+
+
+def test_shard_map_may_not_join_short_blocks():
+    encode = functools.partial(quant.quantize, block_size=32)
+    with jax.set_mesh(jax.make_mesh((2,), ("k",))):
+        x = jax.device_put(np.arange(120, dtype=np.float32), P("k"))
+        joined = jax.jit(jax.shard_map(encode, out_specs=P("k")))(x)
+        with pytest.raises(ValueError, match="split or joined inside a block"):
+            quant.dequantize(joined)
+
+
 def test_gradients_through_a_sharded_sum():
     (x, _), (w, b) = blocked((4, 128), "int8", -1), blocked((128, 6), BINARY, parts=())
 

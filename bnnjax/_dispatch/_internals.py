@@ -7,6 +7,7 @@ word: a missing mesh would be read as one device.
 import contextlib
 import functools
 import math
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -16,10 +17,12 @@ import jax
 import numpy as np
 from flax import nnx
 from jax.extend.core import ClosedJaxpr, JaxprEqn
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_TREE_FLATTEN = jax.tree_util.tree_flatten.__code__
 
 # The calls that only group operations, with the parameter that holds their body.
 _CALLS = {
@@ -99,13 +102,46 @@ def varying_mesh_axes(aval: jax.core.ShapedArray) -> frozenset[str]:
 
 
 @_internal
-def mapped_axis(array: Any) -> tuple[tuple[int, ...], int] | None:
-    """For an item inside `vmap`: the shape of all the items, and the axis that they lie along."""
-    from jax._src.interpreters.batching import BatchTracer
+def register_vmappable(
+    kind: type, enter: Callable[..., Any], leave: Callable[..., Any], type_of: Callable[..., Any]
+) -> None:
+    """Lets `vmap` take instances of `kind` as leaves. `type_of` gives it their sharding."""
+    from jax._src import core
 
-    if isinstance(array, BatchTracer) and array.batch_dim is not None:
-        return array.val.shape, array.batch_dim
-    return None
+    batching.register_vmappable(kind, int, int, enter, leave, None)
+    core.pytype_aval_mappings[kind] = type_of
+
+
+def is_flattening_for_vmap() -> bool:
+    """Whether `vmap` is what asked for the flattening that this is called from, two calls deep.
+
+    `vmap` calls `tree_flatten(tree, is_leaf=is_vmappable)`, and leaves no other sign. This runs in
+    every call of a jitted function, so it has to be quick.
+    """
+    frame = sys._getframe(2).f_back
+    if frame is None or frame.f_code is not _TREE_FLATTEN:
+        return False
+    return frame.f_locals["is_leaf"] is _is_vmappable()
+
+
+@functools.cache
+@_internal
+def _is_vmappable() -> Callable[[Any], bool]:
+    from jax._src.interpreters.batching import is_vmappable
+
+    return is_vmappable
+
+
+@_internal
+def in_axis(tracer: Any) -> int | None:
+    """The entry of `in_axes` for an argument of `vmap`, as it came in. None for any other value."""
+    from jax._src.interpreters.batching import BatchTracer, to_elt
+
+    if not isinstance(tracer, BatchTracer) or tracer.source_info is None:
+        return None
+    traceback = tracer.source_info.traceback
+    is_argument = traceback is not None and to_elt.__code__ in traceback.raw_frames()[0][:2]
+    return tracer.batch_dim if is_argument else None
 
 
 @_internal

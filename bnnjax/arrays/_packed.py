@@ -1,18 +1,18 @@
 """`PackedArray`, and lossless conversion to and from bit planes."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import serialization
 
-from bnnjax._core import _bits, _bytes, _indexing, _inputs, _scales
+from bnnjax._core import _bits, _bytes, _indexing, _inputs, _scales, _vmap
 from bnnjax._core._array_protocol import ArrayProtocol
 from bnnjax._core._code import Code, Encoding
-from bnnjax._core._packed_axis import LastShape, Misplaced, last_shape
 
 # `pack` checks this many values at a time, since the check works in float64.
 _CHECKED_AT_ONCE = 2**16
@@ -30,7 +30,7 @@ class Array(ArrayProtocol):
         return Array.__matmul__(other, self)
 
 
-@struct.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class PackedArray(Array):
     """Small integers, stored as bit planes along one axis. A pytree with one leaf.
 
@@ -53,15 +53,12 @@ class PackedArray(Array):
     """
 
     words: jax.Array
-    size: int = struct.field(pytree_node=False)
-    bits: int = struct.field(pytree_node=False)
-    encoding: Encoding = struct.field(pytree_node=False)
-    axis: int = struct.field(pytree_node=False)
-    _last_shape: LastShape = struct.field(pytree_node=False, default=LastShape(), repr=False)
+    size: int
+    bits: int
+    encoding: Encoding
+    axis: int
 
-    def __post_init__(self) -> None:
-        length = self.bits * _bits.word_count(self.size)
-        vars(self)["_last_shape"] = last_shape(self._last_shape, self.words, self.axis, length)
+    replace = dataclasses.replace
 
     @classmethod
     def from_bytes(
@@ -134,6 +131,52 @@ class PackedArray(Array):
         return type(self)(self.words.transpose(order), self.size, bits, self.encoding, axis)
 
 
+_Layout = tuple[int, int, Encoding, int]
+_LAYOUT = ("size", "bits", "encoding", "axis")
+_WORDS = jax.tree_util.GetAttrKey("words")
+
+
+def _flatten(p: PackedArray) -> tuple[tuple[Any], _Layout]:
+    return (_vmap.guarded(p.words, p.axis, "packed axis"),), (p.size, p.bits, p.encoding, p.axis)
+
+
+def _flatten_with_keys(p: PackedArray) -> tuple[list[Any], _Layout]:
+    return [(_WORDS, p.words)], _flatten(p)[1]
+
+
+def _unflatten(layout: _Layout, leaves: Any) -> PackedArray:
+    (words,) = leaves
+    _vmap.check_unflattened(words, layout[-1], "packed axis")
+    return PackedArray(words, *layout)
+
+
+def _to_state(p: PackedArray) -> dict[str, Any]:
+    """The layout is stored too, since the words of another may have the same shape."""
+    layout = {name: getattr(p, name) for name in _LAYOUT}
+    return {"words": serialization.to_state_dict(p.words)} | layout
+
+
+def _from_state(p: PackedArray, state: Any) -> PackedArray:
+    where = f"at {serialization.current_path()}"
+    if not isinstance(state, Mapping) or set(state) - set(_LAYOUT) != {"words"}:
+        raise ValueError(
+            f"The target has a PackedArray {where}, but the checkpoint does not. Restore it into "
+            "a target that is packed as it was."
+        )
+    for name in _LAYOUT:
+        if name in state and state[name] != getattr(p, name):  # released checkpoints have none
+            raise ValueError(
+                f"The checkpoint's PackedArray {where} has {name}={state[name]!r}, but the "
+                f"target's has {name}={getattr(p, name)!r}. Restore it into an array that is "
+                "packed as it was."
+            )
+    return p.replace(words=serialization.from_state_dict(p.words, state["words"], "words"))
+
+
+jax.tree_util.register_pytree_with_keys(PackedArray, _flatten_with_keys, _unflatten, _flatten)
+serialization.register_serialization_state(PackedArray, _to_state, _from_state)
+
+
 def pack(
     values: _inputs.ArrayLike, bits: int = 1, encoding: Encoding = "bipolar", axis: int = -1
 ) -> PackedArray:
@@ -192,12 +235,6 @@ def checked_code(packed: PackedArray, name: str, axis: int | None = None) -> Cod
     if getattr(words, "dtype", None) != np.uint32:
         given = getattr(words, "dtype", type(words).__name__)
         raise TypeError(f"{name}.words must be a uint32 array, got {given}.")
-    if isinstance(packed._last_shape, Misplaced):
-        raise ValueError(
-            f"{name} is packed on axis {packed.axis}, and vmap has mapped it or a later one. "
-            "The packed axis cannot be mapped, nor any that follows it: transpose the mapped axis "
-            "to the front, or pack afterwards."
-        )
     expected = code.bits * _bits.word_count(packed.size)
     if not -words.ndim <= packed.axis < 0 or words.shape[packed.axis] != expected:
         raise ValueError(

@@ -1,7 +1,7 @@
 """`QuantizedArray`: integer codes, and what turns them into real numbers."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from bnnjax._core import _blocks, _indexing, _inputs, _scales
+from bnnjax._core import _blocks, _indexing, _inputs, _scales, _vmap
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import range_of
 from bnnjax.arrays._packed import Array, PackedArray, kind_of, unpack
@@ -17,7 +17,6 @@ from bnnjax.arrays._packed import Array, PackedArray, kind_of, unpack
 _FIELDS = ("codes", "scale", "zero_point", "offset")
 
 
-@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, init=False)
 class QuantizedArray(Array):
     """Real numbers as integer codes: `real = scale * (codes - zero_point) + offset`. A pytree.
@@ -49,6 +48,8 @@ class QuantizedArray(Array):
     block_size: int | None = None
     offset: float | jax.Array = 0
     _blocking: Blocking | None = dataclasses.field(default=None, init=False)
+    # The length of plain codes' axis of blocks, modulo the block size. See `check_whole_blocks`.
+    _remainder: int | None = dataclasses.field(default=None, init=False)
 
     def __init__(
         self,
@@ -107,6 +108,7 @@ class QuantizedArray(Array):
     def _map(
         self, on_codes: Callable[..., Any], on_part: Callable[..., Any], blocking: Blocking | None
     ) -> "QuantizedArray":
+        check_whole_blocks(self)
         parts = (
             part if _scales.is_static(part) else on_part(_scales.with_rank(part, self.ndim))
             for part in (self.scale, self.zero_point, self.offset)
@@ -115,21 +117,34 @@ class QuantizedArray(Array):
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
         static = vars(self)["_static"]
-        leaves = [name for name in _FIELDS if name not in dict(static)]
+        leaves = _leaf_names(static)
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in leaves], static
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], children: Any) -> Self:
         self = object.__new__(cls)  # JAX passes placeholders here, which no check would accept
-        leaves = [name for name in _FIELDS if name not in dict(static)]
-        vars(self).update(zip(leaves, children, strict=True), **dict(static), _static=static)
+        leaves = zip(_leaf_names(static), children, strict=True)
+        vars(self).update(leaves, **dict(static), _static=static)
         vars(self)["block_size"] = self._blocking and self._blocking.size
         return self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "offset" not in state:  # a pickle from a release that had neither offsets nor blocks
-            state = state | {"_static": (*state["_static"], ("offset", 0), ("_blocking", None))}
-        vars(self).update(state)
+
+def _leaf_names(static: tuple[Any, ...]) -> list[str]:
+    fields = dict(static)
+    return [name for name in _FIELDS if name not in fields]
+
+
+def _flatten(q: QuantizedArray) -> tuple[list[Any], tuple[Any, ...]]:
+    static = vars(q)["_static"]
+    leaves = [getattr(q, name) for name in _leaf_names(static)]
+    if q._blocking:
+        leaves[0] = _vmap.guarded(q.codes, q._blocking.axis, "axis of blocks")
+    return leaves, static
+
+
+jax.tree_util.register_pytree_with_keys(
+    QuantizedArray, QuantizedArray.tree_flatten_with_keys, QuantizedArray.tree_unflatten, _flatten
+)
 
 
 def unchecked_quantized(
@@ -144,7 +159,27 @@ def unchecked_quantized(
     parts = dict(zip(_FIELDS, (codes, scale, zero_point, offset), strict=True))
     static = tuple((name, part) for name, part in parts.items() if _scales.is_static(part))
     leaves = [part for part in parts.values() if not _scales.is_static(part)]
-    return QuantizedArray.tree_unflatten((*static, ("_blocking", blocking)), leaves)
+    static += (("_blocking", blocking),)
+    if blocking and not isinstance(codes, PackedArray):
+        static += (("_remainder", codes.shape[blocking.axis] % blocking.size),)
+    return QuantizedArray.tree_unflatten(static, leaves)
+
+
+def check_whole_blocks(q: QuantizedArray) -> None:
+    """Refuses plain codes that were split or joined inside a block, as by a `shard_map`.
+
+    By its shapes alone, such a shard looks like an array whose last block is short. Packed codes
+    need no such check, since they know their length.
+    """
+    if q._remainder is None or q._blocking is None:
+        return
+    size, axis = q._blocking
+    if q.ndim < -axis or q.shape[axis] % size != q._remainder:
+        raise ValueError(
+            f"A QuantizedArray with blocks of {size} along axis {axis} was split or joined inside "
+            f"a block, and now has shape {q.shape}. Give each shard whole blocks, or split another "
+            "axis."
+        )
 
 
 def centred_codes(q: QuantizedArray) -> jax.Array:
@@ -155,6 +190,7 @@ def centred_codes(q: QuantizedArray) -> jax.Array:
 
 def real_values(q: QuantizedArray) -> jax.Array:
     """`scale * (codes - zero_point) + offset`, in float32."""
+    check_whole_blocks(q)
     values = centred_codes(q).astype(jnp.float32) * _per_element(q, q.scale, np.float32)
     if not _scales.is_zero(q.offset):
         values += _per_element(q, q.offset, np.float32)
@@ -188,6 +224,12 @@ def _to_state(q: QuantizedArray) -> dict[str, Any]:
 
 
 def _from_state(q: QuantizedArray, state: dict[str, Any]) -> QuantizedArray:
+    was_packed = isinstance(state["codes"], Mapping) and "words" in state["codes"]
+    if was_packed and not isinstance(q.codes, PackedArray):
+        raise ValueError(
+            "The checkpoint's QuantizedArray has packed codes, but the target's has plain ones. "
+            "Restore it into an array that is quantized as it was."
+        )
     if (block_size := state.get("block_size")) != q.block_size:
         raise ValueError(
             f"The checkpoint's QuantizedArray has block_size={block_size}, but the target's has "
