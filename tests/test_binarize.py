@@ -59,3 +59,16 @@ def test_special_values(implementation, dtype):
 )
 def test_narrowing_keeps_the_sign(x):
     assert bnn.unpack(bnn.binarize(x)).tolist() == [1, -1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint32", "uint64"])
+@pytest.mark.parametrize("signs", [bnn.binarize, lambda x: bnn.quant.quantize(x, bits=1)])
+def test_a_dtype_without_negative_values_is_refused(signs, dtype):
+    for function in (signs, jax.jit(signs)):
+        with pytest.raises(TypeError, match=r"x is (bool|uint\d+, which is never negative)"):
+            function(np.array([0, 1], dtype))
+
+
+def test_unsigned_values_may_be_quantized_to_an_unsigned_bit():
+    q = bnn.quant.quantize(np.uint8([0, 200, 30]), bits=1, encoding="unsigned")
+    assert np.asarray(q).tolist() == [0, 200, 0]

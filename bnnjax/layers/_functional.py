@@ -20,7 +20,7 @@ from bnnjax._dispatch._backends import Implementation
 from bnnjax.layers import _extras, _quantizers, _transposed
 from bnnjax.layers._frozen import FrozenKernel
 from bnnjax.layers._quantizers import AnyQuantizer
-from bnnjax.ops._binarize import warn_if_unsigned
+from bnnjax.ops._binarize import refuse_unsigned
 from bnnjax.ops._conv import one_pad_value, staged_conv
 from bnnjax.ops._derivative import with_derivative, without_derivative
 from bnnjax.ops._float_products import (
@@ -174,7 +174,7 @@ def _apply(own: Layer, product: FloatProduct, x: jax.Array, parameters: Paramete
         y = float_product(product, x.astype(dtype), jnp.asarray(kernel, dtype))
         return add_bias(y, bias) + zero
     if _quantizers.name_of(own.input_quantizer) == "sign":
-        warn_if_unsigned(x, "inputs")
+        refuse_unsigned(x, "inputs")
 
     x, kernel = (
         _extras.whole_along(*each, own.kernel_quantizer) for each in ((-1, x), (-2, kernel))

@@ -1,7 +1,5 @@
 """`binarize`: from real numbers to packed signs."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,18 +23,13 @@ def binarize(
     Array([ 1,  1, -1], dtype=int32)
 
     Args:
-        x: Real numbers.
+        x: Real numbers. Bool and unsigned dtypes are refused, since every sign would be +1.
         axis: The axis to pack: -1 for activations, -2 for weights.
         implementation: The back end, as in `matmul`.
     """
     array = _inputs.as_array(x, "x")
     axis = _inputs.negative_axis(axis, array.ndim)
-    if array.dtype == bool:
-        raise TypeError(
-            "x is bool, and both False and True are >= 0: use pack(2 * x - 1) for -1 and +1, "
-            "or pack(x, encoding='unsigned') for 0 and 1."
-        )
-    warn_if_unsigned(array, "x")
+    refuse_unsigned(array, "x")
     if isinstance(array, np.ndarray) and array.dtype.itemsize > 4:
         array = np.where(array >= 0, np.float32(1), np.float32(-1))  # narrowing could lose a sign
     elif not _inputs.is_float(array) or array.dtype.itemsize < 2:
@@ -45,10 +38,16 @@ def binarize(
     return PackedArray(words, array.shape[axis], 1, "bipolar", axis)
 
 
-def warn_if_unsigned(x: jax.Array | np.ndarray, name: str) -> None:
+def refuse_unsigned(x: jax.Array | np.ndarray, name: str) -> None:
+    """For values whose signs are about to be taken. These dtypes would give only +1."""
+    if x.dtype == bool:
+        raise TypeError(
+            f"{name} is bool, and both False and True are >= 0: use pack(2 * {name} - 1) for -1 "
+            f"and +1, or pack({name}, encoding='unsigned') for 0 and 1."
+        )
     if jnp.issubdtype(x.dtype, jnp.unsignedinteger):
-        warnings.warn(
-            f"{name} is {x.dtype}, which is never negative, so all its signs are +1. Centre it "
-            "first, as in x - 127.5. For bytes that hold packed bits, use PackedArray.from_bytes.",
-            stacklevel=3,
+        raise TypeError(
+            f"{name} is {x.dtype}, which is never negative, so all its signs would be +1. Centre "
+            f"it first, as in {name} - 127.5. For bytes that hold packed bits, use "
+            "PackedArray.from_bytes."
         )

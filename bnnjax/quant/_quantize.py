@@ -16,6 +16,7 @@ from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax.arrays import QuantizedArray
 from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import real_values, unchecked_quantized
+from bnnjax.ops._binarize import refuse_unsigned
 from bnnjax.quant import _no_gradient, _slabs
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._numeric import (
@@ -60,7 +61,7 @@ def quantize(
     [0.5, 2.0]
 
     Args:
-        x: Real numbers.
+        x: Real numbers. One bipolar bit refuses bool and unsigned dtypes, as `binarize` does.
         bits: 1 to 8, for packed codes.
         encoding: Of packed codes. By default `"bipolar"` at one bit and `"signed"` above, but
             `"unsigned"` with `"minmax"` or a zero point other than the number 0.
@@ -85,13 +86,16 @@ def quantize(
         scale_dtype: float32, or with blocks float16. The codes are rounded to fit the scale as it
             is stored. By default float32, unless the blocks' given scales are float16.
     """
-    unrounded = _real_numbers(x)
+    array = _inputs.as_array(x, "x")
+    unrounded = _in_32_bits(array)
     is_differentiable = _inputs.is_traced(unrounded) and _inputs.is_float(unrounded)
     values = lax.stop_gradient(unrounded) if is_differentiable else unrounded
     mode = one_of(rounding, "rounding", ROUNDINGS)
     method = calibration and one_of(calibration, "calibration", ("absmax", "minmax", "absmean"))
     zero_point = 0 if zero_point is None else zero_point
     kind = _kind(bits, encoding, dtype, method == "minmax" or not _scales.is_zero(zero_point))
+    if kind == BINARY:
+        refuse_unsigned(array, "x")
     limits = range_of(kind)
     bipolar = isinstance(kind, Code) and kind.encoding == "bipolar"
     kept = _scale_axes(scale_axes, values.ndim)
@@ -236,9 +240,8 @@ def _scale_axes(axes: Any, ndim: int) -> tuple[int, ...]:
     return tuple(sorted({_inputs.negative_axis(axis, ndim, "scale_axes") + ndim for axis in given}))
 
 
-def _real_numbers(x: ArrayLike) -> Any:
-    """`x` in its own dtype and memory, since big weights must not be copied more than needed."""
-    array = _inputs.as_array(x, "x")
+def _in_32_bits(array: Any) -> Any:
+    """Narrows 64-bit host data. Anything else is not copied, since weights may be big."""
     return floats(array) if isinstance(array, np.ndarray) and array.dtype.itemsize > 4 else array
 
 
