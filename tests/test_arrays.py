@@ -57,8 +57,8 @@ def test_values_as_users_bring_them(values):
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
-        ((1, "bipolar"), [-1, -1, -1, 1, 1, 1, 1]),
-        ((2, "bipolar"), [-3, -3, -1, 1, 1, 3, 3]),
+        ((1, "bipolar"), [-1, -1, -1, -1, 1, 1, 1]),
+        ((2, "bipolar"), [-3, -3, -1, -1, 1, 3, 3]),
         ((2, "unsigned"), [0, 0, 0, 0, 1, 3, 3]),
         ((2, "signed"), [-2, -2, -1, 0, 1, 1, 1]),
     ],
@@ -67,6 +67,25 @@ def test_values_as_users_bring_them(values):
 def test_traced_values_saturate(code, expected):
     values = jnp.array([np.nan, -300, -0.6, 0, 1.4, 300, np.inf])
     assert bnn.unpack(jax.jit(lambda x: bnn.pack(x, *code))(values)).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "float32"])
+def test_traced_zeros_and_ones_become_signs(dtype):
+    assert bnn.unpack(jax.jit(bnn.pack)(np.array([0, 1, 0, 1], dtype))).tolist() == [-1, 1, -1, 1]
+
+
+@pytest.mark.parametrize("code", CODES, ids=kind_id)
+def test_a_traced_value_becomes_the_nearest_or_else_the_lower(code):
+    values, levels = np.arange(-260, 260, 0.25), np.sort(reference.levels(*code))
+    expected = levels[abs(values[:, None] - levels).argmin(1)]
+    np.testing.assert_array_equal(jax.jit(lambda x: bnn.pack(x, *code))(values), expected)
+
+
+def test_traced_codes_and_zero_points_saturate():
+    codes = jax.jit(lambda codes: bnn.QuantizedArray(codes, 1.0))(np.uint32([7, 2**32 - 1])).codes
+    assert codes.tolist() == [7, 2**31 - 1]
+    blocks = jax.jit(lambda zero: bnn.QuantizedArray(np.zeros(48, np.int8), 1.0, zero, 16))
+    assert blocks(np.int32([200, -200, 5])).zero_point.tolist() == [127, -128, 5]
 
 
 def test_survives_flax_serialization():

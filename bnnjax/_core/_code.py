@@ -85,13 +85,13 @@ class Code:
         return f"the {odd}integers from {self.lowest} to {self.highest}"
 
     def encode(self, values: jax.Array) -> jax.Array:
-        """The uint32 code of the nearest value; NaN counts as the lowest."""
+        """The uint32 code of the nearest value, or of the lower of two. NaN counts as the lowest."""
         values = values.astype(jnp.float32)
         values = jnp.where(values >= self.lowest, jnp.minimum(values, self.highest), self.lowest)
         if self.encoding == "bipolar":
-            codes = jnp.floor(values / 2).astype(jnp.int32) + 2 ** (self.bits - 1)
+            codes = jnp.ceil(values / 2).astype(jnp.int32) + (2 ** (self.bits - 1) - 1)
         else:
-            codes = jnp.round(values).astype(jnp.int32) & (2**self.bits - 1)
+            codes = jnp.ceil(values - 0.5).astype(jnp.int32) & (2**self.bits - 1)
         return codes.astype(jnp.uint32)
 
 

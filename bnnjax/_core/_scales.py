@@ -100,9 +100,20 @@ def checked_zero_point(
             )
     elif _inputs.is_float(array):
         raise TypeError(f"{name} must have an integer dtype under a transform, got {array.dtype}.")
+    else:
+        array = saturated(array, lowest, highest)
     if np.isscalar(zero_point):
         return int(array)
     return _leaf(array, dtype, len(shape))
+
+
+def saturated(array: Any, lowest: int, highest: int) -> jax.Array:
+    """Clips integers that cannot be checked, so that narrowing does not wrap them around."""
+    if array.dtype == bool:
+        array = array.astype(np.int8)
+    limits = jnp.iinfo(array.dtype)
+    ends = max(lowest, limits.min), min(highest, limits.max)
+    return jnp.clip(array, *(np.array(end, array.dtype) for end in ends))
 
 
 def _leaf(array: jax.Array | np.ndarray, dtype: type, rank: int) -> jax.Array:

@@ -183,8 +183,9 @@ def pack(
     """Packs small integers along `axis`, without loss.
 
     A value that the encoding cannot hold raises a `ValueError`. Under `jit` and other transforms
-    the values cannot be seen, so they saturate instead: each becomes the nearest value that the
-    encoding holds, and NaN becomes the lowest. To round real numbers, use `quant.quantize`.
+    the values cannot be seen, so each becomes the nearest value that the encoding holds, or the
+    lower of two: one bipolar bit turns 0 into -1. NaN becomes the lowest. To round real numbers,
+    use `quant.quantize`.
 
     >>> p = pack([[1, 0, -1], [0, 1, 1]], bits=2, encoding="signed")
     >>> p.shape, p.words.shape

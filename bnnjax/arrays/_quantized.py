@@ -35,6 +35,7 @@ class QuantizedArray(Array):
         scale: Positive and finite. A single number stays static under `jit`. An array is a leaf
             that has the codes' rank and broadcasts to their shape.
         zero_point: The code of real zero, within the codes' range: static or a leaf, like `scale`.
+            A traced one cannot be checked, and saturates to that range.
         block_size: None, 16, or a multiple of 32. That many neighbours along the packed axis share
             a scale, a zero point and an offset, and the last block may be shorter. Those three then
             have one entry per block on that axis; for plain codes, that is how the axis is told.
@@ -253,6 +254,8 @@ def integer_array(value: _inputs.ArrayLike, name: str) -> jax.Array:
         )
     if array.dtype.itemsize < 4 or array.dtype == np.int32:
         return jnp.asarray(array)
-    if _scales.is_visible(array) and ((host := np.asarray(array)) != host.astype(np.int32)).any():
+    if not _scales.is_visible(array):
+        array = _scales.saturated(array, *range_of(np.dtype(np.int32)))
+    elif ((host := np.asarray(array)) != host.astype(np.int32)).any():
         raise ValueError(f"{name} must fit int32, got values from {host.min()} to {host.max()}.")
     return jnp.asarray(array.astype(np.int32))
