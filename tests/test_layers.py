@@ -330,7 +330,7 @@ def test_likely_mistakes_get_a_warning():
     with pytest.warns(UserWarning, match=r"use DoReFa\(4, 'weights'\)"):
         make(Linear, 2, 2, kernel_quantizer=quant.DoReFa(4))
     for call in (bnn.binarize, make(Linear, 2, 2)):
-        with pytest.raises(TypeError, match="uint8, which is never negative.*Centre it"):
+        with pytest.raises(TypeError, match=r"uint8, which is never negative.*Centre it"):
             call(np.uint8([0, 200]))
 
 

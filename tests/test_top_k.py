@@ -26,6 +26,9 @@ def narrow_chunks(monkeypatch):
 
 def best_of(scores, k, mask=True):
     scores = np.asarray(scores)
+    if (missing := k - scores.shape[-1]) > 0:
+        padding = [(0, 0)] * (scores.ndim - 1) + [(0, missing)]
+        scores, mask = (np.pad(x, padding) for x in (scores, np.broadcast_to(mask, scores.shape)))
     wide, masked = scores.astype(np.float64), ~np.broadcast_to(mask, scores.shape)
     order = np.lexsort((-wide, masked))[..., :k]  # which is stable, and puts NaN last
     missing = np.take_along_axis(masked, order, -1)
@@ -34,15 +37,18 @@ def best_of(scores, k, mask=True):
     return found, np.where(missing, -1, order).astype(np.int32)
 
 
-def assert_best(found, scores, k, mask=True):
-    expected = best_of(scores, k, mask)
+def assert_best(found, scores, k, mask=True, dtype=None):
+    """`dtype` is what the scores are rounded to, once they are ranked."""
+    best, columns = best_of(scores, k, mask)
+    with np.errstate(over="ignore"):
+        expected = best.astype(dtype or best.dtype), columns
     chex.assert_trees_all_equal_shapes_and_dtypes(tuple(found), expected)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_array_equal(np.float64(ours), np.float64(theirs))
 
 
 def operands(a_shape, b_shape, lhs=BINARY, rhs=BINARY):
-    """Also the product. Floats are whole numbers, so that only their result is rounded."""
+    """Also the product. Floats are whole numbers, so that their float32 sums are exact."""
     rng = np.random.default_rng(0)
     (a_values, a), (b_values, b) = (
         random_operand(rng, a_shape, lhs),
@@ -51,7 +57,7 @@ def operands(a_shape, b_shape, lhs=BINARY, rhs=BINARY):
     if "float" not in lhs:
         return a, b, (a_values @ b_values).astype(np.int32)
     a = jnp.round(a * 40)
-    return a, b, (np.float64(a) @ b_values).astype(a.dtype)
+    return a, b, np.float32(np.float64(a) @ b_values)
 
 
 def search(k, implementation=None):
@@ -82,13 +88,16 @@ def test_ties_go_to_the_lowest_column(implementation):
         ((0, 9), (9, 5), 2, BINARY, BINARY),
         ((2, 1, 4, 40), (3, 40, 300), 5, BINARY, BINARY),
         ((40,), (3, 40, 30), 5, "float32", BINARY),
+        ((2, 40), (40, 3), 10, BINARY, BINARY),  # fewer columns than k
+        ((40,), (2, 40, 3), 10, "bfloat16", TERNARY),
+        ((2, 40), (40, 0), 3, BINARY, BINARY),
+        ((2, 40), (3, 40, 0), 3, "float32", BINARY),
     ],
     ids=kind_id,
 )
 def test_every_kind_of_operand(a, b, k, lhs, rhs, implementation):
-    with np.errstate(over="ignore"):
-        a, b, scores = operands(a, b, lhs, rhs)
-    assert_best(search(k, implementation)(a, b), scores, k)
+    a, b, scores = operands(a, b, lhs, rhs)
+    assert_best(search(k, implementation)(a, b), scores, k, dtype=lhs if "float" in lhs else None)
 
 
 def quantized(shape, axis, bits=None, block_size=None, zero_point=False, offset=False):
@@ -122,16 +131,38 @@ def test_quantized_operands(lhs, rhs, implementation):
     a = quantized(a.shape, -1, **lhs) if type(lhs) is dict else a
     b = quantized(b.shape, -2, **rhs) if type(rhs) is dict else b
     scores = np.asarray(a, np.float64) @ np.asarray(b, np.float64)
-    assert_best(search(40, implementation)(a, b), scores.astype(getattr(a, "dtype", "f4")), 40)
+    assert_best(
+        search(40, implementation)(a, b), np.float32(scores), 40, dtype=getattr(a, "dtype", None)
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 7, 32])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
-def test_scores_that_round_are_those_of_matmul(rows, dtype):
+def test_scores_are_those_of_matmul_in_float32(rows, dtype):
     rng = np.random.default_rng(0)
     a = rng.normal(size=(rows, 300)) * 10.0 ** rng.integers(-7, 1, (rows, 1))
     a, b = jnp.asarray(a, dtype), bnn.binarize(rng.normal(size=(300, 3000)), -2)
-    assert_best(bnn.top_k(a, b, 100), bnn.matmul(a, b), 100)
+    assert_best(bnn.top_k(a, b, 100), bnn.matmul(a.astype("float32"), b), 100, dtype=a.dtype)
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_scores_are_ranked_before_they_are_rounded(dtype, implementation):
+    a = np.float32([[8192, 2, 1]])
+    b = np.array([[1, 1, 1, 1], [-1, -1, 1, 1], [-1, 1, -1, 1]])
+    found = search(3, implementation)(a.astype(dtype), bnn.pack(b, axis=-2))
+    assert found[1].tolist() == [[3, 2, 1]]
+    assert_best(found, np.float32(a @ b), 3, dtype=dtype)
+
+
+@pytest.mark.parametrize("columns", [0, 3])
+@pytest.mark.parametrize("options", [{}, {"zero_point": True}, {"block_size": 32}], ids=str)
+def test_a_small_corpus_is_padded_under_a_mask_and_in_the_gradient(columns, options):
+    a, b = np.ones((2, 70), np.float32), quantized((70, columns), -2, bits=2, **options)
+    values, mask = np.asarray(b), np.arange(columns) != 1
+    assert_best(bnn.top_k(a, b, 5, mask), a @ values, 5, mask)
+    found = jax.grad(lambda a: bnn.top_k(a, b, 5, mask)[0].sum())(a)
+    np.testing.assert_array_equal(found, np.tile(values[:, mask].sum(1), (2, 1)))
 
 
 @complete_backends
@@ -238,6 +269,7 @@ def test_an_export_takes_any_number_of_queries():
         ("Explicit", P(), P(None, ("x", "y")), 5),
         ("Explicit", P(), P(None, ("y", "x")), 300),  # more than a device has
         ("Explicit", P("x"), P(None, "y"), 5),
+        ("Explicit", P("x"), P(None, "y"), 1100),  # more than all have
         ("Explicit", P(None, "x"), P("x", "y"), 5),
         ("Auto", P(), P(None, ("x", "y")), 5),
         ("Auto", P(), P(None, "x"), 5),
@@ -265,7 +297,7 @@ def test_on_a_mesh_only_candidates_travel(mode, of_a, of_b, k, is_scaled):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"k": 6}, r"k must be at most 5, the columns of b \(8, 5\), got 6"),
+        ({"k": 2**31}, r"k must be at most 1048576, .* b \(8, 5\) .*, got 2147483648"),
         ({"k": 0}, "k must be at least 1"),
         ({"k": 2.0}, "k must be an int"),
         ({"mask": [0, 1, 2, 3, 4]}, "mask must be bool"),
@@ -274,7 +306,6 @@ def test_on_a_mesh_only_candidates_travel(mode, of_a, of_b, k, is_scaled):
         ({"b": bnn.binarize(np.ones((5, 8)))}, r"transpose it once, with b\.T"),
         ({"b": bnn.QuantizedArray(np.ones((5, 8), np.int8), 1.0)}, r"with b\.T"),
         ({"b": bnn.binarize(np.ones((8, 5)))}, "pass axis=-2"),
-        ({"b": bnn.binarize(np.ones((8, 0)), -2)}, "b must have a column"),
         ({"b": np.ones((5, 1), np.uint8)}, r"b must be a PackedArray.*from_bytes\(b\)\.T"),
         ({"a": np.ones((2, 1), np.uint8)}, r"from_bytes\(a, size=8\)"),
         ({"mask": {1, 2}}, "mask must be bool.*got set"),

@@ -85,7 +85,7 @@ class Code:
         return f"the {odd}integers from {self.lowest} to {self.highest}"
 
     def encode(self, values: jax.Array) -> jax.Array:
-        """The uint32 code of the nearest value, or of the lower of two. NaN counts as the lowest."""
+        """The uint32 code of the nearest value, with ties going down. NaN counts as the lowest."""
         values = values.astype(jnp.float32)
         values = jnp.where(values >= self.lowest, jnp.minimum(values, self.highest), self.lowest)
         if self.encoding == "bipolar":

@@ -15,19 +15,26 @@ from bnnjax._core._scales import with_rank
 _INFINITY, _SIGN = 0x7F800000, np.int32(-(2**31))  # as the bits of a float32
 
 
+def lowest_score(dtype: np.dtype) -> np.ndarray:
+    if dtype == np.int32:
+        return np.array(-(2**31), np.int32)
+    infinity = np.array(-np.inf).astype(dtype)  # which some float8 dtypes lack
+    return infinity if np.isinf(infinity) else np.array(jnp.finfo(dtype).min)
+
+
 @dataclass(frozen=True)
 class TopK(Problem):
     """The results are the scores, best first, and their columns. A score is
 
         (sum - row_terms[row] @ column_terms[:, column]) * (row_scale[row] * column_scale[column])
 
-    rounded to `dtype`, where the terms correct integer sums for zero points. Ties go to the lowest
-    column, and NaN comes last. Where the mask leaves too few columns, the rest are -1.
+    in `dtype`, where the terms correct integer sums for zero points. Ties go to the lowest column,
+    and NaN comes last. Where the mask leaves too few columns, the rest are -1.
     """
 
     product: Matmul  # which ends in its sums
     k: int
-    dtype: np.dtype
+    dtype: np.dtype  # of at least 32 bits, since scores that round alike would tie
     is_scaled: bool = False
     corrections: int = 0  # how many such terms there are; only with scales
     has_mask: bool = False
@@ -53,10 +60,7 @@ class TopK(Problem):
     @property
     def worst(self) -> np.ndarray:
         """The score that goes with the column -1."""
-        if self.dtype == np.int32:
-            return np.array(-(2**31), np.int32)
-        infinity = np.array(-np.inf).astype(self.dtype)  # which some float8 dtypes lack
-        return infinity if np.isinf(infinity) else np.array(jnp.finfo(self.dtype).min)
+        return lowest_score(self.dtype)
 
     def scores(self, sums: jax.Array, operands: Operands) -> jax.Array:
         """All of them, in plain jnp."""
@@ -83,10 +87,7 @@ class TopK(Problem):
             if largest > EXACT_IN_FLOAT32 or self.summed:
                 return jnp.where(is_candidate, scores, self.worst)
             return jnp.where(is_candidate, scores.astype(jnp.float32), -np.inf)
-        # XLA might leave out the rounding between two conversions, but not this one.
-        info = jnp.finfo(self.dtype)
-        rounded = lax.reduce_precision(scores.astype(jnp.float32), 8, min(info.nmant, 23))
-        bits = lax.bitcast_convert_type(rounded, np.int32)
+        bits = lax.bitcast_convert_type(scores.astype(jnp.float32), np.int32)
         magnitude = bits & ~_SIGN
         # Negative numbers move up by two steps, to make room for NaN and for what is no candidate.
         keys = jnp.where(bits < 0, jnp.where(magnitude > 2, bits - 2, 0), bits)

@@ -36,8 +36,6 @@ from bnnjax.cpu import _attributes, _gradients, _library
 _FEW_CHANNELS = 8
 _STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold, Epilogue)  # as in kernels.h
 _TOP_K = len(_STAGES)  # the stage after them
-# The low bits of a float32 that each dtype of scores rounds away.
-_DROPPED_BITS = {"int32": 0, "float64": 0, "float32": 0, "float16": 13, "bfloat16": 16}
 _OPTIONAL_PARTS = ("rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point")  # in order
 
 
@@ -82,7 +80,7 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> Any:
 
 
 def _selects(problem: TopK) -> bool:
-    return problem.dtype.name in _DROPPED_BITS and not problem.summed
+    return not problem.summed
 
 
 BACKEND = Backend(_refusal, _compute, lambda stage: type(stage) in _STAGES, selects=_selects)
@@ -143,8 +141,7 @@ def _top_k(problem: TopK, operands: Operands) -> list[jax.Array]:
     if product.lhs_code is None:
         operands = {**operands, "lhs": operands["lhs"].astype(jnp.float32)}
     written = scores if scores.dtype == np.int32 else scores.update(dtype=np.float32)
-    dropped_bits = _DROPPED_BITS[problem.dtype.name]
-    search = problem.is_scaled, problem.corrections, problem.has_mask, dropped_bits
+    search = problem.is_scaled, problem.corrections, problem.has_mask, 0  # no bits rounded away
     found, indices = _call_product(
         product,
         operands,

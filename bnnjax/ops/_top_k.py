@@ -11,13 +11,16 @@ from jax import lax
 
 from bnnjax._core import _inputs
 from bnnjax._core._problem import Matmul
-from bnnjax._core._top_k import TopK
+from bnnjax._core._top_k import TopK, lowest_score
 from bnnjax._dispatch import _primitives
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.ops import _blocks, _matmul, _quantized
 from bnnjax.ops._operands import Activations, Weights
 from bnnjax.ops._product import Call
+
+# A `k` beyond the corpus only adds padding, so a huge one is a mistake that would exhaust memory.
+_MOST_PADDED = 2**20
 
 
 def top_k(
@@ -41,13 +44,14 @@ def top_k(
         a: Queries [..., K], as in `matmul`: packed, int8, uint8, float or quantized.
         b: The corpus [K, N], or a stack of them, as in `matmul`. Transpose codes [N, K] once, with
             `.T` and outside `jit`, since that copies them.
-        k: From 1 to N. It is static under `jit`.
+        k: At least 1, and static under `jit`. It may exceed N, up to 2**20.
         mask: bool [N], true for the columns that may be chosen. A stack may have one for each item.
         implementation: The back end, as in `matmul`.
 
     Returns:
         The scores [..., k], in `matmul`'s dtype, and their columns, as int32. The best comes first,
-        ties go to the lowest column, and NaN comes last. Where the mask leaves fewer than `k`
+        ties go to the lowest column, and NaN comes last. Float scores are ranked in float32, before
+        they are rounded to a narrower dtype. Where the corpus or the mask leaves fewer than `k`
         columns, a row ends in the column -1, with the lowest score that the dtype holds.
         Float scores can be differentiated, through the chosen columns.
     """
@@ -89,10 +93,11 @@ def _checked_k(k: Any, shape: tuple[int, ...]) -> int:
     k, columns = _inputs.as_int(k, "k", minimum=1), shape[-1]
     if columns > np.iinfo(np.int32).max:
         raise ValueError(f"b must have fewer than 2**31 columns, got {shape}. Search it in parts.")
-    if not columns:
-        raise ValueError(f"b must have a column, got {shape}. For an empty corpus, mask them all.")
-    if k > columns:
-        raise ValueError(f"k must be at most {columns}, the columns of b {shape}, got {k}.")
+    if k > max(columns, _MOST_PADDED):
+        raise ValueError(
+            f"k must be at most {max(columns, _MOST_PADDED)}, which is 2**20 or the columns of b "
+            f"{shape} if those are more, got {k}."
+        )
     return k
 
 
@@ -120,15 +125,24 @@ def _search(
     """For one matrix."""
     real = a, b
     a, b, call = _matmul.checked(*lax.stop_gradient((a, b)), implementation)
-    problem, operands = _described(call, a, b, k)
+    problem, operands = _described(call, a, b, min(k, b.shape[-1]))
     if mask is not None:
         problem, operands["mask"] = dataclasses.replace(problem, has_mask=True), mask.reshape(-1)
     scores, indices = _primitives.bind(problem, implementation, operands)
-    return _with_derivative(scores, indices, *real) if _inputs.is_float(scores) else scores, indices
+    if _inputs.is_float(scores) and problem.k:
+        scores = _with_derivative(scores, indices, *real)
+    dtype = problem.dtype if call.problem.lhs_code else call.lhs.dtype
+    if dtype != problem.dtype:
+        scores = jnp.where(indices < 0, lowest_score(dtype), scores.astype(dtype))
+    if k > problem.k:
+        padding = [(0, 0, 0)] * (scores.ndim - 1) + [(0, k - problem.k, 0)]
+        scores = lax.pad(scores, lowest_score(dtype), padding)
+        indices = lax.pad(indices, np.int32(-1), padding)
+    return scores, indices
 
 
 def _described(call: Call, a: Any, b: Weights, k: int) -> tuple[TopK, dict[str, jax.Array]]:
-    """The problem and its operands. It scales the sums in the very steps that `matmul` takes."""
+    """The problem and its operands. It scales the sums as `matmul` does, so they round alike."""
     parts: dict[str, jax.Array] = {}
     dtype, terms = call.problem.stage.dtype, []
     row_scale = column_scale = None
@@ -150,6 +164,7 @@ def _described(call: Call, a: Any, b: Weights, k: int) -> tuple[TopK, dict[str, 
     if terms:
         operands["row_terms"] = jnp.concatenate([per_row(x, np.int32) for x, _ in terms], -1)
         operands["column_terms"] = jnp.stack([call.per_column(x, np.int32) for _, x in terms])
+    dtype = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
     product = call.problem.without_stage()
     assert isinstance(product, Matmul)
     return TopK(product, k, dtype, row_scale is not None, len(terms)), operands
