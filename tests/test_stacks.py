@@ -67,10 +67,12 @@ def test_leading_axes_that_do_not_broadcast_are_named():
         bnn.matmul(np.ones((2, 4, 5)), bnn.binarize(np.ones((3, 5, 6)), -2))
 
 
-def test_gradients_pass_through_a_stack_that_is_quantized_in_the_function():
+def test_the_scales_of_a_stack_have_gradients():
     a, b = (jax.random.normal(jax.random.key(0), shape) for shape in ((2, 8), (3, 8, 4)))
-    found = jax.grad(lambda b: bnn.matmul(a, quant.quantize(b, bits=4, axis=-2)).sum())(b)
-    np.testing.assert_allclose(found, np.broadcast_to(a.sum(0)[:, None], b.shape), rtol=1e-6)
+    q = quant.quantize(b, bits=4, axis=-2, scale_axes=(0, 2))
+    found = jax.grad(lambda scale: bnn.matmul(a, bnn.QuantizedArray(q.codes, scale)).sum())(q.scale)
+    expected = (np.asarray(a) @ np.asarray(q.codes)).sum(1, keepdims=True)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("op", ["matmul", "conv"])
