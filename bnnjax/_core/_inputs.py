@@ -1,4 +1,4 @@
-"""Turns arguments, as users bring them, into tidy ones, or says what is wrong with them."""
+"""Converts users' arguments to arrays, ints and axes, or says what is wrong with them."""
 
 import operator
 from collections.abc import Sequence

@@ -39,7 +39,7 @@ def checked_parts(
     zero_point: Any = 0,
     offset: Any = 0,
 ) -> dict[str, Any]:
-    """For codes of this shape that lie within `limits`."""
+    """The checked scale, zero point and offset for codes of this shape and range."""
     if blocking is None:
         scale = checked_scale(scale, shape)
         zero_point = checked_zero_point(zero_point, shape, *limits)

@@ -16,11 +16,14 @@ import flax
 import jax
 import numpy as np
 from flax import nnx
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# Returns its first operand. `_core._custom_jvp` has its rules.
+KEEPS_RULE = Primitive("bnn_keeps_rule")
 
 _TREE_FLATTEN = jax.tree_util.tree_flatten.__code__
 
@@ -148,6 +151,8 @@ def in_axis(tracer: Any) -> int | None:
 def body_of(equation: JaxprEqn) -> tuple[Any, Sequence[Any]] | None:
     """The jaxpr and constants of a call that only groups operations; None for anything else."""
     name, params = equation.primitive.name, equation.params
+    if equation.primitive is KEEPS_RULE:
+        return jax.make_jaxpr(lambda y, *_: y)(*(x.aval for x in equation.invars)).jaxpr, ()
     if name not in _CALLS:
         return None
     shardings = (*params["in_shardings"], *params["out_shardings"]) if name == "jit" else ()

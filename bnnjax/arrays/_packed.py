@@ -219,7 +219,7 @@ def unpack(packed: PackedArray) -> jax.Array:
 
 
 def checked_code(packed: PackedArray, name: str, axis: int | None = None) -> Code:
-    """The code of `packed`, once its words agree with its static fields and it lies on `axis`."""
+    """Checks that the words fit the static fields and are packed on `axis`. Returns the code."""
     if isinstance(packed, Array) and not isinstance(packed, PackedArray):
         raise TypeError(
             f"{name} must be a PackedArray, got a QuantizedArray: pass its .codes, or get its real "
@@ -256,7 +256,7 @@ def kind_of(codes: PackedArray | jax.Array) -> Code | np.dtype:
 
 
 def pack_held(values: jax.Array | np.ndarray, code: Code, axis: int) -> PackedArray:
-    """`pack` for values that `code` is known to hold, so that none is read back from the device."""
+    """`pack` without its check, which would read the values back from the device."""
     axis = _inputs.negative_axis(axis, values.ndim)
     words = _packer(code, axis)(values)
     return PackedArray(words, values.shape[axis], code.bits, code.encoding, axis)
@@ -279,7 +279,7 @@ def _check_held(values: np.ndarray, code: Code) -> None:
 
 
 def packer_name(code: Code, axis: int) -> str:
-    """Of the call that packs such values. `fuse` finds it in a program by this."""
+    """The name of the jitted call that packs such values, by which `fuse` finds it in a jaxpr."""
     return f"pack {code} on axis {axis}"
 
 

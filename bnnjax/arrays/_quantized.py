@@ -12,6 +12,7 @@ from flax import serialization
 from bnnjax._core import _blocks, _indexing, _inputs, _scales, _vmap
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import range_of
+from bnnjax._core._custom_jvp import custom_jvp
 from bnnjax.arrays._packed import Array, PackedArray, kind_of, unpack
 
 _FIELDS = ("codes", "scale", "zero_point", "offset")
@@ -156,7 +157,7 @@ def unchecked_quantized(
     *,
     blocking: Blocking | None = None,
 ) -> QuantizedArray:
-    """A `QuantizedArray` from tidy parts. A calibrated scale may be 0, for data that is all 0."""
+    """Skips the constructor's checks. A calibrated scale may be 0, for data that is all 0."""
     parts = dict(zip(_FIELDS, (codes, scale, zero_point, offset), strict=True))
     static = tuple((name, part) for name, part in parts.items() if _scales.is_static(part))
     leaves = [part for part in parts.values() if not _scales.is_static(part)]
@@ -205,7 +206,7 @@ def _per_element(q: QuantizedArray, part: Any, dtype: type) -> Any:
     return q._blocking.spread(part, q.shape) if q._blocking else part
 
 
-@jax.custom_jvp
+@custom_jvp
 def straight_through(rounded: jax.Array, unrounded: jax.Array) -> jax.Array:
     """`rounded`, with a slope of 1 with respect to `unrounded`."""
     return rounded

@@ -64,7 +64,7 @@ def term(
 
 
 def _bits_and_scale(codes: Any, per_column: bool) -> tuple[PackedArray, jax.Array] | None:
-    """For one plane of bits with one scale, or with one for each column if that is allowed."""
+    """The bits and scale of 1-bit codes with one scale, or one `per_column`. Otherwise None."""
     scale = jnp.ones(1, np.float32)
     if isinstance(codes, QuantizedArray):
         if codes.block_size or not (is_zero(codes.zero_point) and is_zero(codes.offset)):

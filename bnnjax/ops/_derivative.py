@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from bnnjax._core._custom_jvp import custom_jvp
 from bnnjax._core._problem import FloatConv
 from bnnjax.ops import _backward
 from bnnjax.ops._float_products import FloatProduct, add_bias
 from bnnjax.ops._kept import Kept
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@functools.partial(custom_jvp, static=2)
 def with_derivative(
     product: FloatProduct,
     implementation: str | None,

@@ -61,7 +61,7 @@ def times_kept(
 
 
 # The first operand, with the tangent of the second. As a `custom_jvp` it would lose its rule inside
-# `scan` on jax 0.10, and second derivatives would be wrong without a word.
+# `scan` before jax 0.12, and second derivatives would be wrong without a word.
 _with_tangent_of = Primitive("bnn_with_tangent_of")
 
 

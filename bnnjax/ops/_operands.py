@@ -78,7 +78,7 @@ def activations(value: Activations, name: str) -> Lhs:
 
 
 def _as_bytes(array: jax.Array | np.ndarray, name: str) -> jax.Array | np.ndarray:
-    """Other integer dtypes are welcome where their values can be seen to fit in a byte."""
+    """Narrows wider integers, if their values are visible and fit in a byte."""
     if array.dtype == bool:
         raise TypeError(
             f"{name} is bool, which could mean 0 and 1 or -1 and +1: use "

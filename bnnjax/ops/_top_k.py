@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from bnnjax._core import _inputs
+from bnnjax._core._custom_jvp import custom_jvp
 from bnnjax._core._problem import Matmul
 from bnnjax._core._top_k import TopK, lowest_score
 from bnnjax._dispatch import _primitives
@@ -122,7 +123,7 @@ def _checked_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
 def _search(
     k: int, implementation: str | None, a: Any, b: Weights, mask: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """For one matrix."""
+    """`top_k` in one corpus of a stack."""
     real = a, b
     a, b, call = _matmul.checked(*lax.stop_gradient((a, b)), implementation)
     problem, operands = _described(call, a, b, min(k, b.shape[-1]))
@@ -170,7 +171,7 @@ def _described(call: Call, a: Any, b: Weights, k: int) -> tuple[TopK, dict[str, 
     return TopK(product, k, dtype, row_scale is not None, len(terms)), operands
 
 
-@jax.custom_jvp
+@custom_jvp
 def _with_derivative(scores: jax.Array, indices: jax.Array, a: Any, b: Any) -> jax.Array:
     """`scores`, differentiated as the products of the rows with their chosen columns alone."""
     return scores
