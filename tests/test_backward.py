@@ -191,21 +191,8 @@ TRANSFORMS = {
 }
 
 
-def scan_forgets_custom_rules():
-    """As that of jax 0.10 does, in a second derivative."""
-    sign = jax.custom_jvp(jnp.sign)
-    sign.defjvp(lambda primals, tangents: (sign(*primals), *tangents))
-
-    def square(x):
-        return jax.lax.scan(lambda x, _: (sign(x) ** 2, None), x, length=1)[0]
-
-    return jax.grad(jax.grad(square))(1.0) != 2
-
-
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_agree_with_the_float_product(name):
-    if name == "second derivative of scan" and scan_forgets_custom_rules():
-        pytest.skip("this jax gets it wrong for every straight-through function, in float too")
     is_conv = list(TRANSFORMS).index(name) % 2 == 0
     packed, plain, arguments = twins(is_conv, quant.ApproxSign(), quant.MagnitudeAwareSign())
     found, expected = (jax.jit(TRANSFORMS[name](f))(*arguments) for f in (packed, plain))

@@ -5,8 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import bnnjax as bnn
+from bnnjax import quant
 from bnnjax.arrays._quantized import straight_through
 
 X = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
@@ -20,9 +22,18 @@ def test_a_straight_through_square_has_the_second_derivative_two():
     assert jax.grad(jax.grad(lambda x: square(x)[0]))(0.5) == 2
 
 
+def layer(w, x):
+    model = bnn.layers.Linear(4, 4, input_quantizer=quant.ApproxSign(), rngs=nnx.Rngs(0))
+    model.kernel.set_value(w)
+    return model(x)
+
+
 STEPS = {
     "top_k": lambda w, x: bnn.top_k(x @ w, CORPUS, 4)[0],
     "vmap": lambda w, x: jax.vmap(lambda x: straight_through(jnp.round(x), x), 1)(x @ w),
+    "a surrogate": lambda w, x: quant.ApproxSign()(x @ w),
+    "Uniform": lambda w, x: quant.Uniform(4)(x @ w),
+    "a layer": layer,
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 import jax
 from flax import nnx
 
+from bnnjax._core._custom_jvp import custom_jvp
 from bnnjax._core._inputs import ArrayLike
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
@@ -84,7 +85,7 @@ def _with_fields(kind: Any, fields: dict[str, Any]) -> Any:
     return quantizer
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(custom_jvp, static=1)
 def _with_slope(quantizer: Surrogate, x: jax.Array, moving: dict[str, Any]) -> jax.Array:
     """`moving` replaces fields of the quantizer that only the slope reads."""
     return quantizer._values(x).astype(x.dtype)

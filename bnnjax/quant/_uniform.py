@@ -12,6 +12,7 @@ from bnnjax import ops
 from bnnjax._core import _blocks, _inputs, _scales
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code
+from bnnjax._core._custom_jvp import custom_jvp
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray
@@ -142,7 +143,7 @@ def _spread(part: Any, blocking: Blocking | None, shape: tuple[int, ...]) -> jax
     return blocking.spread(part, shape) if blocking else part
 
 
-@jax.custom_jvp
+@custom_jvp
 def _with_slope(values: jax.Array, x: jax.Array, passes: jax.Array | None) -> jax.Array:
     """`values`, with a slope in `x` of 1 where it `passes` and 0 elsewhere. None passes all."""
     return values
