@@ -2,7 +2,6 @@
 
 import re
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +11,16 @@ import reference
 from backends import complete_backends
 from flax import nnx
 from harness import BINARY, random_operand
-from test_fuse import Net, X, batch_norm, flatten, normal, normed, pool
+from test_fuse import (
+    Net,
+    X,
+    assert_equal_but_for_rounding,
+    batch_norm,
+    flatten,
+    normal,
+    normed,
+    pool,
+)
 
 import bnnjax as bnn
 from bnnjax import quant
@@ -21,6 +29,8 @@ from bnnjax._core._epilogue import Epilogue, Step
 from bnnjax._core._problem import Matmul
 from bnnjax._dispatch import _primitives
 from bnnjax.layers import Conv, RPReLU
+
+pytestmark = pytest.mark.usefixtures("xla_optimizer")
 
 OPTIONS = {"kernel_init": normal, "bias_init": normal, "rngs": nnx.Rngs(0)}
 
@@ -63,7 +73,7 @@ def separate_passes(function, x):
 
 def fused_and_equal(function, x=X):
     fused = bnn.fuse(function)
-    chex.assert_trees_all_equal(jax.jit(fused)(x), jax.jit(function)(x), strict=True)
+    assert_equal_but_for_rounding(jax.jit(fused)(x), jax.jit(function)(x))
     return fused
 
 
@@ -113,21 +123,41 @@ def test_a_residual_block_is_one_kernel(name):
     assert not {"add", "mul", "max"} & set(programs.primitives(fused, X))
 
 
-ACROSS_THE_EDGE = {
+BESIDE_AN_EPILOGUE = {
     "a product that is added and binarized": lambda net, y, x: net.convs[0](y := y * 0.1) + y,
     "an addition behind a reshape": lambda net, y, x: (y / 7).reshape(-1) + x.reshape(-1),
     "a scale per row": lambda net, y, x: y * 0.3 * np.float32([0.1, 0.7, 3, 9]).reshape(4, 1, 1, 1),
-    "a slope that XLA may merge": lambda net, y, x: x + nnx.leaky_relu(y / 7),
+    "a slope and a residual": lambda net, y, x: x + nnx.leaky_relu(y / 7),
     "a squared residual": lambda net, y, x: net.norm(y) + x**2,
     "a residual that is scaled and moved": lambda net, y, x: net.norm(y) + -(0.3 * x)[::-1],
 }
 
 
-@pytest.mark.parametrize("name", ACROSS_THE_EDGE)
-def test_an_epilogue_does_not_round_what_xla_would_not(name):
+@pytest.mark.parametrize("name", BESIDE_AN_EPILOGUE)
+def test_an_epilogue_is_kept_whatever_lies_beside_it(name):
     net = bnn.freeze(Blocks(None))
     x = np.random.default_rng(0).standard_normal((4, 5, 5, 40), np.float32)
-    fused_and_equal(lambda x: ACROSS_THE_EDGE[name](net, net.convs[1](x), x), x)
+    fused = fused_and_equal(lambda x: BESIDE_AN_EPILOGUE[name](net, net.convs[1](x), x), x)
+    stage = programs.products(fused, x)[0].stage
+    assert isinstance(stage, Epilogue)
+    assert (Step.ADD_RESIDUAL in stage.steps or Step.MULTIPLY_ADD_RESIDUAL in stage.steps) == (
+        "residual" in name
+    )
+
+
+def test_constants_are_merged_and_multiply_adds_fused():
+    conv = bnn.freeze(Conv(5, 5, (3, 3), use_bias=False, rngs=nnx.Rngs(0)))
+    fused = fused_and_equal(lambda x: ((conv(x) * 3 / 7 + 1 - 5) * 1 + 0) * 0.3 + x)
+    steps = programs.products(fused, X)[0].stage.steps
+    assert steps == (Step.MULTIPLY_ADD, Step.MULTIPLY_ADD_RESIDUAL)
+
+
+def test_the_comparison_notices_one_wrong_sign():
+    frozen = bnn.freeze(Blocks(RESIDUALS["Bi-Real"]))
+    other = X.copy()
+    other[0, 0, 0, 0] *= -1
+    with pytest.raises(AssertionError):
+        assert_equal_but_for_rounding(*map(jax.jit(frozen), (X, other)))
 
 
 @pytest.mark.parametrize(
@@ -157,8 +187,7 @@ def test_a_whole_network(kind):
     images = rng.normal(size=(2, 24, 24, 5)).astype(np.float32)
     frozen = bnn.freeze(randomized(model))
     fused = fused_and_equal(frozen, images)
-    # One follows the pool in Bi-Real's stem, and one a residual that ReActNet has averaged.
-    assert separate_passes(fused, images) == (kind != "QuickNetSmall")
+    assert separate_passes(fused, images) == (kind == "BiRealNet")  # after the pool in its stem
     fused_and_equal(lambda x: frozen(x).mean((1, 2)), images)
 
 
@@ -240,11 +269,11 @@ def test_concatenated_channels_are_joined_as_bits(growth, quantizer):
 def test_epilogues_under_vmap_and_on_a_mesh():
     frozen = bnn.freeze(Blocks(RESIDUALS["QuickNet"]))
     fused, expected = bnn.fuse(frozen), np.asarray(jax.jit(frozen)(X))
-    np.testing.assert_array_equal(jax.vmap(fused)(X), expected)
+    assert_equal_but_for_rounding(jax.vmap(fused)(X), expected)
     with jax.set_mesh(jax.make_mesh((2,), ("data",))):
         x = jax.device_put(X, jax.P("data"))
         assert separate_passes(fused, x) == 1
-        np.testing.assert_array_equal(jax.jit(fused)(x), expected)
+        assert_equal_but_for_rounding(jax.jit(fused)(x), expected)
 
 
 def boundaries(model):
@@ -260,9 +289,8 @@ def test_summary_tells_what_fuse_does():
         "back end without one" in boundaries(Blocks(RESIDUALS["Bi-Real"], implementation="xla"))[1]
     )
     assert "not float32" in boundaries(Blocks(RESIDUALS["Bi-Real"], dtype=jnp.bfloat16))[1]
-    assert "a residual" in boundaries(Blocks(lambda net, y, x: y + 0.3 * x))[2]
-    cut = Blocks(ACROSS_THE_EDGE["a product that is added and binarized"])
-    assert "XLA would round" in boundaries(cut)[2]
+    assert boundaries(Blocks(lambda net, y, x: y + 0.3 * x))[2] == "packed by an epilogue"
+    assert "a residual" in boundaries(Blocks(lambda net, y, x: y - x))[2]
     for between, expected in (
         (lambda net, y: pool(net.norm(y)), "packed by thresholds"),
         (lambda net, y: jnp.tanh(y), "packed by thresholds, unless a channel rises and falls"),

@@ -1,7 +1,7 @@
 """Rewrites a frozen model's program so that activations stay packed between its kernels."""
 
-import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +10,16 @@ import numpy as np
 from flax import linen as nn
 from flax import nnx
 
-from bnnjax._core import _inputs
 from bnnjax.deploy._freeze import LinenPair, Variables, freeze, is_linen_pair
-from bnnjax.deploy.fuse import _rounding, _thresholds
+from bnnjax.deploy.fuse import _thresholds
 from bnnjax.deploy.fuse._constants import Folder, outside_tracing
+from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph
 from bnnjax.deploy.fuse._joins import pack_before_joining
 from bnnjax.deploy.fuse._pools import unroll_pools
-from bnnjax.deploy.fuse._program import HeldWeights, Program
+from bnnjax.deploy.fuse._program import DeviceArrays, Program
 from bnnjax.deploy.fuse._signs import pack_in_kernels
-from bnnjax.deploy.fuse._snapshot import Snapshot
-from bnnjax.deploy.fuse._tails import add_epilogues
+from bnnjax.deploy.fuse._snapshot import Snapshot, require_concrete
 from bnnjax.deploy.fuse._tap_sums import TapSums
 
 
@@ -37,8 +36,8 @@ def fuse(
     Called as it is, the function passes the weights to its program as arguments. An outer `jax.jit`
     makes them constants, which saves some microseconds a call, but compiles slowly if they are big.
 
-    The result equals `jax.jit(model)`'s, barring exact rounding ties, and NaN or infinity in the
-    input of a layer that takes floats. It cannot be differentiated.
+    The result is `jax.jit(model)`'s, except that floats may differ in their last bits, and so may
+    the sign of a value within rounding of zero, or of NaN. It cannot be differentiated.
 
     >>> from bnnjax.layers import Linear
     >>> rngs = nnx.Rngs(0)
@@ -49,40 +48,41 @@ def fuse(
 
     Args:
         model: What `freeze` takes or returns, or a method of an NNX module: a frozen snapshot is
-            taken now. Or any function that closes over frozen weights, whose snapshot is taken at
-            the first call. Arguments that are bools or strings are static.
+            taken now. Or any function that closes over frozen weights: every call then uses those
+            of the first, or raises if they have changed and cannot be put back. Arguments that are
+            bools or strings are static.
         variables: For a linen module, its variables. The function then takes `apply`'s other
             arguments.
     """
-    function = _frozen_function(model, variables)
-    snapshot = functools.cache(lambda: Snapshot(function))
+    apply, weights = _frozen(model, variables)
+
+    def call(static: Any, arrays: list[Any]) -> Any:
+        tree, settings = static
+        pairs = zip(arrays, settings, strict=True)
+        args, kwargs = jax.tree.unflatten(tree, [x if kept is None else kept for x, kept in pairs])
+        return apply(weights, *args, **kwargs)
+
     # What is found for one shape of input serves them all.
-    folder, tap_sums, held = Folder(), TapSums(), HeldWeights(copy=function is model)
-    find_thresholds = _remembering(_thresholds.find_thresholds)
-    round_alike = _remembering(_rounding.round_alike)
+    snapshot = Snapshot(call, jax.tree.leaves(weights))
+    folder, tap_sums, on_device = Folder(), TapSums(), DeviceArrays()
+    known: _thresholds.Known = {}
+
+    def find_thresholds(chains: Any) -> Any:
+        return outside_tracing(lambda: _thresholds.find_thresholds(chains, known))
 
     # Jitted only for its cache, which knows all that a trace depends on. It computes no array.
     @jax.jit(static_argnums=0)
     def program_for(static: Any, arrays: list[Any]) -> Program:
-        def call(arrays: list[Any]) -> Any:
-            tree, settings = static
-            pairs = zip(arrays, settings, strict=True)
-            args, kwargs = jax.tree.unflatten(
-                tree, [x if kept is None else kept for x, kept in pairs]
-            )
-            return snapshot().function()(*args, **kwargs)
-
-        jaxpr, results = jax.make_jaxpr(call, return_shape=True)(arrays)
-        _require_concrete(jaxpr.consts)
+        jaxpr, results = snapshot.jaxpr(static, arrays)
         graph = Graph(jaxpr)
         folder.fold(graph)
         tap_sums.add_to(graph)
         pack_before_joining(graph)
         pack_in_kernels(graph, find_thresholds)
-        add_epilogues(graph, round_alike)
+        add_epilogues(graph)
         pack_in_kernels(graph, find_thresholds)
         unroll_pools(graph)
-        return Program(graph, jax.tree.structure(results), held)
+        return Program(graph, results, on_device)
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
@@ -93,33 +93,30 @@ def fuse(
     return fused
 
 
-def _remembering(search: Callable[[Any, dict[Any, Any]], Any]) -> Callable[[Any], Any]:
-    """`search`, which runs programs of its own, with a place to keep what it has found."""
-    known: dict[Any, Any] = {}
-    return lambda wanted: outside_tracing(lambda: search(wanted, known))
-
-
-def _frozen_function(model: Any, variables: Variables | None) -> Callable[..., Any]:
+def _frozen(model: Any, variables: Variables | None) -> tuple[Callable[..., Any], Any]:
+    """`apply(weights, *args)`, and a frozen copy of the weights. A plain function has none."""
     if is_linen_pair(model) and variables is None:
-        return _frozen_function(*model)
+        model, variables = model
+    method = operator.call
     if inspect.ismethod(model) and isinstance(model.__self__, nnx.Module):
-        return functools.partial(model.__func__, _frozen_function(model.__self__, variables))
+        model, method = model.__self__, model.__func__  # type: ignore[assignment]
     if not isinstance(model, nnx.Module) and not callable(model):
         raise TypeError(f"model must be a module or a function, got {type(model).__name__}.")
     if not isinstance(model, nnx.Module | nn.Module) and variables is None:
-        return model
-    _require_concrete(nnx.state(model) if isinstance(model, nnx.Module) else variables)
+        return lambda _, /, *args, **kwargs: model(*args, **kwargs), None
+    require_concrete(nnx.state(model) if isinstance(model, nnx.Module) else variables)
     # Were `fuse` called under jit, even copying concrete weights would make tracers of them.
     with jax.ensure_compile_time_eval():
         frozen: Any = freeze(model) if variables is None else freeze(model, variables)[1]
     if variables is not None:
-        return functools.partial(model.apply, _off_the_mesh(frozen))
+        return model.apply, _off_the_mesh(frozen)
     graph, state = nnx.split(frozen)
-    return (
-        nnx.merge(graph, _off_the_mesh(state))
-        if any(map(_is_replicated, jax.tree.leaves(state)))
-        else frozen
-    )
+
+    def apply(state: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Flax lets a module sow or be transformed only in the trace that made it.
+        return method(nnx.merge(graph, state, copy=True), *args, **kwargs)
+
+    return apply, _off_the_mesh(state)
 
 
 def _is_replicated(leaf: Any) -> bool:
@@ -136,12 +133,3 @@ def _off_the_mesh(weights: Any) -> Any:
         return jax.device_put(np.asarray(leaf)) if _is_replicated(leaf) else leaf
 
     return outside_tracing(lambda: jax.tree.map(local, weights))
-
-
-def _require_concrete(weights: Any) -> None:
-    for leaf in jax.tree.leaves(weights):
-        if _inputs.is_traced(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
-            raise TypeError(
-                "fuse needs concrete weights to find its thresholds, but this model is traced or "
-                "abstract. Call it outside any transform: jax.jit(fuse(frozen))."
-            )

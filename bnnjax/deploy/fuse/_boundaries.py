@@ -1,4 +1,4 @@
-"""Tells from a graph's form alone where `fuse` keeps activations packed, and why not elsewhere."""
+"""Tells from shapes alone where `fuse` keeps activations packed, and why not elsewhere."""
 
 from collections.abc import Iterator
 
@@ -9,18 +9,18 @@ from bnnjax._core._code import Code
 from bnnjax._core._epilogue import MOST_BITS, Epilogue
 from bnnjax.deploy.fuse._chains import Chain, chain_to, is_end
 from bnnjax.deploy.fuse._constants import foldable, take_known_branches
+from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._joins import pack_before_joining
 from bnnjax.deploy.fuse._kernels import has_epilogues
 from bnnjax.deploy.fuse._signs import pack_in_kernels
-from bnnjax.deploy.fuse._tails import add_epilogues
 from bnnjax.deploy.fuse._thresholds import Thresholds
 
 
 def boundaries(graph: Graph, weights: int) -> Iterator[tuple[JaxprEqn, str]]:
-    """For each product of packed activations, how it gets them. It takes over `graph`.
+    """For each product of packed activations, how it gets them. This rewrites `graph`.
 
-    The first so many inputs are weights, whose values are not known.
+    The first `weights` inputs are the weights, whose values are not known.
     """
     for value in graph.inputs[:weights]:
         _make_constant(value)
@@ -38,7 +38,7 @@ def boundaries(graph: Graph, weights: int) -> Iterator[tuple[JaxprEqn, str]]:
 
     pack_before_joining(graph)
     pack_in_kernels(graph, assume_thresholds)
-    add_epilogues(graph, lambda tails: [tail.steps for tail in tails])
+    add_epilogues(graph)
     pack_in_kernels(graph, assume_thresholds)
     for product, equation in products:
         found = (_describe(graph, end, doubtful) for end in _ends(product.inputs[0]))
@@ -46,7 +46,7 @@ def boundaries(graph: Graph, weights: int) -> Iterator[tuple[JaxprEqn, str]]:
 
 
 def _make_constant(value: Value) -> None:
-    """Any number but 0 will do. A condition is false, as that of an `Lsq` that has been trained."""
+    """Gives it a stand-in: 1 for a number, and False for a condition, as in a trained `Lsq`."""
     value.node, dtype = None, value.aval.dtype
     value.constant = np.broadcast_to(np.array(dtype != np.bool_, dtype), value.shape)
 
@@ -61,7 +61,7 @@ def _placeholder(chain: Chain) -> Thresholds:
 
 
 def _ends(words: Value) -> list[Node]:
-    """The nodes that pack these words, behind whatever moves them around."""
+    """The nodes that pack these words, looking through reshapes and pools of bits."""
     found, seen, pending = [], set(), [words]
     while pending:
         if (node := pending.pop().node) and node not in seen:
@@ -94,7 +94,7 @@ def _describe(graph: Graph, end: Node, doubtful: set[Node]) -> str:
     if chain.has_epilogue:
         reason = "they are pooled" if chain.pools else "their kernel writes all the bits it can"
         return f"not packed: the floats are needed too, and {reason}"
-    reason = "XLA would round the steps around it otherwise"
+    reason = "the layer before has a scale that is not a constant per channel"
     if not has_epilogues(chain.product):
         reason = "the layer before has a back end without one"
     elif chain.product.outputs[0].aval.dtype != np.float32:

@@ -24,7 +24,7 @@ from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._steps import ELEMENTWISE, POOLS
 
-_IN_WORDS = {
+_DESCRIPTIONS = {
     "reduce_window_sum": "an average pool",
     "reduce_sum": "a mean or a sum",
     "dot_general": "a float layer",
@@ -36,9 +36,9 @@ _IN_WORDS = {
 @dataclass(frozen=True)
 class Chain:
     product: Node
-    steps: list[Node]  # in order; those that only spread a constant are among them
+    steps: list[Node]  # in order; with the broadcasts of their constants
     varying: set[Value]  # the values that depend on the sums
-    end: Node  # that binarizes or packs
+    end: Node  # the node that binarizes or packs
 
     @property
     def problem(self) -> Any:
@@ -50,12 +50,12 @@ class Chain:
 
     @property
     def has_float_sums(self) -> bool:
-        """They do with float activations, and with block scales."""
+        """True with float activations, with block scales, and after an epilogue."""
         return self.has_epilogue or self.problem.accumulator == np.float32
 
     @property
-    def reach(self) -> int:
-        """The magnitude of the largest integer sum."""
+    def largest_sum(self) -> int:
+        """A bound on the magnitude of an integer sum."""
         return self.problem.terms * self.problem.lhs_code.magnitude * self.problem.rhs.magnitude
 
     @property
@@ -72,12 +72,12 @@ class Chain:
 
     @property
     def is_monotone(self) -> bool:
-        """Whether the form of the steps shows that no channel's sign can change twice."""
+        """Whether the steps are monotone for any constants, so that a sign changes once at most."""
         return _steps.are_monotone(self.steps, self.product.outputs[0])
 
     @functools.cached_property
     def constants(self) -> list[Value]:
-        """Each is one number, or has one for each channel."""
+        """The constants that the chain reads: scalars, or vectors with an entry per channel."""
         read = [*stage_vectors(self.product).values()]
         read += [value for step in self.steps for value in step.inputs]
         return [value for value in dict.fromkeys(read) if value.constant is not None]
@@ -109,23 +109,23 @@ class Chain:
             value: jnp.broadcast_to(constant.reshape(1, -1), sums.shape)
             for value, constant in zip(self.constants, constants, strict=True)
         }
-        _steps.run((step for step in self.steps if step.outputs[0] not in self.varying), known)
+        _steps.evaluate((step for step in self.steps if step.outputs[0] not in self.varying), known)
         if not self.has_epilogue:
             vectors = {name: known[value][0] for name, value in stage_vectors(self.product).items()}
             sums = self.problem.stage.apply(sums, vectors)[0]
-        # The barrier stands for the kernel's edge, where its result is rounded and written.
+        # The kernel rounds its result as it writes it, and the barrier makes XLA do the same.
         known[self.product.outputs[0]] = lax.optimization_barrier(sums)
-        _steps.run((step for step in self.steps if step.outputs[0] in self.varying), known)
+        _steps.evaluate((step for step in self.steps if step.outputs[0] in self.varying), known)
         return {value: known[value] for value in self.varying}
 
     def levels(self, values: dict[Value, jax.Array]) -> jax.Array:
-        """For what `evaluate` gives: the place of each code among all, from the lowest value up."""
+        """From what `evaluate` gives, each code's level: 0 for the lowest value, and so on."""
         x, code = values[self.end.inputs[0]], self.end.code
         return code.encode(x) ^ top_bit_if_signed(code) if code else is_nonnegative(x)
 
 
 def top_bit_if_signed(code: Code) -> int:
-    """Flipping it turns two's complement into a count from the lowest value, and back."""
+    """The bit that turns a two's complement code into its level and back, or else 0."""
     return 2 ** (code.bits - 1) * (code.encoding == "signed")
 
 
@@ -158,7 +158,7 @@ def chain_to(graph: Graph, end: Node) -> Chain | str:
         elif _steps.is_step(node):
             pending += node.inputs
         else:
-            return f"they come from {_IN_WORDS.get(node.name, node.name)}"
+            return f"they come from {_DESCRIPTIONS.get(node.name, node.name)}"
     if not products:
         return "they come from the model's input"
     if len(products) + reads_the_input > 1:

@@ -46,7 +46,7 @@ class Folder:
     """
 
     def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}  # one for each way to compute a value
+        self._numbers: dict[Hashable, int] = {}  # value numbering: one for each expression
         self._results: dict[int, jax.Array] = {}
         self._sources: dict[int, Any] = {}  # keeps arrays alive that are known by their id
 
@@ -62,9 +62,9 @@ class Folder:
             operands = (
                 numbers[v] if v.constant is None else self._identity(v) for v in node.inputs
             )
-            recipe = node.equation.primitive, *sorted(node.params.items()), *operands
+            expression = node.equation.primitive, *sorted(node.params.items()), *operands
             for place, value in enumerate(node.outputs):
-                numbers[value] = self._numbers.setdefault((place, recipe), len(self._numbers))
+                numbers[value] = self._numbers.setdefault((place, expression), len(self._numbers))
         new = {numbers[value]: value for value in values if numbers[value] not in self._results}
         if new:
             arrays = outside_tracing(lambda: _computed(graph, list(new.values())))
@@ -81,7 +81,7 @@ class Folder:
 
 
 def take_known_branches(graph: Graph) -> bool:
-    """Settles each `where` of one constant condition, as in `Lsq`. Says whether there was any."""
+    """Replaces each `where` on a constant scalar with its branch. Says whether there was any."""
     taken: dict[Value, Value] = {}
     for node in graph.nodes:
         node.inputs = [taken.get(value, value) for value in node.inputs]
@@ -106,7 +106,7 @@ def foldable(graph: Graph) -> list[Value]:
         return value in fixed or (value.constant is not None and is_plain(value))
 
     for node in graph.nodes:
-        if _can_run_ahead(node) and all(map(is_fixed, node.inputs)):
+        if _can_fold(node) and all(map(is_fixed, node.inputs)):
             fixed.update(node.outputs)
             sources = [value for value in node.inputs if value not in repeated]
             largest = max((math.prod(value.shape) for value in sources), default=0)
@@ -129,7 +129,7 @@ def foldable(graph: Graph) -> list[Value]:
 
 
 def _computed(graph: Graph, values: list[Value]) -> list[jax.Array]:
-    """Under jit, and with vectors as constants, so that it rounds as the jitted model does."""
+    """Computes them under jit, with vectors as constants, to round as the jitted model does."""
     nodes = needed(graph.nodes, values)
     constants = {v: on_host(v) for node in nodes for v in node.inputs if v.constant is not None}
     large = [value for value in constants if not is_vector(value)]
@@ -145,10 +145,12 @@ def _computed(graph: Graph, values: list[Value]) -> list[jax.Array]:
     return compute([constants[value] for value in large])
 
 
-def _can_run_ahead(node: Node) -> bool:
+def _can_fold(node: Node) -> bool:
     if node.equation.effects or node.name in PLACEMENTS or not all(map(is_plain, node.outputs)):
         return False
-    # The body of a loop or the like may name the mesh, which is gone when it runs ahead.
+    if node.name == "dim_as_value":  # a symbolic length, which is known only in the call
+        return False
+    # The body of a loop or the like may name the mesh, and folding runs without one.
     on_mesh = any(not value.aval.sharding.mesh.empty for value in node.outputs)
     return not (on_mesh and any(True for _ in jaxprs_in_params(node.params)))
 

@@ -16,13 +16,13 @@ from bnnjax.deploy.fuse._steps import ELEMENTWISE
 
 
 def pack_before_joining(graph: Graph) -> None:
-    """For channels that are concatenated, and then meet only constants per channel."""
+    """Applies where only elementwise steps with constants lie between a concatenation and bits."""
     for end in [node for node in graph.nodes if is_end(node)]:
         (real,) = end.inputs
         on_last_axis = end.code or end.params["problem"].axis == -1
         if not on_last_axis or not real.aval.sharding.mesh.empty or 0 in real.shape:
             continue
-        if found := _way_from_a_join(graph, real):
+        if found := _concatenation_before(graph, real):
             parts = _parts(found[0])
             if len(parts) <= MOST_PLANES and any(map(_follows_a_product, parts)):
                 graph.replace(end, functools.partial(_words, end, *found), parts)
@@ -35,7 +35,7 @@ def _joins_channels(node: Node | None) -> bool:
     return node.params["dimension"] == len(node.outputs[0].shape) - 1
 
 
-def _way_from_a_join(graph: Graph, real: Value) -> tuple[Value, list[Node]] | None:
+def _concatenation_before(graph: Graph, real: Value) -> tuple[Value, list[Node]] | None:
     """The concatenated value that `real` is computed from, and the steps between."""
     members, joined, pending = set(), set(), [real]
     while pending:
@@ -82,7 +82,7 @@ def _words(end: Node, joined: Value, steps: list[Node], *parts: jax.Array) -> ja
                 vector = on_host(constant).reshape(*[1] * (part.ndim - 1), -1)
                 own = vector[..., start:stop] if vector.size > 1 else vector
                 known[value] = jnp.broadcast_to(own, part.shape)
-        _steps.run(steps, known)
+        _steps.evaluate(steps, known)
         real = known[end.inputs[0]]
         words = pack_held(real, end.code, -1).words if end.code else end.run(real)[0]
         placed.append([_shifted(x, start, channels) for x in split_planes(words, bits, -1)])
@@ -92,7 +92,7 @@ def _words(end: Node, joined: Value, steps: list[Node], *parts: jax.Array) -> ja
 
 
 def _shifted(words: jax.Array, start: int, channels: int) -> jax.Array:
-    """A plane of so many channels that has these bits from `start` on, and no others."""
+    """A plane of `channels` bits, with `words` from bit `start` on and zeros elsewhere."""
     first, shift = divmod(start, WORD_BITS)
 
     def from_word(words: jax.Array, first: int) -> jax.Array:

@@ -13,7 +13,7 @@ from bnnjax.deploy.fuse._graph import Node, Value
 
 
 def has_epilogues(product: Node) -> bool:
-    """Whether its kernel would run one on the default device. Elsewhere XLA does as well."""
+    """Whether the product's kernel on the default device can apply an epilogue."""
     problem, implementation = product.params["problem"], product.params["implementation"]
     operands = problem.named(product.inputs)
     if operands["rhs"].sharding or 0 in product.outputs[0].shape:
@@ -24,7 +24,7 @@ def has_epilogues(product: Node) -> bool:
 
 
 def set_stage(product: Node, stage: Stage, operands: Mapping[str, Value | np.ndarray]) -> None:
-    """`operands` are those that are new. The product's results are new values, with no readers."""
+    """Gives a product this stage and these new operands. Its results become new, unread values."""
     before, like = product.params["problem"], product.outputs[0].aval
     problem = dataclasses.replace(before, stage=stage)
     given = before.named(product.inputs)

@@ -10,27 +10,25 @@ from bnnjax.deploy.fuse._graph import Graph, Node
 from bnnjax.ops._derivative import without_derivative
 
 
-class HeldWeights:
+class DeviceArrays:
     """One device array for each weight, shared by all the programs of a model."""
 
-    def __init__(self, copy: bool) -> None:
-        self._copy = copy  # for weights that the caller still owns, and so may donate
+    def __init__(self) -> None:
         self._by_id: dict[int, tuple[Any, jax.Array]] = {}  # with the original, to keep its id
 
     def get(self, weight: Any) -> jax.Array:
         if id(weight) not in self._by_id:
-            is_ours = isinstance(weight, jax.Array) and not self._copy
-            self._by_id[id(weight)] = weight, weight if is_ours else jnp.array(weight)
+            self._by_id[id(weight)] = weight, jnp.asarray(weight)
         return self._by_id[id(weight)][1]
 
 
 @jax.tree_util.register_static
 class Program:
-    """The fused model for one shape of input. It takes over `graph`."""
+    """The fused model for one shape of input. It rewrites `graph`."""
 
-    def __init__(self, graph: Graph, results: Any, held: HeldWeights) -> None:
-        # A vector that XLA's own arithmetic reads, such as a BatchNorm's, stays a constant. XLA
-        # merges constants, so as an argument it would round differently than in `jit(model)`.
+    def __init__(self, graph: Graph, results: Any, on_device: DeviceArrays) -> None:
+        # A vector that XLA's own arithmetic reads, such as a BatchNorm's, stays a constant, so
+        # that XLA can merge it with its neighbours.
         lifted = [
             value
             for value, users in graph.users().items()
@@ -38,7 +36,7 @@ class Program:
             and is_plain(value)
             and (not is_vector(value) or all(map(_is_kernel, users)))
         ]
-        self._weights = outside_tracing(lambda: [held.get(value.constant) for value in lifted])
+        self._weights = outside_tracing(lambda: [on_device.get(v.constant) for v in lifted])
         for value in lifted:
             value.constant = None
         graph.inputs += lifted

@@ -27,7 +27,7 @@ Found = list[tuple[Chain, Thresholds]]
 
 
 def pack_in_kernels(graph: Graph, find: Finder) -> None:
-    """For every product with an epilogue, and for any other whose floats are then not needed."""
+    """Has a product write the bits if it has an epilogue, or if nothing else reads its floats."""
     users, by_product = graph.users(), collections.defaultdict(list)
     for chain in find_chains(graph):
         by_product[chain.product].append(chain)
@@ -61,7 +61,7 @@ def _is_one_sign(chains: list[Chain]) -> bool:
 
 
 def _fits_an_epilogue(chains: list[Chain]) -> bool:
-    is_exact = chains[0].has_float_sums or chains[0].reach <= EXACT_IN_FLOAT32
+    is_exact = chains[0].has_float_sums or chains[0].largest_sum <= EXACT_IN_FLOAT32
     fits = is_exact and sum(chain.bits for chain in chains) <= MOST_PLANES
     return fits and has_epilogues(chains[0].product)
 
@@ -69,8 +69,8 @@ def _fits_an_epilogue(chains: list[Chain]) -> bool:
 def _rewrite(product: Node, found: Found, keeps_floats: bool) -> None:
     chains, floats = [chain for chain, _ in found], product.outputs[0]
     problem, has_epilogue = product.params["problem"], chains[0].has_epilogue
-    # A max-pool picks the highest code, or the lowest in the channels that fall after it. Those
-    # channels travel inverted, so that one pool serves all.
+    # Invert the channels whose gain after the pool is negative, so that the same OR pools every
+    # channel.
     tests = [
         (threshold, flip ^ own.falling[0] if own.falling else flip)
         for _, own in found
@@ -90,13 +90,13 @@ def _rewrite(product: Node, found: Found, keeps_floats: bool) -> None:
     if keeps_floats:
         product.outputs[0] = floats
     for chain, own in found:
-        ending = _Ending(chain.end, chain.pools, floats.shape[-1])
+        repacking = _Repacking(chain.end, chain.pools, floats.shape[-1])
         chain.end.inputs, planes = planes[: chain.bits], planes[chain.bits :]
-        chain.end.rewritten = functools.partial(ending.words, own.falling)
+        chain.end.rewritten = functools.partial(repacking.words, own.falling)
 
 
-class _Ending:
-    """The way from the planes that a kernel writes to the words that `end` would have made."""
+class _Repacking:
+    """Pools and reshapes the planes that a kernel writes into the words that `end` returns."""
 
     def __init__(self, end: Node, pools: list[Node], channels: int) -> None:
         self._pools, self._channels = pools, channels
@@ -109,9 +109,9 @@ class _Ending:
         for pool, wanted in zip(self._pools, later, strict=True):
             shape = (*pool.inputs[0].shape[:-1], width)
             planes = pool_planes(pool, [_reshape(x, shape, pool.inputs[0]) for x in planes])
-            planes, inverted = [_toggled(x, inverted ^ wanted) for x in planes], wanted
+            planes, inverted = [_inverted(x, inverted ^ wanted) for x in planes], wanted
         if self._code and top_bit_if_signed(self._code):
-            planes[-1] = _toggled(planes[-1], np.ones(self._channels, bool))
+            planes[-1] = _inverted(planes[-1], np.ones(self._channels, bool))
         return jnp.concatenate([self._laid_out(plane) for plane in planes], self._axis)
 
     def _laid_out(self, plane: jax.Array) -> jax.Array:
@@ -125,7 +125,7 @@ class _Ending:
         return _bits.pack_plane(_reshape(bits, real.shape, real), self._axis)
 
 
-def _toggled(words: jax.Array, channels: np.ndarray) -> jax.Array:
+def _inverted(words: jax.Array, channels: np.ndarray) -> jax.Array:
     mask = np.packbits(np.pad(channels, (0, -channels.size % 32)), bitorder="little")
     return words ^ with_rank(mask.view("<u4"), words.ndim) if channels.any() else words
 

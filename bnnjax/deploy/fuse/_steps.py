@@ -38,7 +38,7 @@ def is_reshape(node: Node) -> bool:
 
 
 def keeps_last_axis(node: Node) -> bool:
-    """For a step on constants that vary along their last axis alone."""
+    """Whether a constant with an entry per channel still has those on its last axis afterwards."""
     if node.name in ELEMENTWISE or node.name in PLACEMENTS:
         return True
     operand, result = node.inputs[0].shape, node.outputs[0].shape
@@ -65,7 +65,7 @@ def pools_positions(node: Node, channels: int) -> bool:
 
 
 def per_channel(value: Value, channels: int) -> Value | None:
-    """The constant that `value` is or spreads out, if it has one number or one for each channel."""
+    """The constant that `value` is or broadcasts, if it is a scalar or a vector of channels."""
     node = value.node
     if value.constant is not None:
         size = math.prod(value.shape)
@@ -76,8 +76,8 @@ def per_channel(value: Value, channels: int) -> Value | None:
     return found if found and (found.aval.size == 1 or keeps_last_axis(node)) else None
 
 
-def run(steps: Iterable[Node], known: dict[Value, jax.Array]) -> None:
-    """Adds their results to `known`, whose arrays all have one shape.
+def evaluate(steps: Iterable[Node], known: dict[Value, jax.Array]) -> None:
+    """Adds the steps' results to `known`, whose arrays all have one shape.
 
     Pools, reshapes and broadcasts pass their operand on unchanged.
     """
@@ -88,22 +88,22 @@ def run(steps: Iterable[Node], known: dict[Value, jax.Array]) -> None:
 
 
 def are_monotone(steps: Sequence[Node], source: Value) -> bool:
-    """Whether their form shows that no result rises and then falls as `source` grows.
+    """Whether every result is monotone in `source`, whatever the constants are.
 
-    It holds where all values are finite, so a test for NaN or infinity counts as false.
+    All values are taken to be finite, so a test for NaN or infinity counts as false.
     """
-    moving: set[Value] = {source}
+    varying: set[Value] = {source}
     false: set[Value] = set()
     for step in steps:
         operands, (result,) = step.inputs, step.outputs
         if _tests_for_nan_or_infinity(step):
             false.add(result)
         elif step.name == "select_n" and operands[0] in false:
-            moving.update([result] if operands[1] in moving else [])
-        elif any(flags := [value in moving for value in operands]):
+            varying.update([result] if operands[1] in varying else [])
+        elif any(flags := [value in varying for value in operands]):
             if step.name in ELEMENTWISE and not _is_monotone(step, flags):
                 return False
-            moving.add(result)
+            varying.add(result)
     return True
 
 
@@ -113,14 +113,14 @@ def _tests_for_nan_or_infinity(step: Node) -> bool:
     return step.name == "ne" and step.inputs[0] is step.inputs[1]
 
 
-def _is_monotone(step: Node, moving: list[bool]) -> bool:
+def _is_monotone(step: Node, varying: list[bool]) -> bool:
     before, after = step.inputs[0].aval.dtype, step.outputs[0].aval.dtype
     if step.name == "convert_element_type":  # a float saturates, but an integer wraps around
         return jnp.issubdtype(after, jnp.floating) or (
             jnp.issubdtype(before, jnp.floating) and jnp.issubdtype(after, jnp.integer)
         )
-    if sum(moving) > 1 or jnp.issubdtype(after, jnp.integer):
+    if sum(varying) > 1 or jnp.issubdtype(after, jnp.integer):
         return False
     if step.name in ("div", "select_n"):
-        return moving[0] and (step.name == "div" or len(moving) == 3)
+        return varying[0] and (step.name == "div" or len(varying) == 3)
     return step.name in _MONOTONE

@@ -18,7 +18,7 @@ from bnnjax.deploy.fuse._graph import Value
 # The most sums, over all channels, that are tried one by one.
 _MOST_TRIALS = 2**26
 # Float sums are searched up to this magnitude, which leaves the chain room before it overflows.
-_FLOAT_REACH = np.float32(2.0**64)
+_LARGEST_FLOAT_SUM = np.float32(2.0**64)
 
 
 class Thresholds(NamedTuple):
@@ -29,7 +29,7 @@ class Thresholds(NamedTuple):
     falling: list[np.ndarray]  # for each pool, the channels in which a larger value means less
 
 
-# What has been found, by all that it depends on.
+# A cache of thresholds, keyed on all that they depend on.
 Known = dict[Hashable, Thresholds | None]
 
 
@@ -47,12 +47,12 @@ def find_thresholds(chains: Sequence[Chain], known: Known) -> list[Thresholds | 
 
 def _key(chain: Chain) -> Hashable:
     constants = tuple(digest(on_host(value)) for value in chain.constants)
-    return chain.formula, chain.channels, _reach(chain), constants
+    return chain.formula, chain.channels, _top_rank(chain), constants
 
 
-def _reach(chain: Chain) -> int:
-    """The rank of the largest sum: its place in the order of all sums, counting from zero."""
-    return int(_FLOAT_REACH.view(np.int32)) if chain.has_float_sums else chain.reach
+def _top_rank(chain: Chain) -> int:
+    """The rank of the largest sum. An integer's rank is itself, and a float's is its bits."""
+    return int(_LARGEST_FLOAT_SUM.view(np.int32)) if chain.has_float_sums else chain.largest_sum
 
 
 def _search(chains: list[Chain]) -> list[Thresholds | None]:
@@ -63,10 +63,10 @@ def _search(chains: list[Chain]) -> list[Thresholds | None]:
     if chains[0].has_float_sums:
         return found
     # The rest are tried on every sum, as many at a time as the limit allows.
-    left = sorted((i for i, one in enumerate(found) if not one), key=lambda i: _reach(chains[i]))
+    left = sorted((i for i, one in enumerate(found) if not one), key=lambda i: _top_rank(chains[i]))
     while left:
         channels = np.cumsum([chains[i].channels for i in left]) * (2 ** chains[0].bits - 1)
-        trials = channels * [2.0 * _reach(chains[i]) + 1 for i in left]
+        trials = channels * [2.0 * _top_rank(chains[i]) + 1 for i in left]
         count = int((trials <= _MOST_TRIALS).sum())
         if batch := left[:count]:
             for i, one in zip(batch, _Trial([chains[i] for i in batch]).try_all(), strict=True):
@@ -76,9 +76,9 @@ def _search(chains: list[Chain]) -> list[Thresholds | None]:
 
 
 class _Trial:
-    """Chains with one formula, side by side as the channels of one, so that they compile once.
+    """Evaluates chains with one formula in one program, with their channels concatenated.
 
-    A chain stands there once for each test of its code, which is a sign of its own.
+    A code of n bits takes 2**n - 1 thresholds, so its chain's channels are repeated that often.
     """
 
     def __init__(self, chains: list[Chain]) -> None:
@@ -88,9 +88,9 @@ class _Trial:
         widths = [chain.channels for chain in chains]
         levels = np.repeat(np.arange(len(chains), dtype=np.uint32) % self._tests, widths)[None]
         self._is_float = first.has_float_sums
-        self._reach = np.repeat([_reach(chain) for chain in chains], widths)
+        self._top = np.repeat([_top_rank(chain) for chain in chains], widths)
         each_constant = zip(*(chain.constants for chain in chains), strict=True)
-        constants = [side_by_side(values, widths) for values in each_constant]
+        constants = [_concatenated(values, widths) for values in each_constant]
 
         @jax.jit  # jitted and eager chains round ties differently
         def run(sums: jax.Array) -> Any:
@@ -102,21 +102,21 @@ class _Trial:
         self._run = run
 
     def try_all(self) -> list[Thresholds | None]:
-        most, reach = self._reach.max(), self._reach.astype(np.int32)
+        most, top = self._top.max(), self._top.astype(np.int32)
         ranks = np.arange(-most, most + 1, dtype=np.int32)[:, None]
-        signs, pooled, _ = self._at(ranks.clip(-reach, reach))
+        signs, pooled, _ = self._at(ranks.clip(-top, top))
         changes_once = np.count_nonzero(signs[1:] != signs[:-1], axis=0) <= 1
         return self._thresholds((signs == signs[-1]).argmax(0) - most, signs, pooled, changes_once)
 
     def bisect(self) -> list[Thresholds | None]:
-        low, high = -self._reach, self._reach
+        low, high = -self._top, self._top
         signs, pooled, finite = self._at(np.stack([low, high]))
-        for _ in range(int(2 * self._reach.max()).bit_length()):
+        for _ in range(int(2 * self._top.max()).bit_length()):
             middle = (low + high + 1) // 2
             # Two rows, as above, so that nothing is compiled again.
             is_above = self._at(np.stack([middle, middle]))[0][0] == signs[-1]
             low, high = np.where(is_above, low, middle), np.where(is_above, middle, high)
-        ranks = np.where(signs[0] == signs[-1], -self._reach, high)
+        ranks = np.where(signs[0] == signs[-1], -self._top, high)
         # NaN, from infinity times zero, has no place in the order.
         return self._thresholds(ranks, signs, pooled, finite)
 
@@ -131,11 +131,11 @@ class _Trial:
         return np.where(ranks < 0, -magnitude, magnitude)
 
     def _thresholds(
-        self, ranks: np.ndarray, signs: np.ndarray, pooled: list[np.ndarray], holds: np.ndarray
+        self, ranks: np.ndarray, signs: np.ndarray, pooled: list[np.ndarray], valid: np.ndarray
     ) -> list[Thresholds | None]:
-        """Where a channel `holds`, `ranks` places its first sum that has the last one's sign."""
-        ways = [
-            (_splits(values, ~signs, signs), _splits(values, signs, ~signs))
+        """`ranks` gives the sum at which each sign changes, in the channels that are `valid`."""
+        directions = [
+            (_are_below(values, ~signs, signs), _are_below(values, signs, ~signs))
             for values in (values.astype(np.float64) for values in pooled)
         ]
         threshold = self._sums(ranks)
@@ -149,22 +149,22 @@ class _Trial:
                 return columns[start:end].reshape(self._tests, -1)
 
             # A pool serves all the tests of a channel, so all must rise with it or all fall.
-            agreed = [(own(rises).all(0), own(falls).all(0)) for rises, falls in ways]
-            if not own(holds).all() or not all((rises | falls).all() for rises, falls in agreed):
+            agreed = [(own(rises).all(0), own(falls).all(0)) for rises, falls in directions]
+            if not own(valid).all() or not all((rises | falls).all() for rises, falls in agreed):
                 return None
             return Thresholds(own(threshold), own(~signs[-1]), [~rises for rises, _ in agreed])
 
         return list(map(of_chain, (0, *self._ends), self._ends))
 
 
-def side_by_side(values: Sequence[Value], widths: Sequence[int]) -> np.ndarray:
-    """A number that all the chains share stays one number, as XLA sees it in the model."""
+def _concatenated(values: Sequence[Value], widths: Sequence[int]) -> np.ndarray:
+    """One entry per channel. A scalar that all share stays one, so that XLA rounds it alike."""
     arrays = [on_host(value).reshape(-1) for value in values]
     if all(array.size == 1 and array.tobytes() == arrays[0].tobytes() for array in arrays):
         return arrays[0]
     return np.concatenate(list(map(np.broadcast_to, arrays, widths)))
 
 
-def _splits(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+def _are_below(values: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     """For each channel, whether all the `lower` values lie below all the `upper` ones."""
     return values.max(0, where=lower, initial=-np.inf) < values.min(0, where=upper, initial=np.inf)

@@ -1,6 +1,5 @@
 """Moves the arithmetic that follows a product into its kernel, as an epilogue."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,25 +8,27 @@ from bnnjax._core._epilogue import MOST_STEPS, Epilogue, Step
 from bnnjax._core._stages import Scale, Sums
 from bnnjax.deploy.fuse._chains import find_chains, stage_vectors
 from bnnjax.deploy.fuse._constants import on_host
-from bnnjax.deploy.fuse._edges import Users, is_rounded, merges_with_readers
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._kernels import has_epilogues, set_stage
 from bnnjax.deploy.fuse._steps import per_channel
 
+Users = dict[Value, set[Node | None]]
 Steps = list[tuple[Step, list[np.ndarray]]]  # each with the vectors that it reads
 
 _BY_NAME = {"add": Step.ADD, "mul": Step.MULTIPLY, "max": Step.MAX, "min": Step.MIN}
+_IDENTITY = {Step.ADD: 0, Step.MULTIPLY: 1}
+_AFTER_MULTIPLY = {Step.ADD: Step.MULTIPLY_ADD, Step.ADD_RESIDUAL: Step.MULTIPLY_ADD_RESIDUAL}
 
 
 @dataclass
-class Tail:
-    """What follows a product, for as long as nothing else reads the values on the way."""
+class _Fusion:
+    """A product and the operations after it, up to the first value that has another reader."""
 
     product: Node
-    scale: list[np.ndarray]  # and the bias, that the kernel applies as it is
+    scale_and_bias: list[np.ndarray]  # of the product's own stage, if it has them
     result: Value
     nodes: list[Node] = field(default_factory=list)
-    steps: Steps = field(default_factory=list)  # the same, as they were written
+    steps: Steps = field(default_factory=list)  # what `nodes` compute
     residual: Value | None = None
 
     @property
@@ -38,8 +39,8 @@ class Tail:
         found = per_channel(value, self.channels)
         return np.broadcast_to(on_host(found).reshape(-1), self.channels) if found else None
 
-    def grow(self, users: Users) -> bool:
-        """Takes in the readers of the result, if they make one more step."""
+    def extend(self, users: Users) -> bool:
+        """Adds the readers of the result, if they make a step. Says whether they did."""
         nodes = [node for node in users[self.result] if node]
         if len(nodes) < len(users[self.result]) or not nodes or len(self.steps) + 3 > MOST_STEPS:
             return False
@@ -70,7 +71,7 @@ class Tail:
         match node.name, node.inputs.index(self.result):
             case "sub", 0:
                 return [(Step.ADD, [-vectors[0]])]
-            case "div", 0 if vectors[0].all():  # XLA too multiplies by a constant's reciprocal
+            case "div", 0 if vectors[0].all():
                 return [(Step.MULTIPLY, [1 / vectors[0]])]
             case "neg", 0:
                 return [(Step.MULTIPLY, [np.full(self.channels, -1, np.float32)])]
@@ -96,52 +97,64 @@ class Tail:
 
 
 def _is_residual(value: Value, like: Value) -> bool:
-    return value.aval.update(weak_type=False) == like.aval and is_rounded(value)
+    return value.aval.update(weak_type=False) == like.aval
 
 
-def add_epilogues(graph: Graph, round_alike: Callable[[list[Tail]], list[Steps | None]]) -> None:
-    """`round_alike` gives steps with the very results of a tail, or None to leave it as it is."""
+def add_epilogues(graph: Graph) -> None:
     users, order = graph.users(), {node: place for place, node in enumerate(graph.nodes)}
-    readers = graph.users()  # as written; `users` hides what the tails have taken
     with_chains = {chain.product for chain in find_chains(graph)}
-    tails = []
+    fusions = []
     for product in graph.nodes:
-        if tail := _empty_tail(product):
-            while tail.grow(users):
+        if fusion := _fusion_of(product):
+            while fusion.extend(users):
                 # Where two products are added, the first takes the other's result as its residual.
-                users.update({value: {None} for value in tail.nodes[-1].inputs})
-            is_worth_it = tail.steps or product in with_chains
-            if is_worth_it and not merges_with_readers(tail.result, readers):
-                tails.append(tail)
+                users.update({value: {None} for value in fusion.nodes[-1].inputs})
+            if fusion.steps or product in with_chains:
+                fusions.append(fusion)
 
-    for tail, steps in zip(tails, round_alike(tails), strict=True):
-        if steps is None:
-            continue
-        stage, vectors = epilogue_of(steps)
-        operands = {"vectors": vectors, "residual": tail.residual or vectors}
-        set_stage(tail.product, stage, operands)
-        tail.product.outputs, tail.result.node = [tail.result], tail.product
-        if tail.nodes:  # it takes the place of its last step, by when the residual is there
-            order[tail.product] = order[tail.nodes[-1]]
-        for node in tail.nodes:
+    for fusion in fusions:
+        product, steps = fusion.product, _simplified(fusion.scale_and_bias, fusion.steps)
+        vectors = np.array([vector for _, own in steps for vector in own], np.float32)
+        stage = Epilogue(steps=tuple(step for step, _ in steps))
+        set_stage(product, stage, {"vectors": vectors, "residual": fusion.residual or vectors})
+        product.outputs, fusion.result.node = [fusion.result], product
+        if fusion.nodes:  # it moves to its last step, so that the residual is computed before it
+            order[product] = order[fusion.nodes[-1]]
+        for node in fusion.nodes:
             del order[node]
     graph.nodes = sorted(order, key=order.__getitem__)
     graph.prune()
 
 
-def epilogue_of(steps: Steps) -> tuple[Epilogue, np.ndarray]:
-    """The stage, and its operand "vectors"."""
-    vectors = np.array([vector for _, own in steps for vector in own], np.float32)
-    return Epilogue(steps=tuple(step for step, _ in steps)), vectors
-
-
-def _empty_tail(product: Node) -> Tail | None:
+def _fusion_of(product: Node) -> _Fusion | None:
+    """With no steps yet. None if this is no product whose kernel can have an epilogue."""
     if not product.is_product:
         return None
     stage, result = product.params["problem"].stage, product.outputs[0]
     if not isinstance(stage, Sums | Scale | None) or result.aval.dtype != np.float32:
         return None
-    tail = Tail(product, [], result)
-    vectors = [tail.vector(value) for value in stage_vectors(product).values()]
-    tail.scale = [vector for vector in vectors if vector is not None]
-    return tail if len(tail.scale) == len(vectors) and has_epilogues(product) else None
+    fusion = _Fusion(product, [], result)
+    vectors = [fusion.vector(value) for value in stage_vectors(product).values()]
+    fusion.scale_and_bias = [vector for vector in vectors if vector is not None]
+    is_per_channel = len(fusion.scale_and_bias) == len(vectors)
+    return fusion if is_per_channel and has_epilogues(product) else None
+
+
+def _simplified(scale_and_bias: list[np.ndarray], steps: Steps) -> Steps:
+    """Drops identities, merges neighbouring constants, and forms fused multiply-adds."""
+    merged: Steps = []
+    for step, vectors in steps:
+        if step in _IDENTITY and (vectors[0] == _IDENTITY[step]).all():
+            continue
+        if step in _IDENTITY and merged and merged[-1][0] == step:
+            combine = np.add if step == Step.ADD else np.multiply
+            vectors = [combine(*merged.pop()[1], *vectors)]
+        merged.append((step, vectors))
+    fused: Steps = []
+    if scale_and_bias and ((scale_and_bias[0] != 1).any() or scale_and_bias[1].any()):
+        fused.append((Step.MULTIPLY_ADD, scale_and_bias))
+    for step, vectors in merged:
+        if step in _AFTER_MULTIPLY and fused and fused[-1][0] == Step.MULTIPLY:
+            step, vectors = _AFTER_MULTIPLY[step], fused.pop()[1] + vectors
+        fused.append((step, vectors))
+    return fused
