@@ -114,6 +114,7 @@ def test_random_conv(implementation, seed):
 @complete_backends
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("lhs", ["int8", "float32"])
+@pytest.mark.usefixtures("xla_optimizer")
 def test_nothing_rounds_where_nothing_has_to(implementation, lhs, rows):
     shapes = (rows, 1000), (1000, 130)
     blocks.check("matmul", implementation, *shapes, lhs, FOUR_BITS, parts=ALL_PARTS, exact=True)

@@ -21,7 +21,8 @@ from bnnjax.compat.larq import _keras_functions
 
 FOLDER = Path(os.environ.get("BNNJAX_VECTORS") or Path(__file__).parent / "vectors")
 
-pytestmark = pytest.mark.slow  # every case compiles a program of its own
+# Slow, because every case compiles a program of its own.
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("xla_optimizer")]
 
 
 def every_case(family):

@@ -6,20 +6,25 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-every_page = pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_CODE = [page for page in PAGES if re.search(r"```\s*py", page.read_text(), re.IGNORECASE)]
+
+
+def name(page):
+    return page.name
 
 
 @pytest.mark.slow
-@every_page
+@pytest.mark.parametrize("page", WITH_CODE, ids=name)
 def test_examples_run(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    blocks = re.findall(r"^```python\n(.+?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    assert blocks
+    assert len(blocks) == page.read_text().count("```py"), "a block would not be run"
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": __name__})
 
 
-@every_page
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

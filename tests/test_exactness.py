@@ -10,6 +10,8 @@ from harness import BINARY, FLOAT_TOLERANCE, TERNARY, kind_id, random_operand
 
 import bnnjax as bnn
 
+pytestmark = pytest.mark.usefixtures("xla_optimizer")
+
 
 def with_unused_bits_set(array):
     if not isinstance(array, bnn.PackedArray):

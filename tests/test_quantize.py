@@ -54,6 +54,7 @@ def test_the_first_example():
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
+@pytest.mark.usefixtures("xla_optimizer")
 def test_calibration_and_nearest_codes(options, levels, scale):
     @jax.jit
     def run(x):
@@ -79,6 +80,7 @@ def test_calibration_and_nearest_codes(options, levels, scale):
         ("trunc", [-2, -2, 0, 0, 2, 2], [-1, -1, -1, 1, 1, 1]),
     ],
 )
+@pytest.mark.usefixtures("xla_optimizer")
 def test_rounding(rounding, signed, bipolar):
     def run(x):
         options = {"scale": 1.0, "rounding": rounding}
@@ -127,6 +129,7 @@ def rescale(x, ratio):
     return int(math.copysign((abs(high) + (1 << right >> 1)) >> right, high))
 
 
+@pytest.mark.usefixtures("xla_optimizer")
 def test_requantize_is_exact_for_any_sums_and_ratios():
     sums = RNG.integers(-(2**31) + 1, 2**31, (200, 60)) >> RNG.integers(32, size=(200, 60))
     scales = np.float32(2 ** np.linspace(-40, 35, 60))

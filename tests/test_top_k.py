@@ -138,6 +138,7 @@ def test_quantized_operands(lhs, rhs, implementation):
 
 @pytest.mark.parametrize("rows", [1, 7, 32])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn"])
+@pytest.mark.usefixtures("xla_optimizer")
 def test_scores_are_those_of_matmul_in_float32(rows, dtype):
     rng = np.random.default_rng(0)
     a = rng.normal(size=(rows, 300)) * 10.0 ** rng.integers(-7, 1, (rows, 1))
