@@ -9,9 +9,6 @@ A kernel's time is the longest of three:
 To that is added XLA's own estimate of any operation around the kernel. The peer is the roofline of
 a dense int8 product with int32 sums: the longer of its multiply-adds and its bytes, at those peaks.
 Neither side pays for its launch, for the first and last copy, or for stalls.
-
-The convolution kernel is named, whatever the default is. The package's cost model, which chooses
-that default, is fitted to these figures: `python -m bench.tpu_routes` prints its side.
 """
 
 import math

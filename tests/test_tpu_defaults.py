@@ -11,7 +11,7 @@ from bnnjax._core._problem import Blocks, Conv, Matmul, Target
 from bnnjax._core._stages import Sums, Threshold
 from bnnjax._core._window import Window
 from bnnjax._dispatch import _backends, _internals
-from bnnjax.pallas.tpu import _cost, _tiles
+from bnnjax.pallas.tpu import _tiles
 
 TPU = "pallas_tpu"
 V4, V5E, V6E = "TPU v4", "TPU v5 lite", "TPU v6 lite"
@@ -47,25 +47,20 @@ def test_blocks_run_only_when_named():
 
 @pytest.mark.parametrize("kind", _tiles.CHIPS)
 @pytest.mark.parametrize(
-    ("image", "lhs", "stage", "expected"),
-    [
-        ((8, 14, 14, 256), BINARY, SUMS, "xla"),
-        ((8, 56, 56, 64), INT8, SUMS, "xla"),
-        ((8, 5000, 256), INT8, SUMS, "xla"),
-        ((8, 56, 56, 64), BINARY, Threshold(), TPU),
-    ],
-    ids=["many-pixels", "nothing-to-unpack", "1-D", "packed-result"],
+    ("image", "lhs", "stage"),
+    [((8, 5000, 256), INT8, SUMS), ((8, 56, 56, 64), BINARY, Threshold())],
+    ids=["1-D", "packed-result"],
 )
-def test_a_convolution_goes_to_the_faster_unless_named(kind, image, lhs, stage, expected):
+def test_a_convolution_goes_to_xla_unless_named(kind, image, lhs, stage):
     problem, operands = conv(image, lhs, stage)
     call = problem, Target("tpu", kind), operands
-    assert (_backends.choose(None, *call), _backends.choose(TPU, *call)) == (expected, TPU)
+    assert (_backends.choose(None, *call), _backends.choose(TPU, *call)) == ("xla", TPU)
 
 
 @pytest.mark.parametrize(
     ("image", "groups", "reason"),
     [
-        ((8, 14, 14, 256), 1, "estimated to be faster"),
+        ((8, 14, 14, 256), 1, "not been timed"),
         ((8, 14, 14, 256), 2, "no grouped"),
         ((1, 4, 4, 4, 32), 1, "no 3-D"),
         ((*jax.export.symbolic_shape("batch"), 4, 4, 32), 1, "symbolic"),
@@ -74,18 +69,6 @@ def test_a_convolution_goes_to_the_faster_unless_named(kind, image, lhs, stage, 
 def test_says_why_not(image, groups, reason):
     problem, operands = conv(image, groups=groups)
     assert reason in _backends.why_not_default(TPU, problem, Target("tpu", V5E), operands)
-
-
-@pytest.mark.parametrize(("kind", "lowest", "highest"), [(V5E, 0.24, 0.32), (V6E, 0.19, 0.23)])
-@pytest.mark.parametrize(("side", "channels"), [(56, 64), (28, 128), (14, 256), (7, 512)])
-def test_the_model_is_near_what_libtpu_scheduled(kind, lowest, highest, side, channels):
-    """The range is that of `bench.tpu_estimate`, over the roofline of dense int8."""
-    chip, sums = _tiles.CHIPS[kind], 8 * side * side * channels
-    dense_bytes = sums + 9 * channels**2 + 4 * sums
-    roofline = max(9 * channels * sums / chip.bfloat16_ops, dense_bytes / chip.bandwidth)
-    problem, operands = conv((8, side, side, channels))
-    speed = roofline / _cost.kernel_time(problem, chip, operands["lhs"].shape, channels)
-    assert 0.8 * lowest <= speed <= 1.2 * highest
 
 
 @pytest.mark.parametrize(("implementation", "kernels"), [(None, 0), (TPU, 1)])

@@ -268,3 +268,5 @@ class Backend(NamedTuple):
     reads_tap_sums: Callable[[Product], bool] = lambda problem: False
     # Whether the kernel selects for this `TopK`. If not, it is asked for chunks of the sums.
     selects: Callable[[Any], bool] = lambda problem: False
+    # Why a call that it covers must name it to get it, or None.
+    why_only_by_name: Callable[[Problem], str | None] = lambda problem: None

@@ -58,9 +58,8 @@ def choose(implementation: str | None, problem: Problem, target: Target, operand
 
 def why_not_default(name: str, problem: Problem, target: Target, operands: Shaped) -> str | None:
     """Why a call that names no back end does not get this one, or None if it may."""
-    if name == "pallas_tpu":
-        return tpu.why_not_default(problem, target, operands)
-    return BACKENDS[name].refusal(problem, target, operands)
+    backend = BACKENDS[name]
+    return backend.refusal(problem, target, operands) or backend.why_only_by_name(problem)
 
 
 def usable(target: Target) -> list[str]:

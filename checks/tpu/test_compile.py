@@ -69,8 +69,8 @@ def test_benchmark_conv(chip, image, kernel):
     assert conv_kernels(chip, image, kernel, implementation="xla") == []
 
 
-def test_a_convolution_goes_to_the_faster_by_default(chip):
-    assert conv_kernels(chip, *CONVS[0], stage="threshold", implementation=None) == [CONV]
+def test_a_convolution_goes_to_xla_by_default(chip):
+    assert conv_kernels(chip, *CONVS[0], stage="threshold", implementation=None) == []
     assert conv_kernels(chip, *CONVS[0], "int8", implementation=None) == []
 
 
@@ -189,8 +189,4 @@ def test_a_frozen_model_reaches_the_kernels_by_default(chip, deploy):
     )
     predict = deploy(bnn.freeze(model))
     hlo = compile_for(chip, lambda x: predict(x), operand("float32", (2, 8, 8, 3)))
-    *convolutions, first, second = kernels(hlo)
-    assert (first, second) == (MATMUL, POPCOUNT)
-    # Which convolutions go to "xla" depends on the chip. Packed results favour the kernel.
-    assert set(convolutions) <= {CONV}
-    assert convolutions or deploy is not bnn.fuse
+    assert kernels(hlo) == [MATMUL, POPCOUNT]  # the convolutions go to "xla"

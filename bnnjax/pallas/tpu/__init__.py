@@ -4,7 +4,7 @@ import jax
 
 from bnnjax._core._problem import Conv, Operands, Problem, Product, Shaped, Target
 from bnnjax.pallas import _shared
-from bnnjax.pallas.tpu import _cost, _tiles
+from bnnjax.pallas.tpu import _tiles
 
 
 def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
@@ -24,17 +24,12 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
     return None
 
 
-def why_not_default(problem: Problem, target: Target, operands: Shaped) -> str | None:
-    """Why a call that names no back end is better left to "xla", or None if it is not."""
+def _why_only_by_name(problem: Problem) -> str | None:
     # To lift this, see `make check-tpu` pass: only libtpu finds what a chip cannot do.
     if isinstance(problem, Product) and problem.blocks:
         return "its block kernels have not been compiled for a chip, so they run only when named"
-    if reason := BACKEND.refusal(problem, target, operands):
-        return reason
     if isinstance(problem, Conv):
-        call = problem, _tiles.chip_of(target), operands["lhs"].shape, operands["rhs"].shape[-1]
-        if _cost.xla_time(*call) < _cost.kernel_time(*call):
-            return '"xla" is estimated to be faster for this convolution'
+        return "its convolution has not been timed on a chip, so it runs only when named"
     return None
 
 
@@ -46,4 +41,4 @@ def _product(problem: Product, target: Target, operands: Operands) -> jax.Array:
     return _matmul.matmul(problem, target, operands)
 
 
-BACKEND = _shared.backend(_refusal, _product)
+BACKEND = _shared.backend(_refusal, _product)._replace(why_only_by_name=_why_only_by_name)

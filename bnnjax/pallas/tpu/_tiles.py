@@ -40,7 +40,7 @@ _FEW_ROWS = 8
 # The runs that one step of a matmul unrolls.
 _STEP_RUNS = 64
 # Loading the matrix unit takes as long as multiplying this many rows by what was loaded.
-LOAD_ROWS = 128
+_LOAD_ROWS = 128
 
 
 class Chip(NamedTuple):
@@ -48,18 +48,13 @@ class Chip(NamedTuple):
     vmem: int  # the bytes that a kernel may use
     step_work: int  # int8 multiply-adds per step; a step is unrolled, and this compiles in a second
     unit_depth: int  # the products that the matrix unit sums at once
-    bfloat16_ops: float  # per second, two to a multiply-add; an int8 unit does twice as many
-    bandwidth: float  # of HBM, in bytes per second
-    conv_share: float  # of the matrix unit's peak, that the convolution kernel is taken to reach
 
 
-# The peaks are one device's, from `pltpu.get_tpu_info`. The shares of a v5e and a v6e are fitted to
-# `bench.tpu_estimate`. The other chips borrow that of the one whose matrix unit is as deep.
-_V4 = Chip(False, 15 * _MIB, 2**30, LANES, 2.75e14, 1.23e12, 0.3)
-_V5E = Chip(True, 64 * _MIB, 2**29, LANES, 1.97e14, 8.2e11, 0.3)
-_V5P = Chip(True, 48 * _MIB, 2**29, LANES, 4.59e14, 2.46e12, 0.3)
-_V6E = Chip(True, 64 * _MIB, 2**31, GROUP, 9.2e14, 1.64e12, 0.12)
-_V7X = Chip(False, 48 * _MIB, 2**31, GROUP, 1.155e15, 3.7e12, 0.12)
+_V4 = Chip(False, 15 * _MIB, 2**30, LANES)
+_V5E = Chip(True, 64 * _MIB, 2**29, LANES)
+_V5P = Chip(True, 48 * _MIB, 2**29, LANES)
+_V6E = Chip(True, 64 * _MIB, 2**31, GROUP)
+_V7X = Chip(False, 48 * _MIB, 2**31, GROUP)
 CHIPS = {
     "TPU v4": _V4,
     "TPU v5 lite": _V5E,
@@ -153,7 +148,7 @@ def _rows_by_runs(problem: Product, chip: Chip, rows: int) -> int:
     return rows * bfloat16_terms(problem) * slice_depth(problem, chip) // problem.blocks.size
 
 
-def _rows_by_scaled_weights(problem: Product, rows: int, least: int = LOAD_ROWS) -> int:
+def _rows_by_scaled_weights(problem: Product, rows: int, least: int = _LOAD_ROWS) -> int:
     """The same for weights of three terms, which meet up to three, two and one of the rows'."""
     return sum(max(rows * min(bfloat16_terms(problem), most), least) for most in (3, 2, 1))
 
@@ -320,10 +315,10 @@ def _itemsize(problem: Product) -> int:
 
 def _is_short(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> bool:
     """Whether a step is short enough to unroll."""
-    return work_of_step(problem, chip, rows, depth, columns) <= chip.step_work
+    return _work_of_step(problem, chip, rows, depth, columns) <= chip.step_work
 
 
-def work_of_step(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> int:
+def _work_of_step(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> int:
     """The int8 multiply-adds that would keep the matrix unit busy for as long."""
     if not problem.blocks:
         rows *= bfloat16_terms(problem)
@@ -331,7 +326,7 @@ def work_of_step(problem: Product, chip: Chip, rows: int, depth: int, columns: i
         rows = _rows_by_scaled_weights(problem, rows)
     else:
         rows = _rows_by_runs(problem, chip, rows)
-    rows = max(rows, LOAD_ROWS, 64 * problem.rhs.bits)  # unpacking a plane takes as long as 64
+    rows = max(rows, _LOAD_ROWS, 64 * problem.rhs.bits)  # unpacking a plane takes as long as 64
     return unit_dtype(problem, chip).itemsize * rows * depth * columns
 
 
