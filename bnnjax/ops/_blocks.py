@@ -11,7 +11,7 @@ import numpy as np
 from bnnjax._core import _blocks
 from bnnjax._core._problem import MOST_RUN, Blocks, Conv, Product
 from bnnjax._core._scales import is_static, is_zero, with_rank
-from bnnjax._core._stages import BoundStage, Scale, Sums
+from bnnjax._core._stages import Sums
 from bnnjax.arrays import QuantizedArray
 from bnnjax.arrays._quantized import real_values
 from bnnjax.ops._product import Call
@@ -37,19 +37,24 @@ def as_kernel_takes(x: Any, groups: int = 1) -> Any:
     return real_values(x) if straddles or not is_zero(x.offset) else x
 
 
-def in_runs(
-    call: Call, x: Any, kernel: Any, scales_rows: bool = True
+def with_blocks(
+    call: Call, x: Any, kernel: Any, pad_value: float, may_scale_sums: bool
 ) -> tuple[Call, dict[str, jax.Array], Any]:
-    """The call with blocks, and their operands. Last comes None, or the scale of the rows, if that
-    factors out of the sums and the caller `scales_rows`."""
+    """The call with blocks, their operands, and the scale of the rows or None.
+
+    That scale is left to the caller if it factors out of the sums and the caller `may_scale_sums`.
+    `pad_value` is the real value around a quantized image.
+    """
     problem = call.problem
+    if pad_value and isinstance(problem, Conv):
+        problem = dataclasses.replace(problem, pad_value=pad_value)
     sizes = [_block_size(operand, problem.depth) for operand in (x, kernel)]
     size = math.gcd(MOST_RUN, *sizes)
     rhs_size = sizes[1] or size * max(_blocks.block_count(problem.depth, size), 1)
     parts = _kernel_parts(call, kernel, rhs_size)
     row_scale: Any = None
     if isinstance(x, QuantizedArray):
-        if _factors_out(problem, x) and scales_rows:
+        if _factors_out(problem, x) and may_scale_sums:
             row_scale = x.scale
         else:
             parts |= _activation_parts(problem, x, size)
@@ -58,28 +63,6 @@ def in_runs(
         problem, blocks=Blocks(size, rhs_size, tuple(parts)), stage=Sums(dtype)
     )
     return call._replace(problem=problem), parts, row_scale
-
-
-def run(call: Call, outer: BoundStage | None, x: Any, kernel: Any, pad_value: float) -> jax.Array:
-    """The product's real values. `pad_value` is the real value around a quantized image."""
-    if pad_value and isinstance(call.problem, Conv):
-        call = call._replace(problem=dataclasses.replace(call.problem, pad_value=pad_value))
-    call, parts, row_scale = in_runs(call, x, kernel, not outer or isinstance(outer.stage, Scale))
-    if row_scale is None:
-        return call.run(outer, parts)
-
-    outer = outer or Scale.of()
-    scale, bias = (call.per_column(outer.operands[name]) for name in Scale.vectors)
-    # The scale of a single row stays outside the kernel, or vmap would make one call per row.
-    if is_static(row_scale) or (row_scale.size == 1 and math.prod(x.shape[:-1]) != 1):
-        return call.run(
-            Scale.of(scale * jnp.reshape(row_scale, ()), bias, outer.stage.dtype), parts
-        )
-    sums = call.run(None, parts)
-    scale = with_rank(row_scale.astype(jnp.float32), sums.ndim) * with_rank(scale, sums.ndim)
-    return outer.stage.elementwise(sums, scale, with_rank(bias, sums.ndim)).astype(
-        outer.stage.dtype
-    )
 
 
 def _block_size(operand: Any, depth: int) -> int:

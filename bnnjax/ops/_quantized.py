@@ -39,6 +39,15 @@ class Factors(NamedTuple):
     pad_value: float = 0  # the real value of padding that the kernel does not see
 
 
+class Plan(NamedTuple):
+    """`(sums - zero_point_terms) * row_scale * column_scale` are the real values."""
+
+    call: Call
+    parts: dict[str, jax.Array]  # the operands of its blocks
+    row_scale: Any  # None if the kernel applies every scale, so that its sums are the real values
+    column_scale: Any
+
+
 def scales_fit(x: Any, kernel: Any) -> bool:
     """Whether every scale is constant along the sums, or within their blocks. Reads only shapes."""
     return _varying_part(x, kernel) is None
@@ -102,24 +111,31 @@ def split_pad_value(pad_value: float, x: Any, kernel: Any) -> tuple[float, float
     return 0, pad_value
 
 
+def plan(call: Call, factors: Factors, may_scale_sums: bool = True) -> Plan:
+    """Decides which scales the kernel applies as it sums, and which are applied to the sums."""
+    if not _blocks.are_needed(factors.x, factors.kernel):
+        return Plan(call, {}, _parts(factors.x)[0], _parts(factors.kernel)[0])
+    return Plan(*_blocks.with_blocks(call, *factors, may_scale_sums), column_scale=1.0)
+
+
 def run(call: Call, outer: BoundStage | None, factors: Factors) -> jax.Array:
     """The product's real values. An `outer` stage applies on top: without blocks, a `Scale`."""
-    problem = call.problem
-    if _blocks.are_needed(factors.x, factors.kernel):
-        return _blocks.run(call, outer, *factors)
-    if outer and not isinstance(outer.stage, Scale):
+    may_scale_sums = not outer or isinstance(outer.stage, Scale)
+    call, parts, row_scale, column_scale = plan(call, factors, may_scale_sums)
+    if row_scale is None:
+        return call.run(outer, parts)
+    if not may_scale_sums:
         raise TypeError("A Threshold compares the sums of codes: pass those, not a QuantizedArray.")
-    outer = outer or Scale.of(dtype=np.float32 if problem.lhs_code else call.lhs.dtype)
-    if 0 in problem.sums_shape({"lhs": call.lhs, "rhs": call.rhs}):
-        return call.run(outer)
-    outer_scale, bias = outer.operands["scale"], outer.operands["bias"]
-    column_scale = call.per_column(_parts(factors.kernel)[0]) * call.per_column(outer_scale)
-    scale = _scale_of_sums(problem, factors.x, column_scale)
-    x_zero, kernel_zero = _parts(factors.x)[1], _parts(factors.kernel)[1]
-    if scale.ndim == 1 and not factors.pad_value and is_zero(x_zero) and is_zero(kernel_zero):
-        return call.run(Scale.of(scale, bias, outer.stage.dtype))
+    outer = outer or Scale.of(dtype=np.float32 if call.problem.lhs_code else call.lhs.dtype)
+    if 0 in call.problem.sums_shape({"lhs": call.lhs, "rhs": call.rhs}):
+        return call.run(outer, parts)
+    column_scale = call.per_column(column_scale) * call.per_column(outer.operands["scale"])
+    scale = _scale_of_sums(call.problem, factors.x, row_scale, column_scale)
+    terms, bias = zero_point_terms(call, factors), outer.operands["bias"]
+    if scale.ndim == 1 and not factors.pad_value and not terms:
+        return call.run(Scale.of(scale, bias, outer.stage.dtype), parts)
 
-    terms, sums = zero_point_terms(call, factors), call.run()
+    sums = call.run(None, parts)
     for of_x, of_kernel in terms:
         sums -= of_x * of_kernel
     bias = with_rank(call.per_column(bias), sums.ndim)
@@ -130,12 +146,12 @@ def run(call: Call, outer: BoundStage | None, factors: Factors) -> jax.Array:
     return outer.stage.elementwise(sums, scale, bias).astype(outer.stage.dtype)
 
 
-def _scale_of_sums(problem: Product, x: Any, column_scale: jax.Array) -> jax.Array:
+def _scale_of_sums(problem: Product, x: Any, x_scale: Any, column_scale: jax.Array) -> jax.Array:
     """Every scale multiplied together: [O], or of the result's rank if it varies by row."""
-    x_scale = _parts(x)[0]
     if is_static(x_scale):
         return column_scale * x_scale
-    x_scale = _per_output(problem, x_scale, x.shape, len(column_scale)).astype(jnp.float32)
+    x_scale = with_rank(x_scale, x.ndim).astype(jnp.float32)
+    x_scale = _per_output(problem, x_scale, x.shape, len(column_scale))
     # The scale of a single row stays outside the kernel, or vmap would make one call per row.
     if all(length == 1 for length in x_scale.shape[:-1]) and math.prod(x.shape[:-1]) != 1:
         return column_scale * x_scale.reshape(-1)
@@ -148,6 +164,8 @@ def zero_point_terms(call: Call, factors: Factors) -> list[tuple[Any, jax.Array]
 
     In a matmul, the first of a pair varies by row and the second by column.
     """
+    if call.problem.blocks:  # the kernel takes the zero points off
+        return []
     problem, outputs, terms = call.problem, call.rhs.shape[-1], []
     x_zero, kernel_zero = _parts(factors.x)[1], _parts(factors.kernel)[1]
     if not (is_zero(x_zero) and is_zero(kernel_zero)):

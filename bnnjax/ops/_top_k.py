@@ -16,7 +16,7 @@ from bnnjax._core._top_k import TopK, lowest_score
 from bnnjax._dispatch import _primitives
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
-from bnnjax.ops import _blocks, _matmul, _quantized
+from bnnjax.ops import _matmul, _quantized
 from bnnjax.ops._operands import Activations, Weights
 from bnnjax.ops._product import Call
 
@@ -149,11 +149,8 @@ def _described(call: Call, a: Any, b: Weights, k: int) -> tuple[TopK, dict[str, 
     row_scale = column_scale = None
     if isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray):
         dtype = np.dtype(np.float32) if call.problem.lhs_code else dtype
-        if _blocks.are_needed(a, b):
-            (call, parts, row_scale), column_scale = _blocks.in_runs(call, a, b), 1
-        else:
-            row_scale, column_scale = (getattr(x, "scale", 1) for x in (a, b))
-            terms = _quantized.zero_point_terms(call, _quantized.Factors(a, b))
+        call, parts, row_scale, column_scale = _quantized.plan(call, _quantized.Factors(a, b))
+        terms = _quantized.zero_point_terms(call, _quantized.Factors(a, b))
 
     def per_row(value: Any, dtype: Any) -> jax.Array:
         return jnp.broadcast_to(jnp.asarray(value, dtype), (*a.shape[:-1], 1))
