@@ -40,6 +40,31 @@ def test_prompts_of_unequal_length_are_continued_as_if_alone(model):
         assert_greedy(prompt, answer)
 
 
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "top_p": 0.9, "key": 0}], ids=str)
+def test_generate_never_samples_from_nan(model, options):
+    broken, seen = nnx.clone(model), []
+    answers = np.asarray(model.generate(PROMPTS, 3, **options))
+    token = answers[1, 1]
+    assert token not in (*np.concatenate(PROMPTS), *answers[:, 0], answers[0, 1], 0)
+    broken.embed.embedding[...] = model.embed.embedding[...].at[token].set(np.nan)
+    for on_token in (None, seen.append):
+        with pytest.raises(FloatingPointError, match="new token 2 of prompt 1 are NaN"):
+            broken.generate(PROMPTS, 20, on_token=on_token, **options)
+    np.testing.assert_array_equal(seen, answers.T[:2])
+    # A row that has ended samples nothing more.
+    assert broken.generate(PROMPTS, 5, end_token=token, **options)[1, -1] == token
+
+
+@pytest.mark.usefixtures("xla_optimizer")
+@pytest.mark.parametrize(("temperature", "top_p"), [(0, 1), (1, 1), (1, 0.5)])
+def test_one_nan_among_the_logits_is_noticed(temperature, top_p):
+    logits = np.zeros((6, 5000), np.float32)
+    logits[:, 7], logits[5] = 100, -np.inf
+    logits[range(5), [0, 2500, 4999, 3, 3]] = np.nan, -np.nan, np.nan, np.inf, -np.inf
+    sampling = Sampling.of(temperature, top_p, 0, None, 5000)
+    assert jax.jit(Sampling.choose)(sampling, logits, 0).tolist() == [-1, -1, -1, -1, 7, -1]
+
+
 def test_a_long_prompt_and_a_cache_that_grows(model, monkeypatch):
     monkeypatch.setattr(_generation, "_STEPS_RESERVED", 8)
     prompt = np.random.default_rng(0).integers(96, size=440)

@@ -30,7 +30,7 @@ _STEPS_RESERVED = 1024  # every slot costs time, and an end token usually comes 
 class _Rows(NamedTuple):
     """How far each row has come."""
 
-    last: Any  # [batch]: the token that the cache does not hold yet
+    last: Any  # [batch]: the token that the cache does not hold yet, or -1 after NaN logits
     has_ended: Any  # [batch]
     slot: Any  # that of `last`
     step: Any
@@ -73,6 +73,12 @@ def generate(
                 rebuild, weights, caches, rows, prompts.begins, sampling, count
             )
         rows, tokens = jax.device_get(results)
+        if (rows.last < 0).any():
+            raise FloatingPointError(
+                f"The logits for new token {rows.step - 1} of prompt {rows.last.argmin()} are NaN "
+                "or infinite. Check that the model's weights are finite, and that its activations "
+                "fit their dtype."
+            )
         new[done : rows.step] = tokens[: rows.step - done]
         if on_token:
             on_token(np.array(rows.last[of_prompts]))
@@ -161,12 +167,12 @@ def _decode(
     sampling: Sampling,
     count: jax.Array,
 ) -> tuple[list[Cache], _Rows, jax.Array]:
-    """Takes `count` steps, or fewer if every row ends. The tokens come as [steps, batch]."""
+    """Takes `count` steps, or fewer if all rows end or one fails. The tokens are [steps, batch]."""
     first = rows.step
 
     def goes_on(state: Any) -> jax.Array:
         _, rows, _ = state
-        return (rows.step < first + count) & ~rows.has_ended.all()
+        return (rows.step < first + count) & ~rows.has_ended.all() & (rows.last >= 0).all()
 
     def step(state: Any) -> Any:
         (caches, rows, tokens), model = state, rebuild(weights)

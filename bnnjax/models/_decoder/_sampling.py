@@ -48,15 +48,20 @@ class Sampling(NamedTuple):
         )
 
     def choose(self, logits: jax.Array, step: jax.Array) -> jax.Array:
-        """From [batch, vocabulary]. The draw depends on the key and on the step alone."""
+        """From [batch, vocabulary]. The draw depends on the key and on the step alone.
+
+        A row gets -1 if it holds NaN, or if its highest logit is infinite.
+        """
         if self.key is None:
-            return logits.argmax(-1).astype(jnp.int32)
-        logits = logits.astype(jnp.float32)
-        logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
-        if self.top_p is not None:
-            logits = jnp.where(_nucleus(jnp.exp(logits), self.top_p), logits, -jnp.inf)
-        key = jax.random.fold_in(self.key, step)
-        return jax.random.categorical(key, logits).astype(jnp.int32)
+            chosen = logits.argmax(-1)  # which takes NaN for the highest
+            highest = jnp.take_along_axis(logits, chosen[:, None], -1)
+        else:
+            highest = logits.max(-1, keepdims=True).astype(jnp.float32)
+            logits = (logits.astype(jnp.float32) - highest) / self.temperature
+            if self.top_p is not None:
+                logits = jnp.where(_nucleus(jnp.exp(logits), self.top_p), logits, -jnp.inf)
+            chosen = jax.random.categorical(jax.random.fold_in(self.key, step), logits)
+        return jnp.where(jnp.isfinite(highest[:, 0]), chosen.astype(jnp.int32), -1)
 
 
 def _nucleus(weights: jax.Array, share: Any) -> jax.Array:
