@@ -5,6 +5,7 @@ converted to 4 bits first. By default it is SmolLM2-135M-Instruct, a download of
 """
 
 import argparse
+import os
 import time
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def tokenizer_in(path: Path) -> PreTrainedTokenizerBase:
 
 
 def load(name: str) -> tuple[bnn.models.Decoder, PreTrainedTokenizerBase]:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.suffix == ".gguf" or path.is_file():
         return bnn.compat.gguf.load(path), tokenizer_in(path)
     if not path.is_dir():

@@ -1,13 +1,17 @@
 """Tiny language models as checkpoints store them, and a NumPy decoder to hold ours to."""
 
+import contextlib
 import json
+import traceback
 
 import gguf
 import numpy as np
+import pytest
 import safetensors.numpy
 
 TOKENS = np.random.RandomState(0).randint(96, size=12)
 VOCABULARY = [*map(chr, range(33, 127)), "ab", "Ġ"]  # in which the last stands for a space
+HOSTILE = {"escapes": "\x1b[2J\n", "long": "a" * 3000, "a megabyte": "\x1b[2J" * 2**18}
 
 _SIZES = {
     "vocab_size": 96,
@@ -187,6 +191,15 @@ def llama_logits(settings, tensors, tokens):
         gate, up = (y @ weights[f"{block}.mlp.{name}_proj"].T for name in ("gate", "up"))
         x = x + (gate / (1 + np.exp(-gate)) * up) @ weights[f"{block}.mlp.down_proj"].T
     return norm(x, "model.norm") @ weights.get("lm_head", weights["model.embed_tokens"]).T
+
+
+@contextlib.contextmanager
+def raises_a_plain_message():
+    with pytest.raises((ValueError, FileNotFoundError)) as caught:
+        yield
+    assert str(caught.value).isprintable()
+    assert len(str(caught.value)) < 1000
+    assert len("".join(traceback.format_exception(caught.value))) < 10_000
 
 
 def distance(logits, expected):

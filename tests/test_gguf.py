@@ -1,6 +1,7 @@
 """GGUF files load without loss and give llama.cpp's logits, or an error that says why not."""
 
 import struct
+import tracemalloc
 from pathlib import Path
 
 import chex
@@ -10,12 +11,13 @@ import numpy as np
 import pytest
 from flax import nnx
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType as Value
 
 import bnnjax as bnn
-from bnnjax.compat.gguf import load
+from bnnjax.compat.gguf import _container, load
 from bnnjax.compat.gguf._layouts import LAYOUTS
 from tests import decoders, programs
-from tests.decoders import CASES, TOKENS, distance, write_gguf
+from tests.decoders import CASES, HOSTILE, TOKENS, distance, write_gguf
 
 FOLDER = Path(__file__).parent / "language_models"
 FILES = ["qwen3-Q1_0", "llama-TQ1_0", "llama-Q2_K"]
@@ -158,6 +160,122 @@ def test_an_absurd_size_is_refused(after, skipped, size, tmp_path):
     (tmp_path / "model.gguf").write_bytes(data)
     with pytest.raises(ValueError, match="damaged"):
         load(tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("blk.1.ffn_norm.weight", (64,)), ("token_embd.weight", (96, 64))]
+)
+def test_a_tensor_that_is_not_finite_is_named(name, shape, kind, value, tmp_path):
+    values = -np.ones(shape, np.float32)
+    values.flat[-3] = value
+    path = write_gguf(tmp_path / "model.gguf", replaced={name: (gguf.quantize(values, kind), kind)})
+    with pytest.raises(ValueError, match=f"{name} is not finite"):
+        load(path)
+
+
+def text(value):
+    return struct.pack("<Q", len(value)) + value
+
+
+def header(*entries, version=3, tensors=0):
+    """The last `tensors` of the entries describe tensors, and the others are settings."""
+    counts = struct.pack("<IQQ", version, tensors, len(entries) - tensors)
+    return b"GGUF" + counts + b"".join(entries)
+
+
+def setting(name, kind, data):
+    return text(name) + struct.pack("<I", kind) + data
+
+
+def tensor(name, shape, kind=Type.F32, start=0):
+    return text(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape, kind, start)
+
+
+LLAMA = setting(b"general.architecture", Value.STRING, text(b"llama"))
+DAMAGED = {
+    "big-endian": header(version=3 << 24),
+    "version 1": header(version=1),
+    "general.architecture twice": header(LLAMA, LLAMA),
+    "has w twice": header(tensor(b"w", [8]), tensor(b"w", [8], start=32), tensors=2),
+    "v and w overlap": header(tensor(b"v", [9]), tensor(b"w", [8], start=32), tensors=2),
+    "not UTF-8": header(setting(b"\xff", Value.BOOL, b"\0")),
+    "a has the unknown type 13": header(setting(b"a", 13, b"")),
+    "array of arrays": header(setting(b"a", Value.ARRAY, struct.pack("<IQ", Value.ARRAY, 1))),
+    "power of two, got 3": header(setting(b"general.alignment", Value.UINT32, b"\3\0\0\0")),
+    "uint32 power of two": header(setting(b"general.alignment", Value.UINT8, b"\4")),
+    "5 axes for w": header(tensor(b"w", [1] * 5), tensors=1),
+    "w is empty": header(tensor(b"w", [4, 0]), tensors=1),
+    "w has the type Q2_0": header(tensor(b"w", [64], 42), tensors=1),
+    "rows of 48, but Q4_0": header(tensor(b"w", [48, 2], Type.Q4_0), tensors=1),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGED)
+def test_a_damaged_header_is_refused(message, tmp_path):
+    (tmp_path / "model.gguf").write_bytes(DAMAGED[message] + bytes(256))
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path / "model.gguf")
+
+
+def test_the_header_is_read_as_the_gguf_package_reads_it(tmp_path):
+    file = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    file.add_custom_alignment(256)
+    for kind in set(Value) - {Value.STRING, Value.ARRAY}:
+        value = -3 if kind.name.startswith(("INT", "FLOAT")) else 1 if kind == Value.BOOL else 200
+        file.add_key_value(f"x.{kind.name}", value, kind)
+        file.add_key_value(f"x.many_{kind.name}", [value] * 3, Value.ARRAY, kind)
+    file.add_array("x.strings", ["é", "", "abc"])
+    file.add_tensor("w", np.arange(6, dtype=np.float16).reshape(2, 3))
+    file.write_header_to_file(), file.write_kv_data_to_file(), file.write_tensors_to_file()
+    file.close()
+    for path in (tmp_path / "model.gguf", FOLDER / "llama-Q2_K.gguf"):
+        ours, theirs = _container.Header(path), gguf.GGUFReader(path)
+        prefixes = "x.", "llama.", "general."
+        expected = {n: x.contents() for n, x in theirs.fields.items() if n.startswith(prefixes)}
+        assert ours.values(*prefixes) == expected
+        for x in theirs.tensors:
+            assert ours.tensors[x.name].shape == tuple(x.shape[::-1])
+            assert ours.rows(x.name, 0, np.prod(x.shape[1:])).tobytes() == x.data.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "nbytes"), [(b"llama.block_count", 2**26), (b"llama.x", 2**29), (b"other", 2**29)]
+)
+@pytest.mark.parametrize("kind", [Value.ARRAY, Value.STRING])
+def test_a_huge_setting_is_refused_without_being_read(name, nbytes, kind, tmp_path):
+    item = struct.pack("<I", Value.UINT8) if kind == Value.ARRAY else b""
+    with (tmp_path / "model.gguf").open("wb") as file:
+        file.write(header(LLAMA, setting(name, kind, item + struct.pack("<Q", nbytes))))
+        file.truncate(file.tell() + nbytes)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=f"bytes for {name.decode()}, and the limit is"):
+            load(tmp_path / "model.gguf")
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", HOSTILE.values(), ids=HOSTILE)
+def test_text_from_a_file_is_quoted_and_cut_short(name, tmp_path):
+    for change in (
+        {"settings": {name: 1}},
+        {"settings": {"block_count": name}},
+        {"settings": {"rope.freq_base": name}},
+        {"replaced": {name: (np.ones(4, np.float32), None)}},
+        {"replaced": {name: (np.ones(4, np.int8), None)}},
+    ):
+        with decoders.raises_a_plain_message():
+            load(write_gguf(tmp_path / "model.gguf", **change))
+
+
+def test_a_path_may_begin_with_a_tilde(tmp_path, monkeypatch):
+    write_gguf(tmp_path / "~backup.gguf")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert load("~backup.gguf").config == load("~/~backup.gguf").config
 
 
 def test_bad_arguments_are_named(tmp_path):

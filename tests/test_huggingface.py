@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import chex
@@ -14,7 +15,7 @@ from flax import nnx
 import bnnjax as bnn
 from bnnjax.compat import huggingface
 from tests import decoders, programs
-from tests.decoders import CASES, TOKENS, distance, tensors_for, write_folder
+from tests.decoders import CASES, HOSTILE, TOKENS, distance, tensors_for, write_folder
 
 EXPECTED = np.load(Path(__file__).parent / "language_models/transformers.npz")
 LLAMA = CASES["llama"]
@@ -125,6 +126,41 @@ def test_a_truncated_file_is_named(name, tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match=f"{name} is truncated"):
         huggingface.load(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["llama_biased", "llama_ternary", "bitnet_online"])
+def test_every_float_tensor_is_checked_for_nan(case, tmp_path):
+    tensors = tensors_for(CASES[case]) | {"model.rotary_emb.inv_freq": np.ones(8, np.float32)}
+    for name, x in tensors.items():
+        if x.dtype != np.uint8 and re.search("^(?!model.layers)|0.(input|self_attn.k)", name):
+            x = x.copy()
+            x.flat[-1] = np.nan
+            with pytest.raises(ValueError, match=f"{name} is not finite"):
+                loaded(tmp_path, CASES[case], tensors | {name: x})
+
+
+def test_a_number_beyond_float32_is_refused(tmp_path):
+    largest = np.full(64, -np.finfo(np.float32).max, np.float64)
+    loaded(tmp_path, LLAMA, tensors_for(LLAMA) | {"model.norm.weight": largest})
+    with pytest.raises(ValueError, match=r"model\.norm\.weight is not finite"):
+        loaded(tmp_path, LLAMA, tensors_for(LLAMA) | {"model.norm.weight": 2 * largest})
+
+
+@pytest.mark.parametrize("text", HOSTILE.values(), ids=HOSTILE)
+def test_text_from_a_folder_is_quoted_and_cut_short(text, tmp_path):
+    tensors = tensors_for(LLAMA)
+    names = "hidden_size", "rms_norm_eps", "eos_token_id", "model_type", text
+    for change in (*({name: text} for name in names), {"layer_types": [text]}):
+        with decoders.raises_a_plain_message():
+            loaded(tmp_path, LLAMA | change, tensors)
+    for name in (text, f"{text}.rotary_emb.inv_freq"):
+        with decoders.raises_a_plain_message():
+            loaded(tmp_path, LLAMA, tensors | {name: np.ones(1, np.int8)})
+    index = write_folder(tmp_path / "sharded", LLAMA, tensors, 2) / "model.safetensors.index.json"
+    for name in (text, f"../{text}"):
+        index.write_text(json.dumps({"weight_map": {"w": name}}))
+        with decoders.raises_a_plain_message():
+            huggingface.load(index.parent)
 
 
 def test_only_safetensors_inside_the_folder_are_read(tmp_path):

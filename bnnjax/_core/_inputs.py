@@ -91,3 +91,9 @@ def one_of(value: Any, name: str, options: Any) -> str:
         if isinstance(value, str) and value.lower() == option.lower():
             return option
     raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
+
+
+def shown(value: Any) -> str:
+    """For a message: text from a file or a model, quoted unless it is plain, and cut short."""
+    text = str(value)
+    return text if text.isprintable() and len(text) <= 120 else f"{text[:120]!r:.160}..."

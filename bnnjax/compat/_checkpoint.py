@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from bnnjax._core import _inputs
+from bnnjax._core._inputs import shown
 from bnnjax.deploy.files._container import aligned_empty
 from bnnjax.models import Decoder, DecoderConfig
 from bnnjax.models._decoder._config import LARGEST_HEAD, checked_size, positive
 
 ARCHITECTURES = ("llama", "qwen3", "bitnet")
+_LONGEST_MESSAGE = 700
 _TRANSPOSED_AT_ONCE = 64  # rows, which then stay in cache
 
 
@@ -74,8 +77,10 @@ class Settings:
         for name in filter(self.has, neutral):
             self.choice(name, neutral[name])
         if unknown := [name for name in self._unread if name not in without_effect]:
-            shown = ", ".join(f"{self._prefix}{n}={self._unread[n]!r:.40}" for n in unknown[:5])
-            raise ValueError(f"it has settings that are not known, and may change it: {shown}.")
+            some = (f"{shown(self._prefix + n)}={self._unread[n]!r:.40}" for n in unknown[:3])
+            raise ValueError(
+                f"it has settings that are not known, and may change it: {', '.join(some)}."
+            )
 
 
 class Checkpoint(abc.ABC):
@@ -87,7 +92,7 @@ class Checkpoint(abc.ABC):
 
     @abc.abstractmethod
     def floats(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Takes a tensor, which must have this shape and some float dtype."""
+        """Takes a tensor, which must have this shape, some float dtype, and finite values."""
 
     @abc.abstractmethod
     def embed(self, name: str, shape: tuple[int, int]) -> nnx.Module: ...
@@ -131,8 +136,26 @@ def decoder_of(checkpoint: Checkpoint) -> Decoder:
     filled(model, "")
     if unknown := list(checkpoint.unread):
         more = f" and {len(unknown) - 3} more" if len(unknown) > 3 else ""
-        raise ValueError(f"it has tensors that are not known: {', '.join(unknown[:3])}{more}.")
+        some = ", ".join(map(shown, unknown[:3]))
+        raise ValueError(f"it has tensors that are not known: {some}{more}.")
     return model
+
+
+def finite(values: np.ndarray, name: str) -> np.ndarray:
+    """`values`, unless one is not finite in float32.
+
+    Floats of one sign are ordered as their bits are, with NaN last. Comparing those is several
+    times as fast as `isfinite` on 16-bit floats, and makes no copy.
+    """
+    largest = min(float(jnp.finfo(dtype).max) for dtype in (values.dtype, np.float32))
+    for limit, kind in ((largest, "i"), (-largest, "u")):
+        bits = f"{kind}{values.itemsize}"
+        if values.view(bits).max(initial=0) > np.array(limit, values.dtype).view(bits):
+            raise ValueError(
+                f"it is damaged: {shown(name)} is not finite. It holds NaN, infinity or a number "
+                "too large for float32."
+            )
+    return values
 
 
 def on_device(values: np.ndarray) -> jax.Array:
@@ -169,7 +192,7 @@ def checked_bits(activation_bits: Any) -> int | None:
 def as_path(path: Any, name: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a str or a Path, got {type(path).__name__}.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # Path.expanduser raises for a name such as "~backup"
 
 
 @contextlib.contextmanager
@@ -178,4 +201,7 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except (OverflowError, TypeError, ValueError) as error:
-        raise ValueError(f"Cannot load {path}: {error}") from error
+        # A setting's value may be of any length, and the general checks of arguments print it.
+        text = str(error)
+        cut = text if len(text) <= _LONGEST_MESSAGE else f"{text[:_LONGEST_MESSAGE]}..."
+        raise ValueError(f"Cannot load {path}: {cut}") from (error if cut == text else None)

@@ -11,6 +11,7 @@ import safetensors
 from flax import nnx
 
 from bnnjax import quant
+from bnnjax._core._inputs import shown
 from bnnjax.compat import _bitlinear, _checkpoint, _rotary
 from bnnjax.compat._checkpoint import Settings
 from bnnjax.models import Decoder, DecoderConfig
@@ -131,19 +132,22 @@ class _Folder(_checkpoint.Checkpoint):
         self.config = _config_of(settings, folder)
         self._files, self.unread = _tensors_in(folder)
         for name in [name for name in self.unread if name.endswith(".rotary_emb.inv_freq")]:
-            del self.unread[name]  # old files hold this table, and `transformers` computes it anew
+            # Old files hold this table, and `transformers` computes it anew.
+            self.floats(name, self.shape(name))
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.take(name, shape)
         with safetensors.safe_open(self._files[name], "numpy") as file:  # unmaps what it has read
             if (kind := file.get_slice(name).get_dtype()) not in _DTYPES:
-                raise ValueError(f"{name} has the type {kind}, but must be float or BitNet's U8.")
+                raise ValueError(
+                    f"{shown(name)} has the type {kind}, but must be float or BitNet's U8."
+                )
             return file.get_tensor(name)
 
     def floats(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if not jnp.issubdtype((tensor := self._tensor(name, shape)).dtype, jnp.floating):
-            raise ValueError(f"{name} must have a float type, got {tensor.dtype}.")
-        return tensor
+            raise ValueError(f"{shown(name)} must have a float type, got {tensor.dtype}.")
+        return _checkpoint.finite(tensor, name)
 
     def embed(self, name: str, shape: tuple[int, int]) -> nnx.Module:
         table = self.floats(f"{name}.weight", shape)
@@ -210,7 +214,9 @@ def _config_of(settings: Settings, folder: Path) -> DecoderConfig:
         end_tokens=ends,
     )
     if other := set(settings.strings("layer_types")) - {"full_attention"}:
-        raise ValueError(f"its layer_types has {min(other)!r}, but only 'full_attention' is known.")
+        raise ValueError(
+            f"its layer_types has {min(other)!r:.80}, but only 'full_attention' is known."
+        )
     # Qwen3 reads its sliding_window only with use_sliding_window.
     unused = ["sliding_window"] if architecture == "qwen3" else []
     settings.finish(_NEUTRAL | {"architectures": ([default["class"]],)}, _WITHOUT_EFFECT + unused)
@@ -224,15 +230,15 @@ def _rope(settings: Settings, base: float, head_size: int) -> dict[str, Any]:
         name, values = "rope_parameters", settings.get("rope_parameters", {})
     own = Settings(values, f"{name}.")
     base = own.number("rope_theta", settings.number("rope_theta", base))
-    kinds, stretch = ("default", "llama3", "yarn"), {}
+    kinds, scaling = ("default", "llama3", "yarn"), {}
     names = "original_max_position_embeddings", "factor"
     if (kind := own.choice("rope_type", kinds, own.choice("type", kinds, "default"))) == "llama3":
         numbers = own.numbers_for(kind, *names, "low_freq_factor", "high_freq_factor")
-        stretch = _rotary.llama3(base, head_size, *numbers)
+        scaling = _rotary.llama3(base, head_size, *numbers)
     elif kind == "yarn":
-        stretch = _rotary.yarn(base, head_size, *own.numbers_for(kind, *names))
+        scaling = _rotary.yarn(base, head_size, *own.numbers_for(kind, *names))
     own.finish({"partial_rotary_factor": (1,), "truncate": (True,), **_rotary.YARN_TURNS})
-    return {"rope_base": base, **stretch}
+    return {"rope_base": base, **scaling}
 
 
 def _tensors_in(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:
@@ -246,13 +252,14 @@ def _tensors_in(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...
     files: dict[str, Path] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     for name in names:
+        text = shown(name)
         if Path(name).name != name:
-            raise ValueError(f"its {_INDEX} names {name}, which is not directly in the folder.")
-        if not (path := folder / name).is_file():
+            raise ValueError(f"its {_INDEX} names {text}, which is not directly in the folder.")
+        if not os.path.isfile(path := folder / name):  # Path.is_file raises for a long name
             raise FileNotFoundError(
-                f"There is no {name} in {folder}, though its {_INDEX} names it."
+                f"There is no {text} in {folder}, though its {_INDEX} names it."
                 if (folder / _INDEX).is_file()
-                else f"There is no {name} in {folder}. Only safetensors are read, since loading a "
+                else f"There is no {text} in {folder}. Only safetensors are read, since loading a "
                 "pickled checkpoint can run code."
             )
         try:
@@ -260,10 +267,11 @@ def _tensors_in(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...
                 own = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
         except safetensors.SafetensorError as error:
             raise ValueError(
-                f"{name} is truncated, damaged or not safetensors ({error})."
+                f"{text} is truncated, damaged or not safetensors ({shown(error)})."
             ) from None
         if twice := own.keys() & shapes.keys():
-            raise ValueError(f"{min(twice)} is in both {files[min(twice)].name} and {name}.")
+            other = shown(files[min(twice)].name)
+            raise ValueError(f"{shown(min(twice))} is in both {other} and {text}.")
         files |= dict.fromkeys(own, path)
         shapes |= own
     return files, shapes

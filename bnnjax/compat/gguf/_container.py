@@ -1,113 +1,208 @@
-"""Opens a GGUF file with the `gguf` package, which by itself trusts every size in a file."""
+"""Reads the header of a GGUF file, and trusts no size in it."""
 
 import itertools
 import math
+import mmap
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
+from gguf import GGUFValueType as ValueType
 
+from bnnjax._core._inputs import shown
 from bnnjax.compat.gguf._layouts import FLOATS, LAYOUTS
 
 # The largest models have a few thousand tensors, and vocabularies of some 10**5 strings.
 _MOST_ENTRIES, _MOST_STRINGS, _MOST_AXES = 2**14, 2**22, 4
+# A whole tokenizer may be one setting, which is skipped. Names and the settings that we read are
+# short.
+_MOST_SKIPPED_BYTES, _MOST_READ_BYTES = 2**27, 2**12
+_VERSIONS = (2, 3)
 _NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 _NEWER_NAMES = {36: "I2_S", 42: "Q2_0"}  # which gguf 0.19 does not know
+_FORMATS: dict[int, str] = {  # for `struct`
+    ValueType.UINT8: "B",
+    ValueType.INT8: "b",
+    ValueType.UINT16: "H",
+    ValueType.INT16: "h",
+    ValueType.UINT32: "I",
+    ValueType.INT32: "i",
+    ValueType.UINT64: "Q",
+    ValueType.INT64: "q",
+    ValueType.FLOAT32: "f",
+    ValueType.FLOAT64: "d",
+    ValueType.BOOL: "?",
+}
 
 
-class Reader(gguf.GGUFReader):
-    """Raises a `ValueError` for a size that the file cannot hold, and skips over the tokenizer."""
+class Tensor(NamedTuple):
+    kind: str  # a key of LAYOUTS or of FLOATS
+    shape: tuple[int, ...]  # in NumPy's order
+    row_bytes: int
+    start: int
 
-    _strings = 0
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.shape[:-1]) * self.row_bytes
 
-    def _get(self, offset: int, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
-        self._require_end(offset + int(count) * np.dtype(dtype).itemsize)
-        return super()._get(offset, dtype, count, override_order)
 
-    def _require_end(self, end: int) -> None:
-        if end > len(self.data):
+class _Setting(NamedTuple):
+    kind: int
+    nbytes: int
+    data: bytes | None  # None if it is too long to be read
+
+
+class Header:
+    """The settings and the tensors of a file. Raises a `ValueError` if it is damaged."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._settings: dict[str, _Setting] = {}
+        self.tensors: dict[str, Tensor] = {}
+        with path.open("rb") as file:
+            if (magic := file.read(4)) != b"GGUF":
+                raise ValueError(f"it is not a GGUF file: it begins with {magic!r}.")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                self._read(_Cursor(data, len(magic)))
+
+    def values(self, *prefixes: str) -> dict[str, Any]:
+        """The settings whose names begin with one of these."""
+        values = {}
+        for name, (kind, nbytes, data) in self._settings.items():
+            if name.startswith(prefixes):
+                _at_most(nbytes, _MOST_READ_BYTES, f"bytes for {shown(name)}")
+                values[name] = _Cursor(data, 0).value(kind)
+        return values
+
+    def rows(self, name: str, first: int, count: int) -> np.ndarray:
+        """The bytes of some rows of a tensor. A map of the file would keep them all in memory."""
+        _, _, row_bytes, start = self.tensors[name]
+        data = np.fromfile(self._path, np.uint8, count * row_bytes, "", start + first * row_bytes)
+        return data.reshape(count, row_bytes)
+
+    def _read(self, cursor: "_Cursor") -> None:
+        if (version := cursor.number("I")) not in _VERSIONS:
+            if version and not version % 2**16:
+                raise ValueError("it is big-endian. gguf-convert-endian makes it little-endian.")
+            raise ValueError(f"it has GGUF version {version}, but only 2 and 3 are known.")
+        tensors = _at_most(cursor.number("Q"), _MOST_ENTRIES, "tensors")
+        for _ in range(_at_most(cursor.number("Q"), _MOST_ENTRIES, "settings")):
+            name = cursor.new_name(self._settings)
+            self._settings[name] = cursor.setting(shown(name))
+        for _ in range(tensors):
+            name = cursor.new_name(self.tensors)
+            self.tensors[name] = cursor.tensor(shown(name))
+
+        start = cursor.place + -cursor.place % self._alignment()
+        self.tensors = {n: x._replace(start=start + x.start) for n, x in self.tensors.items()}
+        in_order = sorted(self.tensors, key=lambda name: self.tensors[name].start)
+        cursor.require(max((tensor.end for tensor in self.tensors.values()), default=0))
+        for first, second in itertools.pairwise(in_order):
+            if self.tensors[first].end > self.tensors[second].start:
+                raise ValueError(f"it is damaged: {shown(first)} and {shown(second)} overlap.")
+
+    def _alignment(self) -> int:
+        name = "general.alignment"
+        if name not in self._settings:
+            return gguf.GGUF_DEFAULT_ALIGNMENT
+        alignment = self.values(name)[name]
+        if self._settings[name].kind != ValueType.UINT32 or alignment.bit_count() != 1:
+            raise ValueError(f"its {name} must be a uint32 power of two, got {alignment!r:.80}.")
+        return alignment
+
+
+class _Cursor:
+    """Reads little-endian data from `place` on."""
+
+    def __init__(self, data: Any, place: int) -> None:
+        self._data, self.place, self._strings = data, place, 0
+
+    def require(self, end: int) -> None:
+        if end > len(self._data):
             raise ValueError(
-                f"it is truncated or damaged: it has {len(self.data)} bytes, and declares data up "
+                f"it is truncated or damaged: it has {len(self._data)} bytes, and declares data up "
                 f"to byte {end}."
             )
 
-    def _build_fields(self, offs: int, count: Any) -> int:
-        if self.endianess != gguf.GGUFEndian.LITTLE:
-            raise ValueError("it is big-endian. gguf-convert-endian makes it little-endian.")
-        return super()._build_fields(offs, _at_most(count, _MOST_ENTRIES, "settings"))
+    def skip(self, nbytes: int) -> int:
+        """Returns where those bytes begin."""
+        self.require(self.place + nbytes)
+        self.place += nbytes
+        return self.place - nbytes
 
-    def _build_tensor_info(self, offs: int, count: Any) -> Any:
-        return super()._build_tensor_info(offs, _at_most(count, _MOST_ENTRIES, "tensors"))
+    def number(self, code: str) -> Any:
+        return struct.unpack_from(f"<{code}", self._data, self.skip(struct.calcsize(code)))[0]
 
-    def _get_field_parts(self, orig_offs: int, raw_type: Any) -> Any:
-        """An array is one part. The package makes one of each item, in seconds per vocabulary."""
-        if _value_type(raw_type) != gguf.GGUFValueType.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        kind = _value_type(self._get(orig_offs, np.uint32)[0])
-        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
-        types = [gguf.GGUFValueType.ARRAY, kind]
-        if kind in self.gguf_scalar_to_np:
-            items = self._get(start, self.gguf_scalar_to_np[kind], count)
-            return 12 + items.nbytes, [items], [0], types
-        if kind != gguf.GGUFValueType.STRING:
-            raise ValueError("it has an array of arrays, which no language model needs.")
+    def string(self) -> str:
+        start = self.skip(length := self.number("Q"))
+        text = self._data[start : start + min(length, _MOST_READ_BYTES)]
+        _at_most(length, _MOST_READ_BYTES, f"bytes for {shown(text.decode(errors='replace'))}")
+        try:
+            return text.decode()
+        except UnicodeError:
+            raise ValueError(f"it is damaged: {text!r:.80} is not UTF-8.") from None
+
+    def new_name(self, taken: dict[str, Any]) -> str:
+        if (name := self.string()) in taken:
+            raise ValueError(f"it is damaged: it has {shown(name)} twice.")
+        return name
+
+    def value(self, kind: int) -> Any:
+        """Of a setting that `setting` has checked."""
+        if kind == ValueType.ARRAY:
+            kind = self.number("I")
+            return [self.value(kind) for _ in range(self.number("Q"))]
+        return self.string() if kind == ValueType.STRING else self.number(_FORMATS[kind])
+
+    def setting(self, name: str) -> _Setting:
+        """Finds its end from the lengths alone."""
+        item = kind = self.number("I")
+        start, count = self.place, 1
+        if kind == ValueType.ARRAY:
+            item, count = self.number("I"), self.number("Q")
+        if item in _FORMATS:
+            self.skip(count * struct.calcsize(_FORMATS[item]))
+        elif item == ValueType.STRING:
+            self._skip_strings(count)
+        elif item == ValueType.ARRAY:
+            raise ValueError(f"{name} is an array of arrays, which no language model needs.")
+        else:
+            raise ValueError(f"it is damaged: {name} has the unknown type {item}.")
+        nbytes = _at_most(self.place - start, _MOST_SKIPPED_BYTES, f"bytes for {name}")
+        data = self._data[start : self.place] if nbytes <= _MOST_READ_BYTES else None
+        return _Setting(kind, nbytes, data)
+
+    def _skip_strings(self, count: int) -> None:
+        """A vocabulary has so many that `number` and `skip` would be slow."""
         self._strings = _at_most(self._strings + count, _MOST_STRINGS, "strings")
-        end, data = start, self.data.data
+        end = self.place
         for _ in range(count):
-            self._require_end(end + 8)
-            end += 8 + struct.unpack_from("<Q", data, end)[0]
-        return end - orig_offs, [self._get(start, np.uint8, end - start)], [], types
+            self.require(end + 8)
+            end += 8 + struct.unpack_from("<Q", self._data, end)[0]
+        self.skip(end - self.place)
 
-    def _build_tensors(self, start_offs: Any, fields: list[gguf.ReaderField]) -> None:
-        for field in fields:
-            *_, lengths, (number,), (offset,) = field.parts
-            kind = (_NEWER_NAMES | _NAMES).get(int(number), f"number {number}")
-            known = [name for name in (*LAYOUTS, *FLOATS) if name in _NAMES.values()]
-            if kind not in known:
-                raise ValueError(
-                    f"{field.name} has the type {kind}. These can be read: {', '.join(known)}."
-                )
-            _at_most(len(lengths), _MOST_AXES, f"axes for {field.name}")
-            if not lengths.size or not lengths.all():
-                raise ValueError(f"it is damaged: {field.name} is empty.")
-            weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-            nbytes = math.prod(lengths.tolist()) * size // weights
-            self._require_end(int(start_offs) + int(offset) + nbytes)
-        super()._build_tensors(start_offs, fields)
-        in_order = sorted(self.tensors, key=lambda tensor: tensor.data_offset)
-        for first, second in itertools.pairwise(in_order):
-            if first.data_offset + first.n_bytes > second.data_offset:
-                raise ValueError(f"it is damaged: {first.name} and {second.name} overlap.")
+    def tensor(self, name: str) -> Tensor:
+        """Its start counts from that of the first tensor."""
+        axes = _at_most(self.number("I"), _MOST_AXES, f"axes for {name}")
+        shape = tuple(self.number("Q") for _ in range(axes))[::-1]
+        number, start = self.number("I"), self.number("Q")
+        kind = (_NEWER_NAMES | _NAMES).get(number, f"number {number}")
+        if kind not in (known := [x for x in (*LAYOUTS, *FLOATS) if x in _NAMES.values()]):
+            raise ValueError(f"{name} has the type {kind}. These can be read: {', '.join(known)}.")
+        if not shape or 0 in shape:
+            raise ValueError(f"it is damaged: {name} is empty.")
+        weights, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        if shape[-1] % weights:
+            raise ValueError(
+                f"it is damaged: {name} has rows of {shape[-1]}, but {kind} takes a multiple of "
+                f"{weights}."
+            )
+        return Tensor(kind, shape, shape[-1] // weights * nbytes, start)
 
 
-def _value_type(number: Any) -> gguf.GGUFValueType:
-    if number not in list(gguf.GGUFValueType):
-        raise ValueError(f"it is damaged: a setting has the unknown type {number}.")
-    return gguf.GGUFValueType(number)
-
-
-def _at_most(count: Any, most: int, what: str) -> int:
+def _at_most(count: int, most: int, what: str) -> int:
     if count > most:
         raise ValueError(f"it is damaged: it declares {count} {what}, and the limit is {most}.")
-    return int(count)
-
-
-def opened(path: Path) -> Reader:
-    with path.open("rb") as file:
-        if (magic := file.read(4)) != b"GGUF":
-            raise ValueError(f"it is not a GGUF file: it begins with {magic!r}.")
-    try:
-        return Reader(path)
-    except KeyError as error:  # a setting that is there twice
-        raise ValueError(f"it is damaged: {error.args[0]}.") from None
-    except UnicodeError:
-        raise ValueError("it is damaged: a name in it is not UTF-8.") from None
-
-
-def read_rows(path: Path, tensor: gguf.ReaderTensor, first: int, count: int) -> np.ndarray:
-    """The bytes of some rows. The reader's map of the file would keep them all in memory."""
-    row_bytes = tensor.n_bytes * int(tensor.shape[0]) // tensor.n_elements
-    offset = tensor.data_offset + first * row_bytes
-    return np.fromfile(path, np.uint8, count * row_bytes, offset=offset).reshape(count, row_bytes)
+    return count

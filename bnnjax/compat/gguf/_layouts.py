@@ -28,13 +28,13 @@ class Layout(NamedTuple):
     offsets: Reading | None = None
 
 
-def _fields(data: np.ndarray, bits: int, stretch: int) -> np.ndarray:
-    """The lowest `bits` of each of `stretch` bytes, then their next bits, then the next stretch."""
-    if stretch == bits == 1:
+def _fields(data: np.ndarray, bits: int, group: int) -> np.ndarray:
+    """For each group of `group` bytes: the lowest `bits` of every byte, then the next bits up."""
+    if group == bits == 1:
         return np.unpackbits(data, axis=-1, bitorder="little")
-    flat = np.ascontiguousarray(data).reshape(-1, stretch)
+    flat = np.ascontiguousarray(data).reshape(-1, group)
     # NumPy is slow to move short rows, unless it takes each for one item.
-    parts = [(flat >> low & 2**bits - 1).view(f"V{stretch}") for low in range(0, 8, bits)]
+    parts = [(flat >> low & 2**bits - 1).view(f"V{group}") for low in range(0, 8, bits)]
     return np.concatenate(parts, axis=1).view(np.uint8).reshape(len(data), -1)
 
 
@@ -46,14 +46,14 @@ def _times(records: np.ndarray, at: int, integers: np.ndarray) -> np.ndarray:
     return _half(records, at).astype(np.float32) * integers
 
 
-def _five_bits(low: np.ndarray, high: np.ndarray, stretch: int, high_stretch: int) -> np.ndarray:
-    return _fields(low, 4, stretch) | _fields(high, 1, high_stretch) * 16
+def _five_bits(low: np.ndarray, high: np.ndarray, group: int, high_group: int) -> np.ndarray:
+    return _fields(low, 4, group) | _fields(high, 1, high_group) * 16
 
 
 def _trits(records: np.ndarray) -> np.ndarray:
     """A byte is a fraction in base 3. Multiplying by 3 moves its next digit to the front."""
-    stretches = ((0, 32, 5), (32, 48, 5), (48, 52, 4))
-    moved = [records[:, a:b] * 3**i for a, b, digits in stretches for i in range(digits)]
+    groups = ((0, 32, 5), (32, 48, 5), (48, 52, 4))
+    moved = [records[:, a:b] * 3**i for a, b, digits in groups for i in range(digits)]
     fractions = np.concatenate(moved, axis=1)
     return (fractions > 85).view(np.uint8) + (fractions > 170)
 

@@ -58,16 +58,12 @@ class GgufFile(_checkpoint.Checkpoint):
     }
 
     def __init__(self, path: Path, activation_bits: int | None) -> None:
-        reader = _container.opened(path)
-        self._path, self._activation_bits = path, activation_bits
-        self._tensors = {tensor.name: tensor for tensor in reader.tensors}
-        self.unread = {t.name: tuple(t.shape.tolist()[::-1]) for t in reader.tensors}
-        self.config = self._config(reader.fields)
+        self._header, self._activation_bits = _container.Header(path), activation_bits
+        self.unread = {name: tensor.shape for name, tensor in self._header.tensors.items()}
+        self.config = self._config()
 
-    def _config(self, fields: dict[str, Any]) -> DecoderConfig:
-        def values(*prefixes: str) -> dict[str, Any]:
-            return {name: f.contents() for name, f in fields.items() if name.startswith(prefixes)}
-
+    def _config(self) -> DecoderConfig:
+        values = self._header.values
         general = Settings(values("general.architecture", "general.type", "split.count", "prism."))
         self._architecture = general.choice("general.architecture", _checkpoint.ARCHITECTURES)
         general.finish({"general.type": ("model",), "split.count": (0, 1)})
@@ -98,21 +94,20 @@ class GgufFile(_checkpoint.Checkpoint):
 
     def _rope(self, own: Settings, head_size: int) -> dict[str, Any]:
         base = own.number("rope.freq_base", 1e4)
-        stretch: dict[str, Any] = {}
+        scaling: dict[str, Any] = {}
         if own.choice("rope.scaling.type", ("none", "linear", "yarn"), "none") == "yarn":
             names = "rope.scaling.original_context_length", "rope.scaling.factor"
-            stretch = _rotary.yarn(base, head_size, *own.numbers_for("yarn", *names))
+            scaling = _rotary.yarn(base, head_size, *own.numbers_for("yarn", *names))
         elif self._architecture == "llama" and "rope_freqs.weight" in self.unread:
-            stretch["rope_divisors"] = self.floats("rope_freqs.weight", (head_size // 2,)).tolist()
-        return {"rope_base": base, **stretch}
+            scaling["rope_divisors"] = self.floats("rope_freqs.weight", (head_size // 2,)).tolist()
+        return {"rope_base": base, **scaling}
 
     def floats(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.take(name, shape)
-        tensor = self._tensors[name]
-        if (kind := tensor.tensor_type.name) not in FLOATS:
+        if (kind := self._header.tensors[name].kind) not in FLOATS:
             raise ValueError(f"{name} must have a float type, got {kind}.")
-        rows = _container.read_rows(self._path, tensor, 0, shape[0] if shape[1:] else 1)
-        return rows.view(jnp.dtype(FLOATS[kind])).reshape(shape)
+        rows = self._header.rows(name, 0, shape[0] if shape[1:] else 1)
+        return _checkpoint.finite(rows.view(jnp.dtype(FLOATS[kind])).reshape(shape), name)
 
     def embed(self, name: str, shape: tuple[int, int]) -> nnx.Module:
         table = self._matrix(f"{name}.weight", shape, np.arange(shape[0]))
@@ -140,19 +135,17 @@ class GgufFile(_checkpoint.Checkpoint):
         factor = None
         if (scale_name := name.replace(".weight", ".scale")) in self.unread:
             factor = self.floats(scale_name, (1,)).astype(np.float32)
-            if not np.isfinite(factor).all():
-                raise ValueError(f"it is damaged: {scale_name} is not finite.")
         self.shape(name)
-        tensor = self._tensors[name]
-        if (layout := LAYOUTS.get(tensor.tensor_type.name)) is None:
+        if (layout := LAYOUTS.get(self._header.tensors[name].kind)) is None:
             weights = self.floats(name, shape)[order]
-            return weights if factor is None else weights * factor
+            with np.errstate(over="ignore"):
+                return weights if factor is None else _checkpoint.finite(weights * factor, name)
         self.take(name, shape)
 
         def read(outputs: slice) -> _planes.Rows:
             rows = order[outputs]
             first = int(rows.min())
-            data = _container.read_rows(self._path, tensor, first, int(rows.max()) + 1 - first)
+            data = self._header.rows(name, first, int(rows.max()) + 1 - first)
             records = data[rows - first].reshape(-1, layout.record_bytes)
             with np.errstate(invalid="ignore"):
                 parts = [part(records) for part in (layout.scales, layout.offsets) if part]
