@@ -48,20 +48,22 @@ class Sampling(NamedTuple):
         )
 
     def choose(self, logits: jax.Array, step: jax.Array) -> jax.Array:
-        """From [batch, vocabulary]. The draw depends on the key and on the step alone.
+        """From [batch, vocabulary]. A row gets -1 if it has NaN or +inf, or only -inf."""
+        chosen = self._draw(logits, step)
+        is_possible = jnp.take_along_axis(logits, chosen[:, None], -1)[:, 0] > -jnp.inf
+        # A sum, because XLA's `max` may skip a NaN.
+        return jnp.where(is_possible & (logits.sum(-1, jnp.float32) < jnp.inf), chosen, -1)
 
-        A row gets -1 if it holds NaN, or if its highest logit is infinite.
-        """
+    def _draw(self, logits: jax.Array, step: jax.Array) -> jax.Array:
+        """It depends on the key and on the step alone."""
         if self.key is None:
-            chosen = logits.argmax(-1)  # which takes NaN for the highest
-            highest = jnp.take_along_axis(logits, chosen[:, None], -1)
-        else:
-            highest = logits.max(-1, keepdims=True).astype(jnp.float32)
-            logits = (logits.astype(jnp.float32) - highest) / self.temperature
-            if self.top_p is not None:
-                logits = jnp.where(_nucleus(jnp.exp(logits), self.top_p), logits, -jnp.inf)
-            chosen = jax.random.categorical(jax.random.fold_in(self.key, step), logits)
-        return jnp.where(jnp.isfinite(highest[:, 0]), chosen.astype(jnp.int32), -1)
+            return logits.argmax(-1).astype(jnp.int32)
+        logits = logits.astype(jnp.float32)
+        logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
+        if self.top_p is not None:
+            logits = jnp.where(_nucleus(jnp.exp(logits), self.top_p), logits, -jnp.inf)
+        key = jax.random.fold_in(self.key, step)
+        return jax.random.categorical(key, logits).astype(jnp.int32)
 
 
 def _nucleus(weights: jax.Array, share: Any) -> jax.Array:
