@@ -31,9 +31,8 @@ def _layer(side: int) -> bnn.layers.Linear:
 def _frozen(side: int) -> bnn.layers.Linear:
     """With random words, and without ever holding the latent weights."""
     frozen = nnx.eval_shape(lambda: bnn.freeze(_layer(side)))
-    frozen.kernel.set_value(
-        jax.device_put(_rng.integers(2**32, size=(side // 32, side), dtype="u4"))
-    )
+    words = jax.device_put(_rng.integers(2**32, size=(side // 32, side), dtype="u4"))
+    frozen.kernel.set_value(jax.tree.map(lambda _: words, frozen.kernel.get_value()))
     return frozen
 
 
@@ -72,35 +71,34 @@ def memory() -> None:
 
 def _file_rows(side: int, folder: str) -> list[list[str]]:
     frozen, like = _frozen(side), nnx.eval_shape(lambda: _layer(side))
-    words = {"kernel": np.asarray(nnx.state(frozen)["kernel"][...])}
+    words = {"kernel": np.asarray(frozen.kernel.codes.words)}
     ours, theirs = Path(folder, "ours"), Path(folder, "theirs")
     races = {
         "save": (
             lambda: safetensors.numpy.save_file(words, theirs),
             lambda: bnn.save(frozen, ours),
         ),
+        "load without like": (lambda: safetensors.numpy.load_file(theirs), lambda: bnn.load(ours)),
         "load": (lambda: safetensors.numpy.load_file(theirs), lambda: bnn.load(ours, like)),
     }
     for call in races["save"]:
         call()
     peer_words, loaded = (call() for call in races["load"])
-    np.testing.assert_array_equal(nnx.state(loaded)["kernel"][...], peer_words["kernel"])
+    np.testing.assert_array_equal(loaded.kernel.codes.words, peer_words["kernel"])
     rows = []
     for work, calls in races.items():
         peer, own = harness.race(
             dict(zip(("safetensors", "bnnjax"), calls, strict=True)), 3
         ).values()
         times = (f"{1e3 * seconds:.3g}" for seconds in (peer, own))
-        rows.append([f"{work}, {side} x {side}", *times, f"{own / peer:.2g}x", "5x"])
+        rows.append([f"{work}, {side} x {side}", *times, f"{own / peer:.2g}x"])
     return rows
 
 
 def files() -> None:
     with tempfile.TemporaryDirectory() as folder:
         rows = [row for side in SIDES for row in _file_rows(side, folder)]
-    harness.print_table(
-        "Files", ["Work", "safetensors, ms", "bnnjax, ms", "Ratio", "At most"], rows
-    )
+    harness.print_table("Files", ["Work", "safetensors, ms", "bnnjax, ms", "Ratio"], rows)
 
 
 def _deep_model(layers: int) -> nnx.Module:

@@ -9,17 +9,27 @@ Each acts on every parameter that it is given. Aim it with the mask from `quanti
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from flax import linen as nn
 from flax import nnx
 
+from bnnjax import quant
 from bnnjax._core import _inputs
-from bnnjax.layers import _linen, _nnx
+from bnnjax.deploy._copy import Copy
+from bnnjax.deploy._sites import KERNEL, Site
+from bnnjax.deploy._walk import path_of
+from bnnjax.layers import _quantizers
+from bnnjax.quant._protocol import Role
 
 __all__ = ["bop", "clip_latent_weights", "quantized_kernels"]
+
+# Their levels follow the weights, so clipping would only change what the layer computes.
+_UNBOUNDED = (quant.Uniform, quant.Lsq, quant.AbsmeanTernary, quant.AbsmaxInt8, quant.DoReFa)
 
 
 class _BopState(NamedTuple):
@@ -79,32 +89,67 @@ def clip_latent_weights(clip_value: jax.typing.ArrayLike = 1.0) -> optax.Gradien
 
 
 def quantized_kernels(
-    model: nnx.Module | Mapping[str, Any], wrt: nnx.filterlib.Filter = nnx.Param
+    model: nnx.Module | Mapping[str, Any],
+    wrt: nnx.filterlib.Filter = nnx.Param,
+    *,
+    which: Literal["bounded", "quantized", "all"] = "bounded",
 ) -> Any:
-    """A mask for Optax: True for each kernel that has a quantizer, False for other parameters.
+    """A mask for Optax: True for the chosen kernels of our layers, False for other parameters.
 
     Args:
         model: An NNX module, or a linen module's params as `init` made them.
         wrt: For NNX, what the optimizer updates, as in `nnx.Optimizer`.
+        which: `"bounded"` is for clipping and for Bop: the kernels whose quantizer takes signs, or
+            passes no gradient to a large weight. That leaves out `Uniform` and the others whose
+            scale follows the weights. `"quantized"` is every kernel that has a quantizer. `"all"`
+            adds those that are still in float, as in the first stage of training.
+
+    Raises:
+        ValueError: If the model has no quantized kernel, or for `"all"` none of our layers.
     """
-    if isinstance(model, nnx.Module):
-        kernels = {
-            id(vars(layer)[layer._weight])
-            for _, layer in nnx.iter_modules(model)
-            if isinstance(layer, _nnx.QuantizedLayer) and layer.kernel_quantizer is not None
-        }
-        paths = {path for path, node in nnx.iter_graph(model) if id(node) in kernels}
-        return nnx.map_state(lambda path, _: path in paths, nnx.state(model, wrt))
-    if isinstance(model, nnx.State) or not isinstance(model, Mapping):
+    which = _inputs.one_of(which, "which", ("bounded", "quantized", "all"))  # type: ignore[assignment]
+    if isinstance(model, nnx.State) or not isinstance(model, nnx.Module | Mapping):
         raise TypeError(
             f"model must be an NNX module or a linen module's params, got {type(model).__name__}."
         )
-    marked = {(*path, mark.weight) for path, mark in _linen.marks(model).items()}
+    copy = Copy(model)
+    sites = [site for site in copy.sites if not site.is_frozen]
+    sites = [site for site in sites if which == "all" or site.quantizer(KERNEL) is not None]
+    paths = {(*site.path, site.weight) for site in sites if which != "bounded" or _is_bounded(site)}
+    if which == "all" and isinstance(model, Mapping):  # a linen layer in float leaves no mark
+        paths = {path for path in copy.arrays() if path[-1] in ("kernel", "embedding")}
+    if not (sites or paths):
+        advice = "" if which == "all" else " For kernels that are still in float, pass which='all'."
+        raise ValueError(f"model has no such kernel, so the mask would select nothing.{advice}")
 
-    def is_marked(path: Any, _: Any) -> bool:
-        return tuple(key.key for key in path if isinstance(key, jax.tree_util.DictKey)) in marked
+    if isinstance(model, Mapping):
+        is_box = lambda node: isinstance(node, nn.Partitioned)  # noqa: E731
+        return jax.tree.map_with_path(
+            lambda keys, x: jax.tree.map(lambda _: path_of(keys) in paths, x), model, is_leaf=is_box
+        )
+    holders = {id(site.holder) for site in sites if (*site.path, site.weight) in paths}
+    paths = {path for path, node in nnx.iter_graph(copy.tree()) if id(node) in holders}
+    return nnx.map_state(lambda path, _: path in paths, nnx.state(model, wrt))
 
-    return jax.tree.map_with_path(is_marked, model)
+
+def _is_bounded(site: Site) -> bool:
+    quantizer = site.quantizer(KERNEL)
+    if not _quantizers.is_custom(quantizer):
+        return not isinstance(quantizer, _UNBOUNDED)
+    if isinstance(quantizer, nn.Module):  # it can be called only inside its model
+        return True
+    # A user's own is tried on weights far beyond 1: is the slope gone, or are there only signs?
+    role = Role(-2, len(shape := site.arrangement.product_shape))
+    signs = np.resize(np.float32([1, -1, -1]), shape)
+    large = jnp.asarray(signs * np.linspace(10, 100, signs.size, dtype=np.float32).reshape(shape))
+
+    def rounded(kernel: jax.Array) -> jax.Array:
+        own = nnx.clone(quantizer) if isinstance(quantizer, nnx.Module) else quantizer
+        return _quantizers.values(own, kernel, role)
+
+    values, slope = jax.jvp(rounded, [large], [jnp.ones_like(large)])
+    magnitudes = abs(values).reshape(-1, shape[-1])
+    return not slope.any() or bool(np.allclose(magnitudes, magnitudes[:1]))
 
 
 def _required(params: Any, name: str) -> Any:

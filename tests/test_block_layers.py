@@ -41,7 +41,9 @@ class Blocked:
         return quant.quantize(x, self.bits, axis=self.axis, scale_dtype="float16", **options)
 
     def __call__(self, x):
-        return quant.dequantize(self.rounded(x - self.shift)) + self.shift
+        return x + jax.lax.stop_gradient(
+            quant.dequantize(self.rounded(x - self.shift)) + self.shift - x
+        )
 
     def encode(self, x, axis, implementation=None):
         q = self.rounded(x - self.shift)
@@ -94,12 +96,8 @@ def test_a_convolution_freezes_and_round_trips(tmp_path):
     real = jax.jit(lambda x, kernel: (ACTIVATIONS(x), AFFINE(kernel)))(X, layer.kernel[...])
     assert_close(bnn.fuse(loaded)(X), reference.conv(*map(np.asarray, real)))
     with safetensors.safe_open(path, "numpy") as file:
-        assert file.metadata()["version"] == "2"
-        assert file.metadata()["kernel"] == (
-            "4-bit unsigned 2x2x80x6, input custom, input codes 8-bit signed in blocks of 32, "
-            "blocks of 32"
-        )
-        parts = [file.get_tensor(f"kernel_{name}") for name in ("scale", "zero_point", "offset")]
+        assert file.metadata()["kernel"] == "4-bit unsigned 2x2x80x6, blocks of 32"
+        parts = [file.get_tensor(f"kernel.{name}") for name in ("scale", "zero_point", "offset")]
     assert [part.dtype.name for part in parts] == ["float16", "int8", "float16"]
     assert {part.shape for part in parts} == {(2, 2, 3, 6)}
 
@@ -128,8 +126,7 @@ def test_arrays_with_blocks_and_offsets_round_trip(tmp_path):
     loaded = bnn.load(tmp_path / "file", like)
     np.testing.assert_array_equal(loaded[0], values)
     np.testing.assert_array_equal(loaded[1], [3.5, 4])
-    with pytest.raises(ValueError, match=r"1\.offset is float64 scalar in the file and missing"):
-        bnn.load(tmp_path / "file", [q, bnn.QuantizedArray(np.int8([0, 0]), 1.0)])
+    np.testing.assert_array_equal(bnn.load(tmp_path / "file")[0], values)
 
 
 def test_a_linen_stack_freezes_and_round_trips(tmp_path):
@@ -150,7 +147,7 @@ def test_a_linen_stack_freezes_and_round_trips(tmp_path):
     blank = jax.tree.map(np.zeros_like, frozen)
     chex.assert_trees_all_equal(serialization.from_state_dict(blank, state), frozen)
     del state["params"]["d"]["kernel"]["offset"]
-    with pytest.raises(ValueError, match="frozen with the same quantizer"):
+    with pytest.raises(ValueError, match="frozen alike"):
         serialization.from_state_dict(blank, state)
 
 
@@ -170,13 +167,11 @@ def test_summary_counts_the_parts_of_the_blocks():
     assert f" {4 * 3 * 6 * 4 + 3 * 6 * (2 + 1 + 2)} " in row
 
 
-@pytest.mark.parametrize(("depth", "summed"), [(256, "k"), (192, None)])
-def test_linen_splits_the_sum_only_between_blocks(depth, summed):
+def test_linen_does_not_split_the_sum_of_a_kernel_with_blocks():
     init = nn.with_partitioning(nn.initializers.normal(), ("k", "m"))
     layer = linen.Dense(6, kernel_quantizer=Blocked(bits=1, size=64), kernel_init=init)
-    frozen = jax.eval_shape(lambda: bnn.freeze(layer, layer.init(KEY, np.ones(depth)))[1])
-    specs = jax.tree.leaves(nn.get_partition_spec(frozen)["params"]["kernel"])
-    assert specs == [jax.P(summed, "m")] * 2
+    frozen = jax.eval_shape(lambda: bnn.freeze(layer, layer.init(KEY, np.ones(256)))[1])
+    assert nn.get_partition_spec(frozen)["params"]["kernel"] == jax.P(None, "m")
 
 
 def test_nnx_scales_are_sharded_with_their_columns():
@@ -184,7 +179,7 @@ def test_nnx_scales_are_sharded_with_their_columns():
     with jax.set_mesh(jax.make_mesh((2,), ("m",))):
         layer = linear(Blocked(), kernel_metadata={"out_sharding": (None, "m")}, use_bias=False)
         frozen = jax.jit(bnn.freeze)(layer)
-        assert nnx.get_partition_spec(nnx.state(frozen))["kernel_scale"].get_value()[-1] == "m"
+        assert nnx.get_partition_spec(nnx.state(frozen))["kernel"].get_value() == jax.P(None, "m")
         assert frozen.kernel_scale.sharding.spec == jax.P(None, "m")
         expected = reference.matmul(x, jax.jit(Blocked())(layer.kernel[...]))
         assert_close(nnx.jit(lambda frozen: frozen(x))(frozen), expected)

@@ -8,7 +8,7 @@ import optax
 import programs
 import pytest
 from flax import linen as nn
-from flax import nnx
+from flax import nnx, traverse_util
 from float_models import TOKENS, LinenStack, LinenZoo, Stack, Zoo, error, normal, run
 
 import bnnjax as bnn
@@ -59,13 +59,13 @@ def test_the_result_trains_freezes_saves_loads_and_fuses(zoo, tmp_path):
 
     assert step(low, optimizer) > step(low, optimizer)
     chex.assert_trees_all_equal(nnx.state(zoo), before)
-    assert sum(jax.tree.leaves(bnn.optim.quantized_kernels(low))) == 9
+    assert sum(jax.tree.leaves(bnn.optim.quantized_kernels(low, which="quantized"))) == 9
     bnn.save(bnn.freeze(low), tmp_path / "zoo")
     loaded = bnn.load(tmp_path / "zoo", nnx.eval_shape(lambda: convert(Zoo(nnx.Rngs(1)))))
     np.testing.assert_array_equal(run(loaded), run(bnn.freeze(low)))
     # Entries of a 4-bit table are ties for an 8-bit input, which any other program may break
     # another way. So the trainable model is compared with float inputs.
-    weights_only = bnn.convert(low, FOUR_BITS)
+    weights_only = bnn.convert(low, FOUR_BITS, input_quantizer=None)
     assert error(bnn.fuse(weights_only)(TOKENS), run(weights_only)) < 1e-5
     packed = {(p.lhs_code.bits, p.rhs.bits) for p in programs.products(loaded, TOKENS)}
     assert packed == {(8, 4)}
@@ -78,6 +78,21 @@ def test_where_picks_layers_and_converting_again_mixes_precisions(zoo):
     bits = {path: layer.kernel_quantizer.bits for path, layer in quantized(low).items()}
     projections = {("attention", name): 8 for name in ("query", "key", "value", "out")}
     assert bits == projections | {("blocks", 0): 2}
+
+
+def test_what_is_not_named_stays():
+    layer, module = (
+        layers.Linear(4, 2, input_quantizer=RSign(4), rngs=nnx.Rngs(0)),
+        layers.linen.Dense(2, input_quantizer=RSign()),
+    )
+    layer.input_quantizer.shift[...] = shift = normal(4)
+    again = bnn.convert(layer, kernel_quantizer=Uniform(4))
+    np.testing.assert_array_equal(again.input_quantizer.shift[...], shift)
+    assert bnn.convert(again, input_quantizer=None).kernel_quantizer == Uniform(4)
+    params = module.init(jax.random.key(0), shift)["params"]
+    params |= {"input_shift": shift, "kernel": layer.kernel[...]}
+    low = bnn.convert(module, {"params": params}, kernel_quantizer=Uniform(4))
+    assert error(run(low, normal(5, 4)), run(again, normal(5, 4))) < 1e-6
 
 
 def test_each_layer_gets_its_own_quantizer_with_state():
@@ -128,7 +143,9 @@ def test_linen(linen_zoo, example, tmp_path):
     assert error(run(same), run(linen_zoo)) < 1e-5
     module, variables = low = bnn.convert(linen_zoo, FOUR_BITS, example=example)
     assert isinstance(module, LinenZoo)
-    chex.assert_trees_all_equal(jax.tree.leaves(variables), jax.tree.leaves(linen_zoo[1]))
+    weights = traverse_util.flatten_dict(variables["params"])
+    for path, array in traverse_util.flatten_dict(linen_zoo[1]["params"]).items():
+        np.testing.assert_array_equal(weights[path], array)
     assert 1e-3 < error(run(low), run(linen_zoo)) < 0.3
 
     gradients = jax.jit(jax.grad(lambda own: (module.apply(own, TOKENS) ** 2).mean()))(variables)
@@ -165,15 +182,28 @@ class Coder(nn.Module):
 def test_linen_is_converted_however_it_is_called():
     x = normal(3, 8)
     variables = Coder().init(jax.random.key(0), x)
-    module, low = bnn.convert(Coder(), variables, kernel_quantizer=Uniform(2), example=x)
+    encoder = {"where": lambda path, _: path[0] != "cell", "example": x}
+    module, low = bnn.convert(Coder(), variables, kernel_quantizer=Uniform(2), **encoder)
     params = variables["params"]["encoder"]
     expected = 2 * (x @ Uniform(2)(params["kernel"]))
     for own in (low, bnn.freeze((module, low))[1]):
         for method in ("encode", Coder.encode, lambda self, x: 2 * self.encoder(x)):
             assert error(module.apply(own, x, method=method), expected) < 1e-5
         assert error(module.bind(own).encode(x), expected) < 1e-5
+        assert error(2 * module.bind(own).encoder(x), expected) < 1e-5
+        layer, layer_variables = module.bind(own).encoder.unbind()
+        assert error(2 * layer.apply(layer_variables, x), expected) < 1e-5
+    with pytest.raises(ValueError, match=r"layer cell\.\w+: .*is a DenseParams"):
+        bnn.convert(Coder(), variables, example=x)
     with pytest.raises(ValueError, match=r"layer cell\.\w+: .*is a DenseParams"):
         run(bnn.convert(Coder(), variables), x)
+
+
+def test_a_converted_linen_module_stays_converted_inside_another():
+    x, layer = normal(3, 8), nn.Sequential([nn.Dense(4)])
+    module, low = bnn.convert(layer, layer.init(jax.random.key(0), x), kernel_quantizer=Uniform(2))
+    nested = {name: {"layers_0": own} for name, own in low.items()}
+    np.testing.assert_array_equal(nn.Sequential([module]).apply(nested, x), module.apply(low, x))
 
 
 def test_linen_keeps_the_names_of_partitioned_axes():
@@ -243,5 +273,7 @@ def test_bad_arguments(zoo, linen_zoo):
         bnn.convert(linen_zoo[0])
     with pytest.raises(TypeError, match="kernel_quantizer must be"):
         bnn.convert(zoo, kernel_quantizer=4)
+    with pytest.raises(ValueError, match=r"DoReFa\(2, 'weights'\)"):
+        bnn.convert(zoo, kernel_quantizer=bnn.quant.DoReFa(2))
     with pytest.raises(TypeError, match="where must be"):
         bnn.convert(zoo, where="attention")

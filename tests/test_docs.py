@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"^```python\n(.+?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
     assert blocks
     assert len(blocks) == page.read_text().count("```py"), "a block would not be run"
+    shutil.copy(ROOT / "tests/larq_models/fashion_mnist.h5", tmp_path / "model.h5")
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": __name__})
 

@@ -67,8 +67,13 @@ def test_the_format_is_as_documented(path):
     with safetensors.safe_open(path, "numpy") as file:
         metadata = file.metadata()
     tensors = safetensors.numpy.load_file(path)
-    assert (metadata["format"], metadata["version"]) == ("bnnjax", "2")
-    assert metadata["conv.kernel"] == "1-bit bipolar 3x3x3x33, strides 2x2"
+    assert (metadata["format"], metadata["version"]) == ("bnnjax", "3")
+    assert metadata["conv.kernel"] == "1-bit bipolar 3x3x3x33"
+    contents = json.loads(metadata["contents"])
+    assert "conv.bias" in tensors.keys() - contents["arrays"].keys()
+    assert contents["arrays"]["conv.kernel"]["shape"] == [3, 3, 3, 33]
+    assert contents["layers"]["conv"]["settings"] == {"strides": [2, 2]}
+    assert contents["layers"]["conv"]["kernel_quantizer"] == {"name": "XnorSign", "center": False}
     assert metadata["dense.kernel"] == "2-bit signed 33x5"
     assert tensors["conv.kernel"].shape == (1, 112)  # 891 bits, with no padding per tap
     low, high = np.unpackbits(tensors["dense.kernel"], -1, 165, "little").astype(int)
@@ -76,11 +81,18 @@ def test_the_format_is_as_documented(path):
     np.testing.assert_array_equal(
         (low - 2 * high).reshape(33, 5), np.sign(latent) * (abs(latent) >= 0.5)
     )
-    contents = b""
-    for name, array in sorted(tensors.items()):
-        plain = f"{array.dtype} {'x'.join(map(str, array.shape))}"
-        contents += f"{name} {metadata.get(name, plain)}\n".encode() + array.tobytes()
-    assert int(metadata["crc32"], 16) == zlib.crc32(contents)
+
+
+def test_the_checksums_are_as_documented(tmp_path):
+    words = np.random.default_rng(0).integers(2**64, size=3 * 1024 + 5, dtype=np.uint64)
+    bnn.save({"b": words, "a": np.int8([1, 2])}, tmp_path / "tree")
+    with safetensors.safe_open(tmp_path / "tree", "numpy") as file:
+        metadata = file.metadata()
+    of_text, of_data = (int(number, 16) for number in metadata.pop("checksum").split())
+    text = "".join(f"{k}\n{v}\n" for k, v in sorted(metadata.items()))
+    assert of_text == zlib.crc32(f"{text}a int8 [2]\nb uint64 [3077]\n".encode())
+    rows = words[:-5].reshape(6, 512)
+    assert of_data == zlib.crc32(b"\1\2" + np.concatenate([rows.sum(1), words[-5:]]).tobytes())
 
 
 @pytest.mark.parametrize(
@@ -89,7 +101,7 @@ def test_the_format_is_as_documented(path):
 def test_weights_are_not_stored_as_floats(quantizer, size, tmp_path):
     layer = Linear(512, 512, kernel_quantizer=quantizer, use_bias=False, rngs=nnx.Rngs(0))
     bnn.save(bnn.freeze(layer), tmp_path / "layer")
-    assert size < (tmp_path / "layer").stat().st_size < size + 256
+    assert size < (tmp_path / "layer").stat().st_size < size + 700
 
 
 def test_stacked_linen_layers_round_trip(tmp_path):
@@ -106,10 +118,10 @@ def test_stacked_linen_layers_round_trip(tmp_path):
 @pytest.mark.parametrize(
     ("like", "message"),
     [
-        (lambda: Net(width=34), "conv.bias is float32 33 in the file and float32 34 in like"),
+        (lambda: Net(width=34), "conv.kernel is 1-bit bipolar 3x3x3x33 in the file and .*x34 in"),
         (lambda: Net(dense_quantizer=quant.SteSign()), "2-bit signed 33x5 in the file and 1-bit"),
         (lambda: Net(param_dtype=jnp.float32), "bfloat16 2 in the file and float32 2"),
-        (lambda: Linear(3, 2, rngs=nnx.Rngs(0)), "bias is missing in the file"),
+        (lambda: Linear(3, 2, rngs=nnx.Rngs(0)), "kernel is missing in the file"),
     ],
 )
 def test_another_architecture_is_named(path, like, message):
@@ -120,20 +132,17 @@ def test_another_architecture_is_named(path, like, message):
 @pytest.mark.parametrize(
     ("change", "text"),
     [
-        ({"strides": (1, 2)}, "strides 1x2"),
-        ({"kernel_dilation": 2}, "dilation 2x2"),
-        ({"padding": "VALID"}, "padding valid"),
-        ({"padding": [1, (0, 2)]}, "padding 1+1x0+2"),
-        ({"pad_value": -1}, "pad_value -1.0"),
-        ({"input_quantizer": None}, "input float"),
-        ({"input_quantizer": jnp.tanh}, "input custom"),
-        ({"input_quantizer": quant.DoReFa(2)}, "input DoReFa 2 activations"),
-        ({"input_quantizer": quant.SteTern(clip_value=2)}, "input SteTern 0.05 False"),
+        ({"strides": (1, 2)}, "strides is the default in the file and [1, 2]"),
+        ({"kernel_dilation": 2}, "kernel_dilation is the default in the file and [2, 2]"),
+        ({"padding": "VALID"}, "padding is the default in the file and VALID"),
+        ({"padding": [1, (0, 2)]}, "[[1, 1], [0, 2]]"),
+        ({"pad_value": -1}, "pad_value is the default in the file and -1.0"),
+        ({"input_quantizer": None}, "input_quantizer is SteSign() in the file and None"),
+        ({"input_quantizer": jnp.tanh}, "custom()"),
+        ({"input_quantizer": quant.DoReFa(2)}, "DoReFa(k_bit=2, mode='activations')"),
     ],
 )
 def test_other_settings_are_noticed(change, text, tmp_path):
-    """The texts are part of the format."""
-
     def in_nnx(**options):
         return Conv(3, 2, (3, 3), kernel_init=waves, **options, rngs=nnx.Rngs(0))
 
@@ -149,7 +158,7 @@ def test_other_settings_are_noticed(change, text, tmp_path):
         ),
     ):
         bnn.save(frozen, tmp_path / "layer")
-        with pytest.raises(ValueError, match=re.escape(f"3x3x3x2, {text} in like")):
+        with pytest.raises(ValueError, match=re.escape(f"{text} in like")):
             bnn.load(tmp_path / "layer", like=like)
 
 
@@ -160,10 +169,10 @@ def test_settings_count_in_a_float_layer_and_gradients_do_not(tmp_path):
     bnn.save(bnn.freeze(layer(strides=2)), tmp_path / "layer")
     like = layer(strides=[2], padding="same", input_quantizer=quant.ApproxSign())
     chex.assert_trees_all_equal(weights(bnn.load(tmp_path / "layer", like)), weights(like))
-    with pytest.raises(ValueError, match="float32 3x2x2, strides 2 in the file"):
+    with pytest.raises(ValueError, match=r"strides is \[2\] in the file"):
         bnn.load(tmp_path / "layer", like=layer())
     with_header(tmp_path / "layer", lambda header: header["kernel"].update(dtype="I32"))
-    with pytest.raises(ValueError, match=r"damaged.*as int32 3x2x2"):
+    with pytest.raises(ValueError, match="is damaged"):
         bnn.load(tmp_path / "layer", like=like)
 
 
@@ -184,13 +193,13 @@ def test_a_length_within_the_same_word_count_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("key", "change", "message"),
     [
-        ("__metadata__", {"version": "3"}, "version '3'.*newer bnnjax"),
+        ("__metadata__", {"version": "4"}, "version '4'.*newer bnnjax"),
         ("__metadata__", {"format": "pt"}, "not one that bnnjax.save wrote"),
         ("__metadata__", {"dense.kernel": f"2-bit signed {2**60}x5"}, "damaged"),
         ("conv.kernel", {"shape": [1, 2**50]}, "damaged"),
         ("conv.kernel", {"shape": [1, 2**50], "data_offsets": [0, 2**50]}, "damaged"),
         ("conv.kernel", {"dtype": "F8_E8M0"}, "damaged"),
-        ("conv.bias", {"dtype": "I32"}, "checksum"),
+        ("conv.bias", {"dtype": "I32"}, "damaged"),
     ],
 )
 def test_a_changed_header_is_refused(frozen, path, key, change, message):
@@ -292,9 +301,7 @@ def test_own_arrays_in_a_module_are_restored_or_refused(wrap, abstract, tmp_path
     bnn.save(Holder(q, wrap), tmp_path / "own")
     held = bnn.load(tmp_path / "own", like()).held
     assert jax.tree.leaves(held, lambda x: isinstance(x, bnn.QuantizedArray)) == [q]
-    with pytest.raises(
-        ValueError, match=r"4-bit signed 40x6, axis -2 in the file and 4-bit bipolar"
-    ):
+    with pytest.raises(ValueError, match=r"4-bit signed 40x6, .* in the file and 4-bit bipolar"):
         bnn.load(tmp_path / "own", like(encoding="bipolar"))
 
 
@@ -322,10 +329,188 @@ def test_a_custom_input_quantizers_width_is_noticed(tmp_path):
     for make in (in_nnx, in_linen):
         bnn.save(bnn.freeze(*make(4)), tmp_path / "layer")
         bnn.load(tmp_path / "layer", make(4)[-1])
-        with pytest.raises(
-            ValueError, match=r"codes 4-bit unsigned in the file.*2-bit unsigned in"
-        ):
+        with pytest.raises(ValueError, match="computes other values"):
             bnn.load(tmp_path / "layer", make(2)[-1])
+
+
+@pytest.mark.parametrize(
+    ("saved", "same", "other"),
+    [
+        (jnp.tanh, lambda x: jnp.tanh(x), nnx.relu),
+        (lambda x: jnp.sign(x - 0.5), lambda x: -jnp.sign(0.5 - x), lambda x: jnp.sign(x - 0.7)),
+    ],
+)
+def test_a_users_input_quantizer_is_told_by_what_it_computes(saved, same, other, tmp_path):
+    def layer(quantizer):
+        return Linear(3, 2, input_quantizer=quantizer, rngs=nnx.Rngs(0))
+
+    bnn.save(bnn.freeze(layer(saved)), tmp_path / "layer")
+    np.testing.assert_array_equal(bnn.load(tmp_path / "layer", layer(same))(X), layer(saved)(X))
+    with pytest.raises(ValueError, match=r"input_quantizer .* computes other values"):
+        bnn.load(tmp_path / "layer", layer(other))
+    with pytest.raises(ValueError, match="quantizer from outside"):
+        bnn.load(tmp_path / "layer", nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+
+
+def test_the_settings_of_flaxs_own_layers_are_noticed(tmp_path):
+    def model(strides=1, epsilon=1e-5):
+        conv = nnx.Conv(3, 2, (3, 3), strides, rngs=nnx.Rngs(0))
+        return nnx.Sequential(conv, nnx.LayerNorm(2, epsilon=epsilon, rngs=nnx.Rngs(0)))
+
+    bnn.save(model(), tmp_path / "model")
+    for name, value in (("strides", 2), ("epsilon", 1e-3)):
+        with pytest.raises(ValueError, match=name):
+            bnn.load(tmp_path / "model", model(**{name: value}))
+
+
+class Dilated(nn.Module):
+    dilation: int
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Conv(4, (2, 2), kernel_dilation=self.dilation)(x)
+        return nn.Dense(2)(x.reshape(len(x), -1))
+
+
+@pytest.mark.parametrize("example", [None, (X, False)], ids=["guessed", "traced"])
+def test_a_converted_linen_model_loads_into_the_plain_one_with_its_settings(example, tmp_path):
+    variables = Dilated(1).init(jax.random.key(0), X, False)
+    low, other = (
+        bnn.convert(Dilated(n), variables, input_quantizer=quant.Lsq(4), example=example)
+        for n in (1, 2)
+    )
+    module, frozen = bnn.freeze(bnn.calibrate(low, [(X, False)], progress=False))
+    bnn.save(frozen, tmp_path / "model")
+    expected = module.apply(frozen, X, False)
+    plain, loaded = bnn.load(tmp_path / "model", (Dilated(1), variables))
+    np.testing.assert_array_equal(plain.apply(loaded, X, False), expected)
+    np.testing.assert_array_equal(module.apply(bnn.load(tmp_path / "model"), X, False), expected)
+    for like in (other, (Dilated(2), variables)):
+        with pytest.raises(ValueError, match="kernel_dilation"):
+            bnn.load(tmp_path / "model", like)
+    with pytest.raises(ValueError, match="kernel_dilation"):
+        other[0].apply(bnn.load(tmp_path / "model", variables), X, False)
+
+
+def test_settings_that_convert_could_not_see_are_not_left_out(tmp_path):
+    class Pair(nn.Module):
+        @nn.compact
+        def __call__(self, inputs):
+            return nn.Conv(4, (2, 2))(inputs["image"])
+
+    low = bnn.convert(Pair(), Pair().init(jax.random.key(0), {"image": X}))
+    with pytest.raises(ValueError, match="example=x"):
+        bnn.save(bnn.freeze(low), tmp_path / "model")
+    bnn.save(bnn.freeze(bnn.convert(low, example={"image": X})), tmp_path / "model")
+
+
+def test_the_plain_float_model_is_enough(tmp_path):
+    def plain(seed=0):
+        rngs = nnx.Rngs(seed)
+        first, second = nnx.Linear(3, 3, rngs=rngs), nnx.Linear(3, 3, rngs=rngs)
+        second.kernel = first.kernel
+        others = (
+            nnx.Conv(3, 4, (2, 2), 2, rngs=rngs),
+            nnx.relu,
+            nnx.LinearGeneral(4, (2, 2), rngs=rngs),
+        )
+        return nnx.Sequential(first, second, *others, nnx.Linear(2, 2, rngs=rngs))
+
+    quantizers = {"kernel_quantizer": quant.Uniform(4), "input_quantizer": quant.Uniform(8)}
+    low = bnn.convert(plain(), **quantizers, where=lambda path, _: path[1] < 5)
+    low = bnn.convert(
+        low, quant.Lsq(2), input_quantizer=quant.RSign(), where=lambda path, _: path[1] == 4
+    )
+    bnn.save(frozen := bnn.freeze(bnn.calibrate(low, [X], progress=False)), tmp_path / "model")
+    for like in (plain(1), nnx.eval_shape(plain)):
+        loaded = bnn.load(tmp_path / "model", like)
+        np.testing.assert_array_equal(loaded(X), frozen(X))
+        assert loaded.layers[0].kernel is loaded.layers[1].kernel
+        assert type(like.layers[0]) is type(loaded.layers[5]) is nnx.Linear
+
+
+def test_weights_that_were_not_tied_do_not_load_into_tied_ones(tmp_path):
+    model = nnx.Sequential(*(Linear(3, 3, rngs=nnx.Rngs(seed)) for seed in (0, 1)))
+    bnn.save(bnn.freeze(model), tmp_path / "model")
+    model.layers[1].kernel = model.layers[0].kernel
+    with pytest.raises(ValueError, match="tied in like"):
+        bnn.load(tmp_path / "model", model)
+
+
+def test_without_like_a_tree_comes_back_whole_and_a_model_as_dicts(frozen, tmp_path):
+    q = quant.quantize(W, 4, axis=-2, scale=0.25, zero_point=1)
+    tree = {
+        "a": [bnn.binarize(W), None, (q, {3: W}, {"x.y": jnp.int4(W)})],
+        "b": {},
+        "c": np.float32(2),
+    }
+    for own in (tree, q, W):
+        bnn.save(own, tmp_path / "tree")
+        chex.assert_trees_all_equal(bnn.load(tmp_path / "tree"), own)
+    bnn.save(frozen, tmp_path / "model")
+    chex.assert_trees_all_equal(bnn.load(tmp_path / "model"), weights(frozen))
+
+
+def decoder(**changes):
+    sizes = {"vocabulary": 9, "width": 32, "hidden": 32, "layers": 2, "heads": 2, "kv_heads": 1}
+    settings = {"head_size": 4, "rope_divisors": (1, 3), "end_tokens": (7,), "tied": True} | changes
+    return bnn.models.Decoder(bnn.models.DecoderConfig(**sizes, **settings), rngs=nnx.Rngs(0))
+
+
+def test_a_decoder_needs_no_like_and_keeps_its_config(tmp_path):
+    frozen = bnn.freeze(
+        bnn.convert(decoder(), quant.Uniform(4, 32), input_quantizer=quant.Uniform(8))
+    )
+    bnn.save(frozen, tmp_path / "alone")
+    bnn.save({"model": frozen, "steps": 3}, tmp_path / "nested")
+    for loaded in (
+        bnn.load(tmp_path / "alone"),
+        bnn.load(tmp_path / "nested")["model"],
+        bnn.load(tmp_path / "alone", decoder(end_tokens=())),
+    ):
+        assert loaded.config == frozen.config
+        assert nnx.graphdef(loaded) == nnx.graphdef(frozen)
+        chex.assert_trees_all_equal(weights(loaded), weights(frozen))
+    with pytest.raises(ValueError, match=r"rope_divisors is \[1.0, 3.0\] in the file"):
+        bnn.load(tmp_path / "alone", decoder(rope_divisors=(3, 1)))
+
+
+def test_a_huge_file_is_refused_from_its_header(tmp_path):
+    bnn.save({"w": np.zeros(4, np.uint8)}, tmp_path / "tiny")
+    with safetensors.safe_open(tmp_path / "tiny", "numpy") as file:
+        current = file.metadata()
+    text = "".join(f"{k}\n{v}\n" for k, v in sorted(current.items()) if k != "checksum")
+    text += f"w uint8 [{2**36}]\n"
+    current["checksum"] = f"{zlib.crc32(text.encode()):08x} 00000000"
+    for metadata in (current, {"format": "bnnjax", "version": "2"}):
+        tensor = {"dtype": "U8", "shape": [2**36], "data_offsets": [0, 2**36]}
+        header = json.dumps({"__metadata__": metadata, "w": tensor}).encode()
+        with (tmp_path / "huge").open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.truncate(8 + len(header) + 2**36)  # which takes no space
+        with pytest.raises(ValueError, match="68719476736"):
+            bnn.load(tmp_path / "huge", {"w": np.zeros(4, np.uint8)})
+
+
+@pytest.mark.parametrize("name", ["\x1b[2Jcleared", "x" * 10**6], ids=["escape", "long"])
+def test_a_name_is_quoted_and_cut_short(name, tmp_path):
+    class Named(nnx.Dict):
+        def __call__(self, x):
+            return self[name](x)
+
+    bnn.save({name: W}, tmp_path / "tree")
+    with pytest.raises(ValueError, match="another architecture") as error:
+        bnn.load(tmp_path / "tree", {"w": W})
+    for text in (str(error.value), bnn.summary(Named({name: Linear(3, 2, rngs=nnx.Rngs(0))}), X)):
+        assert "\x1b" not in text
+        assert len(text) < 1500
+
+
+def test_a_name_may_begin_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bnn.save(W, "~backup.safetensors")
+    assert os.listdir() == ["~backup.safetensors"]
+    np.testing.assert_array_equal(bnn.load("~backup.safetensors"), W)
 
 
 def test_damaged_codes_are_not_saved(tmp_path):

@@ -187,7 +187,7 @@ def test_a_stack_of_lone_linen_layers_has_a_scale_for_each():
 def test_linen_variables_from_another_quantizer_are_refused():
     initial = jax.jit(nn.Sequential([linen.Dense(3)]).init)(KEY, X)
     module = nn.Sequential([linen.Dense(3, kernel_quantizer=quant.XnorSign())])
-    with pytest.raises(ValueError, match=r"'XnorSign False', but .* an init with 'sign'"):
+    with pytest.raises(ValueError, match=r"kernel_quantizer .*XnorSign.* made for .*SteSign"):
         module.apply(bnn.freeze(module, initial)[1], X)
 
 
@@ -205,24 +205,133 @@ def test_bad_input_is_named(call, message):
         call()
 
 
+READS = [
+    lambda kernel: abs(kernel[...]).mean(0),
+    lambda kernel: jax.lax.tanh(kernel[...]),
+    lambda kernel: jnp.abs(kernel),
+    lambda kernel: jnp.ones(kernel.shape[-2]) @ kernel,
+    lambda kernel: jnp.einsum("...i,...i", kernel, kernel),
+    lambda kernel: kernel.T @ jnp.ones(len(kernel)),
+    lambda kernel: 1 - 2 * kernel / 3,
+    lambda kernel: np.asarray(kernel),
+    lambda kernel: kernel.mean(),
+    lambda kernel: kernel.reshape(-1).astype(np.float16),
+    lambda kernel: kernel[1],
+]
+FOUR_BITS = quant.Uniform(4, 16, "minmax")
+
+
 @pytest.mark.parametrize(
-    "read",
+    ("make", "name"),
     [
-        lambda kernel: abs(kernel[...]).mean(0),
-        lambda kernel: jnp.abs(kernel.get_value()),
-        lambda kernel: jnp.ones(64) @ kernel,
-        lambda kernel: np.asarray(kernel.value),
-        lambda kernel: kernel.mean(),
-        lambda kernel: kernel[0],
-        lambda kernel: np.array_equal(kernel[...], kernel[...]),
+        (lambda **o: Linear(40, 8, **o), "kernel"),
+        (lambda **o: bnn.layers.Embed(40, 40, **o), "embedding"),
+        (lambda **o: bnn.layers.LinearGeneral(8, (2, 4), **o), "kernel"),
+        (lambda **o: bnn.layers.Einsum("bed,efd->bef", (2, 8, 8), **o), "kernel"),
+        (lambda **o: bnn.layers.ConvTranspose(4, 4, 3, transpose_kernel=True, **o), "kernel"),
     ],
 )
-def test_a_packed_kernel_cannot_be_read_as_numbers(read):
-    frozen = bnn.freeze(Linear(64, 8, rngs=nnx.Rngs(0)))
-    with pytest.raises((TypeError, AttributeError), match="holds packed bits"):
-        read(frozen.kernel)
-    assert frozen.kernel.shape == (64, 8)
-    chex.assert_shape(np.asarray(nnx.state(frozen)["kernel"][...]), (2, 8))
+@pytest.mark.parametrize("quantizer", [quant.SteSign(), FOUR_BITS], ids=["signs", "blocks"])
+def test_a_frozen_kernel_reads_as_the_weights_it_stands_for(make, name, quantizer):
+    layer = make(kernel_quantizer=quantizer, rngs=nnx.Rngs(0))
+    latent, variable = getattr(layer, name)[...], getattr(jax.jit(bnn.freeze)(layer), name)
+    kernel = variable.get_value()
+    assert isinstance(kernel, bnn.QuantizedArray)
+    assert (kernel.shape, kernel.dtype) == (latent.shape, latent.dtype)
+    values = jax.jit(quant.dequantize)(kernel)
+    if quantizer == FOUR_BITS:  # within half a step, in a range of at most twice the peak
+        assert 0 < abs(values - latent).max() <= 1.01 * abs(latent).max() / 15
+    else:
+        np.testing.assert_array_equal(values, np.sign(latent))
+    reads = READS if name == "embedding" else READS[:1]
+    for read in reads:
+        for own in (variable, kernel):
+            np.testing.assert_allclose(read(own), read(values), rtol=1e-5, atol=1e-6)
+
+
+def test_a_call_that_reads_its_own_kernel_survives_freezing():
+    class Tied(nnx.Module):
+        def __init__(self):
+            self.embed = bnn.layers.Embed(40, 40, rngs=nnx.Rngs(0), param_dtype=jnp.bfloat16)
+
+        def __call__(self, tokens):
+            return self.embed(tokens) @ self.embed.embedding.T
+
+    class LinenTied(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            embed = nn.Embed(40, 40, name="embed")
+            return embed(tokens) @ embed.embedding.T
+
+    model, tokens = Tied(), np.arange(5)
+    signs = np.sign(np.float32(model.embed.embedding[...]))
+    logits = bnn.fuse(model)(tokens)
+    assert logits.dtype == jnp.bfloat16
+    np.testing.assert_array_equal(np.float32(logits), signs[tokens] @ signs.T)
+    variables = {"params": {"embed": {"embedding": np.float32(model.embed.embedding[...])}}}
+    module, frozen = bnn.freeze(
+        bnn.convert(LinenTied(), variables, kernel_quantizer=quant.SteSign())
+    )
+    np.testing.assert_array_equal(module.apply(frozen, tokens), signs[tokens] @ signs.T)
+    np.testing.assert_array_equal(abs(frozen["params"]["embed"]["embedding"] - signs), 0)
+
+
+def test_a_product_takes_a_frozen_kernel_only_in_its_own_shape():
+    layer = bnn.freeze(Linear(40, 8, input_quantizer=None, use_bias=False, rngs=nnx.Rngs(0)))
+    np.testing.assert_allclose(bnn.matmul(X, layer.kernel.get_value()), layer(X), atol=1e-5)
+    table = bnn.freeze(bnn.layers.Embed(40, 40, rngs=nnx.Rngs(0))).embedding.get_value()
+    with pytest.raises(TypeError, match="arranged"):
+        bnn.matmul(X, table)
+    np.testing.assert_allclose(bnn.matmul(X, table.arranged), X @ np.asarray(table).T, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"in_features": 230},
+        {"kernel_quantizer": quant.SteHeaviside()},
+        {"kernel_quantizer": quant.XnorSign()},
+    ],
+    ids=str,
+)
+def test_a_checkpoint_of_another_layer_is_refused(other, tmp_path):
+    def states(in_features=250, **options):
+        layer, module = (
+            Linear(in_features, 2, **options, rngs=nnx.Rngs(0)),
+            linen.Dense(2, **options),
+        )
+        variables = bnn.freeze(module, module.init(KEY, np.ones(in_features)))[1]
+        return {"nnx": nnx.to_pure_dict(nnx.state(bnn.freeze(layer))), "linen": variables}
+
+    saved, target = states(), states(**other)
+    with ocp.StandardCheckpointer() as checkpointer:
+        for kind in saved:
+            with pytest.raises(ValueError, match="frozen alike"):
+                serialization.from_bytes(target[kind], serialization.to_bytes(saved[kind]))
+            checkpointer.save(tmp_path / kind, saved[kind])
+            checkpointer.wait_until_finished()
+            with pytest.raises(ValueError, match="do not match"):
+                checkpointer.restore(tmp_path / kind, target[kind])
+            with pytest.raises(ValueError, match="another architecture"):
+                bnn.restore(checkpointer.restore(tmp_path / kind), target[kind])
+
+
+def test_kernels_that_are_tied_by_hand_stay_one():
+    first, second = (Linear(40, 40, kernel_quantizer=FOUR_BITS, rngs=nnx.Rngs(i)) for i in (0, 1))
+    second.kernel = first.kernel
+    frozen = bnn.freeze(nnx.Sequential(first, second))
+    assert frozen.layers[0].kernel is frozen.layers[1].kernel
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_weight_that_is_not_finite_is_named(value, variables):
+    model = network()
+    model.layers[3].kernel[0, 0] = value
+    with pytest.raises(ValueError, match=r"layers\.3\.kernel is not finite"):
+        bnn.freeze(model)
+    statistics = jax.tree.map(lambda x: x * value * 0, variables["batch_stats"])
+    with pytest.raises(ValueError, match=r"BatchNorm_0\.mean is not finite"):
+        bnn.freeze(LinenNetwork(), variables | {"batch_stats": statistics})
 
 
 @pytest.mark.parametrize(
@@ -230,21 +339,16 @@ def test_a_packed_kernel_cannot_be_read_as_numbers(read):
     [
         lambda layer, kernel: nnx.update(layer, {"kernel": kernel}),
         lambda layer, kernel: layer.kernel.copy_from(kernel),
-        lambda layer, kernel: layer.kernel.set_value(jax.device_put(kernel[...], kernel.sharding)),
+        lambda layer, kernel: layer.kernel.set_value(jax.device_put(kernel.get_value())),
         lambda layer, kernel: setattr(layer, "kernel", jax.device_put(kernel)),
         lambda layer, kernel: setattr(layer, "kernel", layer.kernel.replace(kernel[...])),
     ],
 )
-def test_a_packed_kernel_can_still_be_moved(move):
+def test_a_frozen_kernel_can_be_moved(move):
     layer, source = (bnn.freeze(Linear(40, 8, rngs=nnx.Rngs(seed))) for seed in range(2))
     assert isinstance(source.kernel, nnx.Variable)
     move(layer, source.kernel)
     np.testing.assert_array_equal(layer(X), source(X))
-
-
-def test_a_packed_linen_kernel_cannot_be_read_as_numbers(variables):
-    with pytest.raises(TypeError, match="holds packed bits"):
-        abs(bnn.freeze(LinenNetwork(), variables)[1]["params"]["binary"]["kernel"])
 
 
 def test_training_noise_is_not_frozen_in():
@@ -284,8 +388,8 @@ def test_linen_partitioning_is_kept(quantizer):
     x = np.resize(X, (4, 64))
     variables = jax.jit(stack.init)(KEY, x, None)
     _, frozen = bnn.freeze(stack, variables)
-    words, *scales = jax.tree.leaves(nn.get_partition_spec(frozen)["params"]["d"]["kernel"])
-    assert (words, *scales) == (jax.P(None, "k", "m"), *[jax.P(None, None, "m")] * len(scales))
+    summed = "k" if quantizer == quant.SteSign() else None  # a scale cannot be split along it
+    assert nn.get_partition_spec(frozen)["params"]["d"]["kernel"] == jax.P(None, summed, "m")
     expected = jax.jit(stack.apply)(variables, x, None)
     mesh = jax.make_mesh((2, 2), ("k", "m"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
     with jax.set_mesh(mesh):

@@ -364,7 +364,8 @@ def test_a_function_is_a_snapshot_too(wrap):
     frozen = bnn.freeze(Linear(5, 3, rngs=nnx.Rngs(0)))
     fused, expected = bnn.fuse(wrap(frozen)), frozen(X)
     np.testing.assert_array_equal(fused(X), expected)
-    nnx.update(frozen, {"bias": jnp.ones(3), "kernel": jnp.zeros((1, 3), np.uint32)})
+    nnx.update(frozen, jax.tree.map(jnp.ones_like, nnx.state(frozen)))
+    assert (frozen(X) != expected).any()
     for x in (X[:1], X, X[:3]):
         np.testing.assert_array_equal(fused(x), expected[: len(x)])
 

@@ -219,8 +219,30 @@ def test_activations_of_several_bits_get_thresholds(name):
     assert (stage.steps, stage.writes_values, len(stage.codes)) == ((), False, 1)
 
 
+def test_nans_pass_calibrated_layers_whose_activations_stay_packed():
+    class Residual(nnx.Module):
+        def __init__(self, rngs):
+            self.convs = nnx.List(nnx.Conv(8, 8, (2, 2), rngs=rngs) for _ in range(3))
+
+        def __call__(self, x):
+            x = nnx.relu(self.convs[1](pool(nnx.relu(self.convs[0](x)))))
+            return x + self.convs[2](x)
+
+    x = np.random.default_rng(0).random((4, 4, 16, 16, 8), np.float32)
+    model = bnn.convert(Residual(nnx.Rngs(0)), input_quantizer=quant.Uniform(3))
+    frozen = bnn.freeze(bnn.calibrate(model, list(x)))
+    x[1, 2, 9, 9, 3] = np.nan
+    for function, images in [(frozen, x[1]), (frozen, x), (jax.vmap(frozen, 1), x)]:
+        expected = jax.jit(function)(images)
+        assert 0 < np.isnan(expected).mean() < 1 / 16
+        np.testing.assert_allclose(bnn.fuse(function)(images), expected, atol=1e-5)
+    assert separate_passes(bnn.fuse(frozen), x[1]) == 2  # all but the second layer's
+
+
 def test_a_calibrated_input_gets_thresholds():
-    model = bnn.calibrate(Net(normed, head=quant.Uniform(4, calibration="minmax")), [X])
+    model = Net(normed, head=quant.Uniform(4, calibration="minmax"))
+    model.norm.bias[...] = jnp.linspace(-500, 900, 40)  # so one range suits every row
+    model = bnn.calibrate(model, [X])
     assert separate_passes(fused_and_equal(bnn.freeze(model)), X) == 1
 
 

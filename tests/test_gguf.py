@@ -84,7 +84,7 @@ def test_every_type_loads_without_loss(name, tmp_path):
     path = write_gguf(tmp_path / "model.gguf", case, {"blk.0.ffn_down.weight": (data, kind)})
     layer = load(path).blocks[0].down
     if name in LAYOUTS:
-        kernel = bnn.layers._nnx.kernel_of(layer).encoded
+        kernel = layer.kernel.get_value()
         blocks = np.asarray(kernel.codes).reshape(-1, kernel.block_size, 64).astype(np.float32)
         scale, offset = (
             np.float32(x) * np.ones_like(blocks[:, 0]) for x in (kernel.scale, kernel.offset)
@@ -107,6 +107,8 @@ def test_a_loaded_model_saves_and_reloads(name, tmp_path):
     bnn.save(model, tmp_path / "model.safetensors")
     again = bnn.load(tmp_path / "model.safetensors", like=nnx.eval_shape(lambda: model))
     chex.assert_trees_all_equal(again, model, strict=True)
+    alone = bnn.load(tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(jax.jit(alone)(TOKENS), jax.jit(model)(TOKENS))
 
 
 @pytest.mark.parametrize(

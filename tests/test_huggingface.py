@@ -71,12 +71,15 @@ def test_end_tokens_come_from_the_generation_config_first(tmp_path):
     assert huggingface.load(tmp_path).config.end_tokens == (5, 7)
 
 
-@pytest.mark.parametrize("name", ["llama3", "llama_ternary"])
+@pytest.mark.parametrize("name", CASES)
 def test_a_loaded_model_saves_and_reloads(name, tmp_path):
     model = loaded(tmp_path, CASES[name])
     bnn.save(model, tmp_path / "ours.safetensors")
     blank = jax.tree.map(jnp.zeros_like, model)
     assert_same_weights(bnn.load(tmp_path / "ours.safetensors", like=blank), model)
+    alone = bnn.load(tmp_path / "ours.safetensors")
+    assert_same_weights(alone, model)
+    np.testing.assert_array_equal(jax.jit(alone)(TOKENS), jax.jit(model)(TOKENS))
 
 
 @pytest.mark.parametrize("change", [{"rope_base": 1e4}, {"rope_divisors": None}, {"epsilon": 1}])

@@ -60,8 +60,8 @@ def test_the_saved_file_is_as_small_as_larq_promises(tmp_path):
 
 def test_every_layer_with_binary_weights_is_packed():
     frozen = bnn.freeze(load_once(FOLDER / "quantizers.h5"))
-    kernels = {name: layer.kernel.dtype for name, layer in frozen.layers.items()}
-    assert [name for name in kernels if kernels[name] != np.uint32] == ["dense"]
+    kernels = {name: layer.kernel.get_value() for name, layer in frozen.layers.items()}
+    assert [n for n, x in kernels.items() if not isinstance(x, bnn.QuantizedArray)] == ["dense"]
 
 
 def test_a_loaded_model_trains_and_keeps_fixed_layers_fixed():
@@ -162,10 +162,8 @@ def test_signs_with_no_quantizer_are_packed(copy, monkeypatch):
     monkeypatch.setenv("HOME", str(copy.parent))
     model, ((x,), expected) = larq.load(f"~/{copy.name}"), recorded(BLOCKS)
     frozen = bnn.freeze(model)
-    assert frozen.layers["quant_conv2d"].kernel.dtype == np.uint32
+    assert frozen.layers["quant_conv2d"].kernel.codes.bits == 1
     chex.assert_trees_all_close(run(frozen, x), expected, atol=1e-4, rtol=1e-5)
-    model.layers["quant_conv2d"].kernel_quantizer = None  # as for a checkpoint from version 0.1
-    assert bnn.freeze(model).layers["quant_conv2d"].kernel.dtype == np.float32
 
 
 @pytest.mark.parametrize("fault", ["external link", "external file", "absurd", "no architecture"])

@@ -190,14 +190,14 @@ def test_a_float_depthwise_conv_avoids_xlas_convolution():
     np.testing.assert_allclose(layer(x), expected, atol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:inputs is uint8")
 @pytest.mark.parametrize("x_dtype", ["float32", "bfloat16", "uint8", "int32"])
 @pytest.mark.parametrize("dtype", [None, jnp.float16])
 @pytest.mark.parametrize("param_dtype", [jnp.float32, jnp.bfloat16])
 def test_dtypes_follow_flax(x_dtype, dtype, param_dtype):
     x, options = jax.ShapeDtypeStruct((2, 3), x_dtype), {"dtype": dtype, "param_dtype": param_dtype}
     expected = jax.eval_shape(make(nnx.Linear, 3, 2, **options), x)
-    for quantizers in ({}, {"input_quantizer": None}, {"kernel_quantizer": None}):
+    inputs = {"input_quantizer": quant.SteHeaviside()} if x_dtype == "uint8" else {}
+    for quantizers in (inputs, {"input_quantizer": None}, inputs | {"kernel_quantizer": None}):
         layer = make(Linear, 3, 2, **options, **quantizers)
         assert layer.kernel.dtype == param_dtype
         with jax.numpy_dtype_promotion("strict"):
@@ -262,11 +262,15 @@ class RunningRange(nnx.Module):
     def encode(self, x, axis, implementation=None):
         return quant.quantize(x, 4, axis=axis, scale=self.peak[...] / 7)
 
+    def rounded(self, x):
+        constant = jax.lax.stop_gradient(x)
+        return quant.dequantize(self.encode(constant, -1)) + (x - constant)
+
     def __call__(self, x):
-        before = quant.dequantize(self.encode(x, -1))
+        before = self.rounded(x)
         if not self.use_running_average:
             self.peak[...] = jax.lax.stop_gradient(self.peak[...] + abs(x).max()) / 2
-        return quant.dequantize(self.encode(x, -1)) if self.updates_first else before
+        return self.rounded(x) if self.updates_first else before
 
 
 @pytest.mark.parametrize("updates_first", [True, False])
@@ -296,7 +300,7 @@ def test_a_quantizer_that_never_rests_freezes_as_it_runs(name, updates_first):
 
     layer, x = make(Linear, 8, 3, **{name: Restless(updates_first)}), random(2, 8)
     frozen = bnn.freeze(layer)
-    assert frozen.kernel.dtype == np.uint32
+    assert isinstance(frozen.kernel.get_value(), bnn.QuantizedArray)
     np.testing.assert_allclose(jax.jit(frozen)(x), layer(x), atol=1e-5)
 
 
@@ -312,12 +316,11 @@ def test_a_quantizer_can_be_set_later():
 @pytest.mark.parametrize(
     "quantizer",
     [
-        lambda w: quant.dequantize(quant.quantize(w, 4, scale_axes=-1)),
         lambda w: quant.quantize(w, 4, scale_axes=-1),
         jax.jit(lambda w: quant.quantize(w, 4, scale_axes=-1)),
     ],
 )
-def test_quantize_is_a_straight_through_quantizer(quantizer):
+def test_a_function_that_returns_codes_is_straight_through(quantizer):
     def by_hand(w):
         return w + jax.lax.stop_gradient(quant.dequantize(quant.quantize(w, 4, scale_axes=-1)) - w)
 
@@ -326,9 +329,11 @@ def test_quantize_is_a_straight_through_quantizer(quantizer):
     chex.assert_trees_all_close(got, expected, rtol=1e-5)
 
 
-def test_likely_mistakes_get_a_warning():
-    with pytest.warns(UserWarning, match=r"use DoReFa\(4, 'weights'\)"):
-        make(Linear, 2, 2, kernel_quantizer=quant.DoReFa(4))
+def test_quantizers_that_would_lose_their_operand_are_refused():
+    layer = make(Linear, 2, 2, kernel_quantizer=quant.DoReFa(4))
+    for call in (lambda: layer([1.0, 2.0]), lambda: bnn.freeze(layer)):
+        with pytest.raises(ValueError, match=r"use DoReFa\(4, 'weights'\)"):
+            call()
     for call in (bnn.binarize, make(Linear, 2, 2)):
         with pytest.raises(TypeError, match=r"uint8, which is never negative.*Centre it"):
             call(np.uint8([0, 200]))
@@ -361,3 +366,47 @@ def test_the_manual_lists_the_arguments_of_flax_that_are_missing(ours, theirs):
     page = (Path(__file__).parents[1] / "docs/training.md").read_text()
     own, flaxs = (set(inspect.signature(kind.__init__).parameters) for kind in (ours, theirs))
     assert [name for name in flaxs - own if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options", "shape"),
+    [
+        ("Linear", (8, 4), {}, (5, 8)),
+        (
+            "Conv",
+            (8, 4, (3, 2), (1, 2)),
+            {"kernel_dilation": (2, 1), "feature_group_count": 2},
+            (2, 7, 6, 8),
+        ),
+        ("ConvTranspose", (8, 4, 3, 2), {}, (2, 5, 8)),
+        ("LinearGeneral", (8, (2, 2)), {}, (5, 8)),
+    ],
+)
+@pytest.mark.parametrize("side", ["input", "kernel"])
+def test_a_trainable_layer_gives_nan_where_flaxs_does(name, arguments, options, shape, side):
+    ours, theirs = (
+        getattr(own, name)(*arguments, **options, rngs=nnx.Rngs(0)) for own in (bnn.layers, nnx)
+    )
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    if side == "input":
+        x.flat[11] = np.nan
+    else:
+        ours.kernel[...] = theirs.kernel[...] = (
+            theirs.kernel[...].at[(1,) * theirs.kernel.ndim].set(np.nan)
+        )
+    found, expected = (np.isnan(jax.jit(layer)(x)) for layer in (ours, theirs))
+    assert found.any()
+    assert not found.all()
+    if name == "ConvTranspose":  # XLA may multiply the zeros between the pixels, or not
+        assert (found >= expected).all()
+    else:
+        np.testing.assert_array_equal(found, expected)
+    if side == "input":
+        assert np.isnan(jax.jit(jax.grad(lambda layer: layer(x).sum()))(ours).kernel[...]).any()
+
+
+def test_a_nan_reaches_the_loss_through_attention():
+    q, k = np.random.default_rng(0).standard_normal((2, 3, 8), np.float32)
+    q[1, 2] = np.nan
+    scores, _ = jax.vjp(lambda k: bnn.layers.einsum("qd,kd->qk", q, k), k)
+    np.testing.assert_array_equal(np.isnan(scores), np.isnan(q @ k.T))

@@ -7,7 +7,8 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 
-from bnnjax import optim
+import bnnjax as bnn
+from bnnjax import optim, quant
 from bnnjax.layers import Linear, linen
 
 X = np.random.default_rng(0).normal(size=(8, 6)).astype(np.float32)
@@ -71,6 +72,37 @@ def test_an_nnx_optimizer_treats_only_quantized_kernels(method):
     step(model, nnx.Optimizer(model, tx, wrt=nnx.Param))
     assert abs(model.layers[0].kernel[...]).max() == pytest.approx(1)
     assert abs(model.layers[2].kernel[...]).max() > 2
+
+
+def test_only_kernels_whose_quantizer_needs_it_are_clipped():
+    def straight_through(w):
+        return w + jax.lax.stop_gradient(w.round() - w)
+
+    bounded = [quant.SteSign(None), quant.XnorSign(), quant.SteTern(), quant.SteSign().__call__]
+    free = [quant.Uniform(4), quant.Lsq(4), quant.AbsmeanTernary(), straight_through]
+    options = {"kernel_init": nnx.initializers.normal(3), "rngs": nnx.Rngs(0)}
+    model = nnx.Sequential(*(Linear(6, 6, kernel_quantizer=q, **options) for q in bounded + free))
+    mask = optim.quantized_kernels(model)
+    assert selected(mask) == [f"layers.{index}.kernel" for index in range(4)]
+    assert len(selected(optim.quantized_kernels(model, which="quantized"))) == 8
+
+    low = bnn.convert(nnx.Linear(6, 4, **options), quant.Uniform(4))
+    tx = optax.masked(optim.clip_latent_weights(), optim.quantized_kernels(low))
+    before = low(X)
+    optimizer = nnx.Optimizer(low, optax.chain(optax.adam(0.0), tx), wrt=nnx.Param)
+    optimizer.update(low, nnx.grad(lambda low: low(X).sum())(low))
+    np.testing.assert_array_equal(low(X), before)
+
+
+def test_kernels_that_are_still_in_float_must_be_asked_for():
+    layer, module = (
+        Linear(6, 4, kernel_quantizer=None, rngs=nnx.Rngs(0)),
+        linen.Dense(4, kernel_quantizer=None),
+    )
+    for model in (layer, module.init(jax.random.key(0), X)["params"]):
+        with pytest.raises(ValueError, match="which='all'"):
+            optim.quantized_kernels(model)
+        assert selected(optim.quantized_kernels(model, which="all")) == ["kernel"]
 
 
 def test_linen_kernels_are_found_from_the_params_alone():

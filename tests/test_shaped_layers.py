@@ -70,7 +70,7 @@ def test_nnx_layers_are_those_of_flax_on_the_signs(name, arguments, options, sha
     frozen, wanted = bnn.freeze(ours), jax.jit(lambda: with_gradients(expected))()
     jax.tree.map(close, jax.jit(lambda: with_gradients(trained))(), wanted)
     close(bnn.fuse(frozen)(x), wanted[0])
-    assert frozen.kernel[...].dtype == np.uint32
+    assert frozen.kernel.codes.bits == 1
     assert not programs.FLOAT_PRODUCTS & set(programs.primitives(frozen, x))
 
 

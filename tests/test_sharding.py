@@ -149,8 +149,8 @@ def test_a_whole_frozen_model(style, fused):
     with jax.set_mesh(mesh_of(AxisType.Auto if style == "auto" else AxisType.Explicit)):
         if style == "output channels":  # the next layer then sums over a sharded axis
             for variable in (frozen.hidden.kernel, frozen.hidden.bias):
-                spec = on_last_axes(variable[...], "columns")
-                variable.set_value(jax.device_put(variable[...], spec))
+                spec = on_last_axes(variable, "columns")
+                variable.set_value(jax.device_put(variable.get_value(), spec))
         function = bnn.fuse(frozen) if fused else lambda x: frozen(x)
         if style == "shard_map":
             function = jax.shard_map(function, in_specs=P("rows"), out_specs=P("rows"))

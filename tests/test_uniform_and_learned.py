@@ -141,7 +141,7 @@ def test_a_layers_sharpness_is_annealed_without_compiling_again():
     assert len(traces) == 1
     close(bnn.fuse(layer)(x), layer(x))
     assert set(nnx.state(bnn.freeze(layer))) == {"kernel", "bias"}
-    assert jax.tree.leaves(fixed.input_quantizer) == [fixed.input_quantizer]
+    assert jax.tree.leaves(fixed.input_quantizer) == []
 
 
 @pytest.mark.parametrize(

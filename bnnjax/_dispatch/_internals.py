@@ -222,6 +222,24 @@ def empty_dtype(tangent_dtype: np.dtype) -> Any:
     return EmptyDType()
 
 
+@_internal
+def device_put(array: np.ndarray) -> jax.Array:
+    """`jax.device_put`, whose checks take as long as reading a file of a few megabytes."""
+    from jax._src.interpreters import pxla
+
+    is_elsewhere = jax.default_device.value or not jax.sharding.get_abstract_mesh().empty
+    if is_elsewhere or jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        return jax.device_put(array)
+    aval, sharding = jax.core.ShapedArray(array.shape, array.dtype), _default_sharding()
+    return pxla.batched_device_put(aval, sharding, [array], [*sharding.device_set], committed=False)
+
+
+@functools.cache
+def _default_sharding() -> jax.sharding.Sharding:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.int8(0)).sharding
+
+
 # Pallas.
 
 
@@ -252,3 +270,15 @@ def metadata_for_copy(variable: nnx.Variable) -> dict[str, Any]:
     metadata = variable.get_metadata()
     del metadata["eager_sharding"]
     return metadata | {"eager_sharding": False}
+
+
+@_internal
+def data_attributes(module: nnx.Pytree) -> list[str]:
+    """The names of the attributes that may hold arrays, variables or other modules.
+
+    `nnx.eval_shape` leaves a bare array as a tracer, which Flax takes for a setting.
+    """
+    if not module._pytree__is_pytree:  # type: ignore[attr-defined]
+        return list(vars(module))
+    is_data = dict(module._pytree__nodes)  # type: ignore[attr-defined]
+    return [n for n, x in vars(module).items() if is_data.get(n) or isinstance(x, jax.core.Tracer)]

@@ -50,7 +50,7 @@ class QuantizedArray(Array):
     block_size: int | None = None
     offset: float | jax.Array = 0
     _blocking: Blocking | None = dataclasses.field(default=None, init=False)
-    # The length of plain codes' axis of blocks, modulo the block size. See `check_whole_blocks`.
+    # The length of plain codes' axis of blocks, modulo the block size. See `_check_codes`.
     _remainder: int | None = dataclasses.field(default=None, init=False)
 
     def __init__(
@@ -110,12 +110,28 @@ class QuantizedArray(Array):
     def _map(
         self, on_codes: Callable[..., Any], on_part: Callable[..., Any], blocking: Blocking | None
     ) -> "QuantizedArray":
-        check_whole_blocks(self)
+        self._check_codes()
         parts = (
             part if _scales.is_static(part) else on_part(_scales.with_rank(part, self.ndim))
             for part in (self.scale, self.zero_point, self.offset)
         )
         return unchecked_quantized(on_codes(self.codes), *parts, blocking=blocking)
+
+    def _check_codes(self) -> None:
+        """Refuses plain codes that were split or joined inside a block, as by a `shard_map`.
+
+        By its shapes alone, such a shard looks like an array whose last block is short. Packed
+        codes need no such check, since they know their length.
+        """
+        if self._remainder is None or self._blocking is None:
+            return
+        size, axis = self._blocking
+        if self.ndim < -axis or self.shape[axis] % size != self._remainder:
+            raise ValueError(
+                f"A QuantizedArray with blocks of {size} along axis {axis} was split or joined "
+                f"inside a block, and now has shape {self.shape}. Give each shard whole blocks, or "
+                "split another axis."
+            )
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
         static = vars(self)["_static"]
@@ -167,23 +183,6 @@ def unchecked_quantized(
     return QuantizedArray.tree_unflatten(static, leaves)
 
 
-def check_whole_blocks(q: QuantizedArray) -> None:
-    """Refuses plain codes that were split or joined inside a block, as by a `shard_map`.
-
-    By its shapes alone, such a shard looks like an array whose last block is short. Packed codes
-    need no such check, since they know their length.
-    """
-    if q._remainder is None or q._blocking is None:
-        return
-    size, axis = q._blocking
-    if q.ndim < -axis or q.shape[axis] % size != q._remainder:
-        raise ValueError(
-            f"A QuantizedArray with blocks of {size} along axis {axis} was split or joined inside "
-            f"a block, and now has shape {q.shape}. Give each shard whole blocks, or split another "
-            "axis."
-        )
-
-
 def centred_codes(q: QuantizedArray) -> jax.Array:
     """`codes - zero_point`, in int32."""
     codes = unpack(q.codes) if isinstance(q.codes, PackedArray) else jnp.asarray(q.codes)
@@ -192,7 +191,7 @@ def centred_codes(q: QuantizedArray) -> jax.Array:
 
 def real_values(q: QuantizedArray) -> jax.Array:
     """`scale * (codes - zero_point) + offset`, in float32."""
-    check_whole_blocks(q)
+    q._check_codes()
     values = centred_codes(q).astype(jnp.float32) * _per_element(q, q.scale, np.float32)
     if not _scales.is_zero(q.offset):
         values += _per_element(q, q.offset, np.float32)

@@ -1,4 +1,4 @@
-"""BitNet's layer, and its making from a checkpoint's tensors."""
+"""Makes BitNet's layer from a checkpoint's tensors."""
 
 from typing import Any
 
@@ -7,25 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from bnnjax import layers, quant
+from bnnjax import quant
 from bnnjax._core import _inputs, _scales
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax.arrays import PackedArray
 from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.compat import _planes
-from bnnjax.layers._nnx_freezing import frozen_layer
-from bnnjax.quant._numeric import floats
+from bnnjax.layers._bitlinear import BitLinear
+from bnnjax.layers._nnx import frozen_layer
 from bnnjax.quant._training import TERNARY
-
-
-class BitLinear(layers.Linear):
-    rms_norm: nnx.RMSNorm | None = None
-
-    def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
-        x = floats(inputs, "inputs")
-        if self.rms_norm is not None:
-            x = self.rms_norm(x).astype(x.dtype)
-        return super().__call__(x, out_sharding).astype(x.dtype)
 
 
 def scaled_layer(

@@ -8,8 +8,6 @@ from bnnjax.compat import _bitlinear
 
 __all__ = ["linear"]
 
-_BitLinear = _bitlinear.BitLinear  # pickled layers name it here
-
 
 def linear(
     weight: ArrayLike,

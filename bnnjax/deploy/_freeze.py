@@ -1,29 +1,32 @@
 """Swaps a model's latent weights for packed ones."""
 
 import contextlib
-import functools
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeGuard, TypeVar, overload
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, overload
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import linen as nn
-from flax import nnx, traverse_util
-from flax.core import FrozenDict
+from flax import nnx
 
-from bnnjax._core import _scales
+from bnnjax._core import _inputs, _scales
 from bnnjax._dispatch import _backends
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _extras, _linen, _nnx, _nnx_freezing, _quantizers
+from bnnjax.deploy._copy import Copy, LinenPair, module_and_tree, with_own_buffers
+from bnnjax.deploy._sites import INPUT, KERNEL, Site
+from bnnjax.layers import _linen, _quantizers
 from bnnjax.layers._arrangement import Arrangement
-from bnnjax.layers._frozen import FrozenKernel, freeze_kernel
-from bnnjax.layers._partitioned import PartitionedKernel
+from bnnjax.layers._freezing import frozen_kernel
+from bnnjax.layers._mark import MARK, Variables
+from bnnjax.layers._packed_kernel import PackedKernel
+from bnnjax.layers._product import why_not_packed
+from bnnjax.quant import Lsq
 
 Model = TypeVar("Model", bound=nnx.Module)
 Linen = TypeVar("Linen", bound=nn.Module)
-Variables = Mapping[str, Any]
-LinenPair = tuple[nn.Module, Variables]
+
+_traced_once = jax.jit(frozen_kernel, static_argnums=(0, 2))
 
 
 @overload
@@ -39,12 +42,13 @@ def freeze(model: LinenPair, *, implementation: Implementation | None = None) ->
 def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any:
     """A copy of `model` in inference mode, with packed weights in place of the latent ones.
 
-    The copy computes what the original does in inference mode. Differentiating it raises,
-    with respect to its input or to a float parameter. So does reading a packed kernel as numbers.
+    The copy computes what the original does in inference mode, and raises if it is differentiated.
+    Each packed kernel is a `QuantizedArray`, which reads as the weights that it stands for.
 
     >>> from bnnjax.layers import Linear
-    >>> freeze(Linear(512, 512, rngs=nnx.Rngs(0))).kernel.nbytes
-    32768
+    >>> kernel = freeze(Linear(512, 512, rngs=nnx.Rngs(0))).kernel
+    >>> kernel.nbytes, abs(kernel[...]).max().item()
+    (32768, 1.0)
 
     Args:
         model: An NNX module, a linen module, or `(module, variables)`.
@@ -52,166 +56,113 @@ def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any
             and inference mode is still yours to pass to `apply`.
         implementation: The back end for every packed layer, as in `matmul`. None keeps each
             layer's own.
+
+    Raises:
+        ValueError: If a weight is not finite, or an `Lsq` has seen no data. It names the layer.
     """
     if isinstance(variables, str) and implementation is None:  # freeze(model, "xla")
         variables, implementation = None, variables
-    if is_linen_pair(model) and variables is None:
-        model, variables = model
+    module, tree = module_and_tree("freeze", model, variables)
     _backends.check_name(implementation)
-    if isinstance(model, nnx.Module) and variables is None:
-        graph, state = nnx.split(_freeze_nnx(model, implementation))
-        return nnx.merge(graph, copied(state))
-    if isinstance(model, nn.Module) and isinstance(variables, Mapping) and "params" in variables:
-        return model, _freeze_linen(model, variables, implementation)
-    given = type(model).__name__ + ("" if variables is None else f" and {type(variables).__name__}")
-    raise TypeError(
-        "freeze takes an NNX module, or a linen module and its variables, {'params': ...}, "
-        f"got {given}."
-    )
-
-
-def is_linen_pair(model: Any) -> TypeGuard[LinenPair]:
-    """Whether this is `(module, variables)`, as `freeze` returns them."""
-    return isinstance(model, tuple) and len(model) == 2 and isinstance(model[0], nn.Module)
-
-
-def abstract_frozen(tree: Any) -> Any:
-    """A copy of any tree, with the shapes that `freeze` would give its latent kernels.
-
-    Nothing is computed. Modules are copied, and every other leaf stays as it is.
-    """
-
-    def is_layer(node: Any) -> bool:
-        return isinstance(node, nnx.Module) or _linen.is_marked(node)
-
-    def frozen(path: Any, node: Any) -> Any:
-        if isinstance(node, nnx.Module):
-            return _freeze_nnx(node, None, abstract=True)
-        if not is_layer(node):
-            return node
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        (mark,) = _linen.marks({name: node}).values()
-        entries = dict(node)
-        used = {key: entries.pop(key) for key in _used_up(mark) if key in entries}
-        kernel = jax.eval_shape(functools.partial(_freeze_marked, mark, name), used)
-        return type(node)(entries | {mark.weight: kernel})
-
-    return jax.tree.map_with_path(frozen, tree, is_leaf=is_layer)
-
-
-def _freeze_nnx(
-    model: Model, implementation: Implementation | None, abstract: bool = False
-) -> Model:
-    frozen = nnx.clone(model)
-    frozen.eval()  # first, or a quantizer's training noise would be frozen into the kernel
-    layers = [(p, m) for p, m in nnx.iter_modules(frozen) if isinstance(m, _nnx.QuantizedLayer)]
-    keys, firsts = [_nnx_freezing.tie_key(layer) for _, layer in layers], {}  # type: ignore[var-annotated]
-    for (path, layer), key in zip(layers, keys, strict=True):
-        if implementation:
-            layer.implementation = implementation
-        if layer.kernel_format is None:
-            name = ".".join(map(str, path)) or type(layer).__name__
-            with _naming(name):
-                kernel = _nnx_freezing.freeze_layer(layer, abstract)
-            if firsts.setdefault(key, layer) is not layer:
-                _nnx_freezing.tie(layer, firsts[key])
-            if not abstract:
-                _warn_if_float(name, layer.kernel_quantizer, kernel)
-                _warn_if_unstarted(name, _nnx.extras_of(layer, {}).get("input_step"))
-    return frozen
-
-
-def _freeze_linen(
-    module: nn.Module, variables: Variables, implementation: Implementation | None
-) -> Variables:
-    entries = traverse_util.flatten_dict(variables, keep_empty_nodes=True)
-    marks = _linen.marks(variables)
-    latent = entries.get(("params", "kernel"))
-    if isinstance(module, _linen.Dense | _linen.Conv) and not isinstance(
-        latent, FrozenKernel | None
-    ):
-        # The module is a single layer, so its own settings replace the mark, which params that
-        # were made by hand lack.
-        shape = marks["params",].shape if ("params",) in marks else _unboxed(latent).shape
-        marks["params",] = _linen.mark_of(module, Arrangement.plain(shape))
-    for path, mark in marks.items():
-        name = "/".join(path)
-        used = {key: entries.pop((*path, key)) for key in _used_up(mark) if (*path, key) in entries}
-        entries[*path, mark.weight] = kernel = _freeze_marked(mark, name, used)
-        _warn_if_float(name, mark.quantizer, kernel)
-        _warn_if_unstarted(name, entries.get((*path, "input_step")))
-    kernels = {path: entry for path, entry in entries.items() if isinstance(entry, FrozenKernel)}
-    if not kernels:
+    _require_finite(tree)
+    copy = Copy(tree if module is None else _with_own_mark(module, tree))
+    copy.set_inference_mode()  # first, or a quantizer's training noise would be frozen in
+    if not (sites := copy.sites) and module is not None:
         raise ValueError(
             "variables holds no quantized layer. Use layers.linen.Dense and Conv, and keep the "
-            f"{_linen.MARK!r} entry that init puts beside each kernel."
+            f"{MARK!r} entry that init puts beside each kernel."
         )
-    for path, frozen in kernels.items():
-        entries[path] = frozen.replace(implementation=implementation or frozen.implementation)
-    result = copied(traverse_util.unflatten_dict(entries))
-    return FrozenDict(result) if isinstance(variables, FrozenDict) else result
+    for site in sites if implementation else ():
+        site.set_implementation(implementation)
+    freeze_sites(sites, _checked_kernel)
+    frozen = with_own_buffers(copy.tree(), tree)
+    return frozen if module is None else (module, frozen)
 
 
-def _used_up(mark: _linen.Mark) -> tuple[str, ...]:
-    """The entries of a layer's params that its frozen kernel replaces."""
-    return _linen.MARK, mark.weight, *_extras.OF_KERNEL
+def freeze_sites(sites: list[Site], kernel_for: Callable[[Site], Any]) -> None:
+    """Freezes each latent layer around `kernel_for(site)`. Tied kernels stay one."""
+    ties = [(site, site.tie()) for site in sites if not site.is_frozen]
+    firsts: dict[Any, Site] = {}
+    for site, tie in ties:
+        if first := firsts.get(tie):
+            site.freeze(first.kernel, first)
+        else:
+            with _naming(site):
+                firsts.setdefault(tie, site).freeze(kernel_for(site))
 
 
-def _freeze_marked(mark: _linen.Mark, name: str, entries: dict[str, Any]) -> FrozenKernel:
-    latent, arrangement = entries[mark.weight], mark.arrangement
-    kernel = _unboxed(latent)
-    if kernel.shape[-len(mark.shape) :] != mark.shape:
+def abstract_kernel(site: Site) -> Any:
+    """The shapes of a layer's frozen kernel. Nothing is computed."""
+    quantizer = _quantizers.for_inference(_quantizers.uncalibrated(site.quantizer(KERNEL)))
+    latent = jax.ShapeDtypeStruct(site.kernel.shape, site.kernel.dtype)
+    if isinstance(quantizer, nnx.Module):
+        graph, state = nnx.split(quantizer)
+        return jax.eval_shape(
+            lambda own, x: frozen_kernel(nnx.merge(graph, own), x, site.arrangement), state, latent
+        )
+    if _quantizers.is_custom(quantizer):
+        return jax.eval_shape(lambda x: frozen_kernel(quantizer, x, site.arrangement), latent)
+    return _traced_once.eval_shape(quantizer, latent, site.arrangement)
+
+
+def _checked_kernel(site: Site) -> Any:
+    quantizer = _quantizers.for_inference(site.quantizer(KERNEL))
+    if _scales.is_visible(site.kernel):
+        _quantizers.check_suits_kernel(quantizer, site.kernel)
+    step: Any = inputs.step.get_value() if isinstance(inputs := site.quantizer(INPUT), Lsq) else 1
+    if _scales.is_visible(step) and not np.all(step):
         raise ValueError(
-            f"{name}/{mark.weight} must have shape {mark.shape}, or be a stack of such kernels "
-            f"along leading axes, got {kernel.shape}."
+            "the Lsq on its input has seen no data, and so has no step. Train the model, or call "
+            "bnnjax.calibrate."
         )
-    extras = {key: _unboxed(entries[key]) for key in _extras.OF_KERNEL if key in entries}
-    static = len(arrangement.product_shape), mark.settings, mark.input_codes
-    with _naming(name):
-        frozen = freeze_kernel(mark.quantizer, arrangement.apply(kernel), extras, *static)
-    if not isinstance(latent, nn.Partitioned):
-        return frozen
-    if not arrangement.is_plain:
-        latent = latent.replace(names=arrangement.names(latent.names, kernel.ndim))
-    return PartitionedKernel.like(latent, frozen)
+    kernel = frozen_kernel(quantizer, site.kernel, site.arrangement)
+    if quantizer is not None and not isinstance(kernel, PackedKernel):
+        warnings.warn(
+            f"The kernel of {site.name} holds its quantized values in float, and is no smaller or "
+            f"faster for freezing: its {why_not_packed(quantizer)}. To pack it, use a "
+            "quant.Quantizer whose encode gives a scale per output channel, or per block along "
+            "axis -2.",
+            stacklevel=4,
+        )
+    return kernel
 
 
-def _unboxed(latent: Any) -> jax.Array:
-    return jnp.asarray(nn.unbox(latent))
+def _with_own_mark(module: nn.Module, variables: Variables) -> Variables:
+    """If the module is a single layer, its params need no mark, and may be made by hand."""
+    params = variables["params"]
+    if not isinstance(module, _linen.Dense | _linen.Conv) or "kernel" not in params:
+        return variables
+    if not isinstance(old := params.get(MARK), _linen.Mark):
+        mark = module._mark(Arrangement.plain(nn.unbox(params["kernel"]).shape))
+    elif old.is_frozen or old.is_converted:
+        return variables
+    else:
+        mark = module._mark(old.arrangement).replace(state=old.state)
+    return type(variables)({**variables, "params": {**params, MARK: mark}})  # type: ignore[call-arg]
+
+
+def _require_finite(tree: Any) -> None:
+    """A packed kernel would hide a diverged run. Other state may hold infinity, as a mask does."""
+    is_nnx = isinstance(tree, nnx.Module)
+    params, others = nnx.state(tree, nnx.Param, ...) if is_nnx else (tree["params"], tree)
+    for weights, is_wrong in ((params, lambda x: ~np.isfinite(x)), (others, np.isnan)):
+        for keys, leaf in jax.tree.leaves_with_path(nnx.as_pure(weights)):
+            is_float = isinstance(leaf, jax.Array | np.ndarray) and _inputs.is_float(leaf)
+            if is_float and _scales.is_visible(leaf) and is_wrong(np.asarray(leaf)).any():
+                name = _inputs.shown(jax.tree_util.keystr(keys, simple=True, separator="."))
+                raise ValueError(
+                    f"Cannot freeze the model: {name} is not finite. If training diverged, go back "
+                    "to an earlier checkpoint."
+                )
 
 
 @contextlib.contextmanager
-def _naming(layer: str) -> Iterator[None]:
+def _naming(site: Site) -> Iterator[None]:
     """A quantizer's complaint, such as of a negative learned scale, does not say where it is."""
     try:
         yield
     except Exception as error:
         if type(error) not in (TypeError, ValueError):
-            error.add_note(f"This happened while freezing the layer {layer}.")
+            error.add_note(f"This happened while freezing the layer {site.name}.")
             raise
-        raise type(error)(f"Cannot freeze the layer {layer}: {error}") from error
-
-
-def _warn_if_float(layer: str, quantizer: _quantizers.AnyQuantizer, kernel: FrozenKernel) -> None:
-    if quantizer is not None and kernel.format.code is None:
-        warnings.warn(
-            f"The kernel of {layer} holds its quantized values in float, and is no smaller or "
-            f"faster for freezing: its {_quantizers.why_no_codes('kernel_quantizer', quantizer)}. "
-            "To pack it, use a quant.Quantizer whose encode gives a scale per output channel, "
-            "or per block along axis -2.",
-            stacklevel=4,
-        )
-
-
-def _warn_if_unstarted(layer: str, step: Any) -> None:
-    if step is not None and _scales.is_visible(step) and not jnp.all(step):
-        warnings.warn(
-            f"The Lsq on the input of {layer} has no step yet, so it has learned nothing, and each "
-            "batch finds its own. Call bnnjax.calibrate before you train.",
-            stacklevel=4,
-        )
-
-
-def copied(tree: Any) -> Any:
-    """With buffers of its own, since training may go on to donate the original's."""
-    return jax.tree.map(lambda leaf: leaf.copy() if hasattr(leaf, "copy") else leaf, tree)
+        raise type(error)(f"Cannot freeze the layer {site.name}: {error}") from error

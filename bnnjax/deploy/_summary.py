@@ -3,7 +3,6 @@
 import collections
 import io
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,15 +19,14 @@ from bnnjax._core._code import Code
 from bnnjax._core._problem import Product
 from bnnjax._core._stack import unstacked
 from bnnjax._dispatch import _backends, _internals, _primitives
-from bnnjax.deploy._freeze import LinenPair, abstract_frozen, is_linen_pair
-from bnnjax.deploy._weights import WEIGHTS, named_weights
+from bnnjax.deploy._copy import Copy, LinenPair, is_linen_pair
+from bnnjax.deploy._freeze import abstract_kernel, freeze_sites
+from bnnjax.deploy._walk import NOT_WEIGHTS, Path, dotted, path_of
 from bnnjax.deploy.fuse._boundaries import boundaries
 from bnnjax.deploy.fuse._graph import Graph
-from bnnjax.layers._functional import FLOAT_SCOPE
+from bnnjax.layers._product import FLOAT_SCOPE
 
 _NO_LAYER = "(no weights)"
-# Around a linen weight's own path: its collection, and the field of a frozen kernel or of a box.
-_LINEN_WRAPPING = re.compile(r"^\w+\.|(?<=\.kernel)\.\w+$|(?<=\.embedding)\.\w+$|\.value$")
 
 # The layers whose weights a value is computed from; None if it depends on the model's input.
 Owners = frozenset[str] | None
@@ -87,24 +85,33 @@ def summary(model: nnx.Module | nn.Module | LinenPair, x: Any, *args: Any, **kwa
 
 def _as_function(model: Any) -> tuple[Callable[..., Any], Any, list[str]]:
     """`apply(state, ...)`; the frozen state, with its weights first; and the layer of each."""
-    if is_linen_pair(model):
-        module, variables = model[0], jax.eval_shape(lambda v: v, abstract_frozen(model[1]))
-        names = (_LINEN_WRAPPING.sub("", name) for name in named_weights(variables))
-        return module.apply, variables, [_layer_of(name, module) for name in names]
-    if not isinstance(model, nnx.Module):
+    module, tree = model if is_linen_pair(model) else (None, model)
+    if module is None and not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an NNX or linen module, got {type(model).__name__}.")
-    frozen = abstract_frozen(model)
-    graph, *states = nnx.split(frozen, WEIGHTS, ...)
+    copy = Copy(tree)
+    copy.set_inference_mode()
+    freeze_sites(sites := copy.sites, abstract_kernel)
+
+    def layers(weights: Any, skipped: int, root: Any) -> list[str]:
+        paths = (path_of(keys) for keys, _ in jax.tree.leaves_with_path(weights))
+        owners = (_owner(path, {site.path for site in sites})[skipped:] for path in paths)
+        return [_inputs.shown(dotted(owner)) or type(root).__name__ for owner in owners]
+
+    if module is not None:
+        variables = jax.eval_shape(lambda own: own, copy.tree())
+        return module.apply, variables, layers(nn.unbox(variables), 1, module)
+    graph, *states = nnx.split(copy.tree(), nnx.Not(NOT_WEIGHTS), ...)
     states = jax.eval_shape(lambda states: states, states)
 
     def apply(states: Any, *args: Any, **kwargs: Any) -> Any:
         return nnx.merge(graph, *states, copy=True)(*args, **kwargs)
 
-    return apply, states, [_layer_of(name, model) for name in named_weights(nnx.as_pure(states[0]))]
+    return apply, states, layers(nnx.as_pure(states[0]), 0, model)
 
 
-def _layer_of(weight: str, model: Any) -> str:
-    return weight.rpartition(".")[0] or type(model).__name__
+def _owner(leaf: Path, quantized_layers: set[Path]) -> Path:
+    """The layer that a leaf belongs to. A quantized one has leaves in its kernel and quantizers."""
+    return next((leaf[:n] for n in range(len(leaf)) if leaf[:n] in quantized_layers), leaf[:-1])
 
 
 def _products(jaxpr: Any, inputs: Sequence[Owners], scope: str, repeats: int) -> Iterator[_Product]:

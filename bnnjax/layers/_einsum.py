@@ -13,13 +13,13 @@ from bnnjax._core import _inputs
 from bnnjax._core._stages import Scale
 from bnnjax._dispatch import _backends
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _quantizers
+from bnnjax.layers import _nan, _quantizers
 from bnnjax.layers._quantizers import AnyQuantizer
 from bnnjax.ops._derivative import with_derivative
 from bnnjax.ops._float_products import FloatStackedDot, float_product
 from bnnjax.ops._matmul import staged_matmul
 from bnnjax.ops._quantized import scales_fit
-from bnnjax.quant._uniform import Rounder
+from bnnjax.quant._protocol import Role
 
 _SIGN = quant.SteSign()
 _ROW, _SUM, _COLUMN = "#+|"  # stand in for axes that an einsum lacks
@@ -139,11 +139,10 @@ def _quantized(
     axis = letters.index(_SUM) - len(letters)
     missing = "".join(c for c in wanted if c not in letters)
     order = [(missing + letters).index(c) for c in wanted]
-    if isinstance(quantizer, quant.Uniform):
-        quantizer = Rounder(quantizer, axis)
-    real, is_steady = _quantizers.call(quantizer, x)
+    _quantizers.start(quantizer, x)
+    role = Role(axis, 1 if isinstance(quantizer, quant.Uniform) else x.ndim)
+    real, codes, _ = _quantizers.quantized("", quantizer, x, role, implementation, lambda _: True)
     real = jnp.expand_dims(real.astype(dtype), range(len(missing))).transpose(order)
-    codes = _quantizers.encode(quantizer, x, axis, implementation) if is_steady else None
     if codes is None:
         return real, None
     codes = jax.tree.map(lambda leaf: jnp.array(leaf, copy=False, ndmin=len(wanted)), codes)
@@ -165,4 +164,5 @@ def _product(
         return _product(*transposed, implementation).mT
     lhs = jax.lax.stop_gradient(real_a) if a_codes is None else a_codes
     y = staged_matmul(lhs, b_codes, Scale.of(dtype=real_a.dtype), implementation)
-    return with_derivative(product, implementation, y, real_a, real_b, None, (a_codes, b_codes))
+    y = with_derivative(product, implementation, y, real_a, real_b, None, (a_codes, b_codes))
+    return _nan.while_training(y, real_a, real_b)

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from bnnjax._core import _inputs
-from bnnjax.layers import _extras, _functional, _quantizers
+from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.layers import _functional, _quantizers
 from bnnjax.layers._arrangement import Arrangement
-from bnnjax.layers._frozen import FrozenKernel
-from bnnjax.layers._functional import Layer, Parameters
+from bnnjax.layers._product import Observer, Parameters, resharded
 from bnnjax.ops._derivative import without_derivative
+from bnnjax.quant._protocol import Role
 
 
 def table_arrangement(num_embeddings: Any, features: Any) -> Arrangement:
@@ -23,7 +24,7 @@ def table_arrangement(num_embeddings: Any, features: Any) -> Arrangement:
 
 
 def look_up(
-    layer: Layer, inputs: _inputs.ArrayLike, parameters: Parameters, out_sharding: Any = None
+    inputs: _inputs.ArrayLike, parameters: Parameters, out_sharding: Any = None
 ) -> jax.Array:
     """As in Flax, a negative index counts from the end, and one beyond the table gives NaN."""
     ids, table = _inputs.as_array(inputs, "inputs"), parameters.kernel
@@ -40,19 +41,19 @@ def look_up(
             return array
         return array.at[:, ids.reshape(-1)].get(mode="clip", out_sharding=_replicated(array, ids))
 
-    if isinstance(table, FrozenKernel):
-        chosen = jax.tree.map(columns, without_derivative(table))
-        values = chosen.data if chosen.encoded is None else chosen.encoded._values()
-    elif _extras.PROBE in parameters.extras:
-        zero = _extras.report(parameters.extras[_extras.PROBE], None, jnp.zeros(0))
-        values = columns(table) + zero.astype(table.dtype)
+    if parameters.is_frozen:
+        values = jax.tree.map(columns, without_derivative(table))
+        values = values._values() if isinstance(values, PackedArray | QuantizedArray) else values
+    elif isinstance(parameters.input_quantizer, Observer):
+        values = columns(jnp.asarray(table))
     else:
-        quantizer = _extras.for_kernel(layer.kernel_quantizer, parameters.extras, 2)
-        table = _extras.whole_along(-2, table, layer.kernel_quantizer)
-        values = columns(_quantizers.values(quantizer, table))
-    values = values.T.reshape(*ids.shape, len(values)).astype(layer.dtype or table.dtype)
+        _quantizers.check_suits_kernel(quantizer := parameters.kernel_quantizer, table)
+        table = _quantizers.gather_axis(jnp.asarray(table), -2, quantizer)
+        values = columns(_quantizers.values(quantizer, table, Role(-2, 2)))
+    dtype = parameters.dtype or parameters.kernel_dtype
+    values = values.T.reshape(*ids.shape, len(values)).astype(dtype)
     exists = (ids < entries) & (ids >= -entries if jnp.iinfo(ids.dtype).min else True)
-    return _functional.resharded(jnp.where(exists[..., None], values, jnp.nan), out_sharding)
+    return resharded(jnp.where(exists[..., None], values, jnp.nan), out_sharding)
 
 
 def _replicated(array: jax.Array, ids: jax.Array) -> Any:

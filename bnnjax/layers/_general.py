@@ -1,7 +1,6 @@
 """Products over any axes, as `LinearGeneral` and `Einsum` describe them, run as dense layers."""
 
 import dataclasses
-import functools
 import math
 import string
 from collections.abc import Sequence
@@ -12,9 +11,10 @@ from flax import nnx
 from flax.typing import Initializer
 
 from bnnjax._core import _inputs
-from bnnjax.layers import _extras, _functional
+from bnnjax.layers import _functional, _quantizers
 from bnnjax.layers._arrangement import Arrangement
-from bnnjax.layers._functional import Layer, Parameters
+from bnnjax.layers._functional import Layer
+from bnnjax.layers._product import Parameters, resharded
 
 
 def as_tuple(value: Any, name: str, minimum: int | None = None) -> tuple[int, ...]:
@@ -87,13 +87,19 @@ def general(
     def product(x: jax.Array, parameters: Parameters, batch_rank: int) -> jax.Array:
         if not batch_rank:
             return _functional.dense(layer, x, parameters, out_sharding if is_matrix else None)
-        axes = Parameters(0, 0, _extras.stacked_axes(parameters.extras, 2))  # type: ignore[arg-type]
-        return jax.vmap(functools.partial(product, batch_rank=batch_rank - 1), (0, axes))(
-            x, parameters
-        )
+        quantizers = {name: getattr(parameters, name) for name in _quantizers.NAMES}
+
+        def item(x: jax.Array, kernel: Any, bias: Any, states: dict[str, Any]) -> jax.Array:
+            own: Any = {
+                name: _quantizers.updated(q, states[name]) for name, q in quantizers.items()
+            }
+            return product(x, parameters._replace(kernel=kernel, bias=bias, **own), batch_rank - 1)
+
+        states = {name: _quantizers.stacked_state(q, 2) for name, q in quantizers.items()}
+        return jax.vmap(item)(x, parameters.kernel, parameters.bias, states)
 
     y = product(x, parameters, len(batch))
-    return _functional.resharded(y.reshape(*y.shape[:-1], *features), out_sharding)
+    return resharded(y.reshape(*y.shape[:-1], *features), out_sharding)
 
 
 class Subscripts(NamedTuple):
@@ -172,4 +178,4 @@ def einsum(
     batch, summed = axes
     sharding = out_sharding if order == sorted(order) else None
     y = general(layer, x, batch, summed, subscripts.arrangement(shape), parameters, sharding)
-    return _functional.resharded(y.transpose(order), out_sharding)
+    return resharded(y.transpose(order), out_sharding)

@@ -1,84 +1,33 @@
 """The Flax linen layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax import struct, traverse_util
+from flax.core import FrozenDict
 from flax.typing import Dtype, Initializer, PrecisionLike
 
 from bnnjax._core import _inputs
 from bnnjax._core._window import Padding
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _extras, _functional, _rprelu
+from bnnjax.layers import _functional, _quantizers, _rprelu
 from bnnjax.layers._arrangement import Arrangement
-from bnnjax.layers._frozen import FrozenKernel
-from bnnjax.layers._quantizers import AnyQuantizer, name_of
-from bnnjax.layers._settings import input_codes_of, settings_of
+from bnnjax.layers._mark import CALIBRATED, COLLECTION, MARK, Mark
+from bnnjax.layers._nnx import RELEASED_SCALES
+from bnnjax.layers._packed_kernel import RESTORE_ADVICE, PackedKernel
+from bnnjax.layers._product import Observer, Parameters
+from bnnjax.layers._quantizers import NAMES, AnyQuantizer, fields_of
+from bnnjax.layers._settings import settings_of
 from bnnjax.quant import Lsq, SteSign, Uniform
 from bnnjax.quant._learned import Learned
-
-MARK = "kernel_quantizer"
-
-
-@struct.dataclass
-class Mark:
-    """Lies beside a quantized kernel in the params, under the key `MARK`. It has no leaves.
-
-    A linen module does not show its layers until it is called, so this is how `freeze` and `optim`
-    tell, from the variables alone, which kernels are quantized and how.
-    """
-
-    quantizer: AnyQuantizer = struct.field(pytree_node=False)
-    shape: tuple[int, ...] = struct.field(pytree_node=False)  # of one layer's kernel
-    settings: str = struct.field(pytree_node=False)
-    input_codes: str = struct.field(pytree_node=False, default="")
-    shaped: Arrangement | None = struct.field(pytree_node=False, default=None)
-    weight: str = struct.field(pytree_node=False, default="kernel")  # the kernel's key
-    input_quantizer: AnyQuantizer = struct.field(pytree_node=False, default=None)
-
-    @property
-    def arrangement(self) -> Arrangement:
-        return self.shaped or Arrangement.plain(self.shape)
+from bnnjax.quant._uniform import is_chosen
 
 
-def mark_of(layer: "QuantizedLayer", arrangement: Arrangement) -> Mark:
-    shape = arrangement.product_shape
-    return Mark(
-        layer.kernel_quantizer,
-        arrangement.shape,
-        settings_of(layer, shape),
-        input_codes_of(layer, shape),
-        None if arrangement.is_plain else arrangement,
-        layer._weight,
-        calibrated_part(layer.input_quantizer),
-    )
-
-
-def calibrated_part(quantizer: AnyQuantizer) -> AnyQuantizer:
-    """Marks are compared, so they hold an input quantizer only if `calibrate` has work to do."""
-    return quantizer if isinstance(quantizer, Uniform | Lsq) else None
-
-
-def is_marked(node: Any) -> bool:
-    """Whether this is the params of one layer whose quantized kernel is not frozen yet."""
-    return isinstance(node, Mapping) and MARK in node and ("kernel" in node or "embedding" in node)
-
-
-def marks(variables: Mapping[str, Any]) -> dict[tuple[str, ...], Mark]:
-    """The mark of each layer in `variables`, by the layer's path."""
-    entries = traverse_util.flatten_dict(variables, keep_empty_nodes=True)
-    found = {path[:-1]: entry for path, entry in entries.items() if path[-1:] == (MARK,)}
-    for path, mark in found.items():
-        if not isinstance(mark, Mark):
-            raise ValueError(
-                f"The variables no longer say how {'/'.join((*path, 'kernel'))} is quantized. "
-                "Restore a checkpoint into the tree from the module's init, as "
-                "flax.serialization.from_bytes does, not as raw dicts."
-            )
-    return found
+def parameter_name(side: str, quantizer: Learned) -> str:
+    """The key in a layer's params, such as `input_step`. `side` is one of `NAMES`."""
+    return side.replace("quantizer", quantizer._parameter)
 
 
 class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
@@ -103,46 +52,109 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
         arrangement: Arrangement,
         bias_shape: tuple[int, ...] | None = None,
         inits: tuple[Initializer, Initializer] | None = None,
-    ) -> _functional.Parameters:
+    ) -> Parameters:
         """For a call on `x`, from which a learned quantizer may take its first value."""
         _functional.check(self)
         kernel_init, bias_init = inits or (self.kernel_init, self.bias_init)
-        kernel, bias = self._kernel(arrangement, kernel_init), None
+        kernel: Any = nn.meta.unbox(self.get_variable("params", self._weight))
+        needs_mark = self.kernel_quantizer or isinstance(self.input_quantizer, Uniform | Lsq)
+        if kernel is None and self.is_initializing() and needs_mark:
+            self._put_mark(self._mark(arrangement))
+        entry: Any = self.get_variable("params", MARK)
+        mark = entry if isinstance(entry, Mark) else None
+        is_frozen = isinstance(kernel, PackedKernel) or bool(mark and mark.is_frozen)
+        if not is_frozen:
+            kernel = self.param(self._weight, kernel_init, arrangement.shape, self.param_dtype)
+        elif kernel.shape != arrangement.shape:
+            raise ValueError(
+                f"{self._shown} needs a kernel of shape {arrangement.shape} for these inputs, but "
+                f"the frozen one has shape {kernel.shape}."
+            )
+        bias = None
         if self.use_bias:
             shape = arrangement.arranged[-1:] if bias_shape is None else bias_shape
             bias = self.param("bias", bias_init, shape, self.param_dtype)
 
-        held: Any = {name: self.get_variable("params", name) for name in _extras.CALIBRATED}
-        extras = {name: value for name, value in held.items() if value is not None}
-        *_, depth, columns = arrangement.arranged
-        sides: Any = {"input": (x, depth * getattr(self, "feature_group_count", 1))}
-        sides |= {} if isinstance(kernel, FrozenKernel) else {"kernel": (kernel, columns)}
-        for side, operand in sides.items():
-            if isinstance(quantizer := getattr(self, f"{side}_quantizer"), Learned):
-                name = _extras.learned_name(side, quantizer)
-                extras[name] = self.param(name, lambda _, q=quantizer, o=operand: q._initial(*o))
-        return _functional.Parameters(kernel, bias, extras)
+        parameters = Parameters.of(self, kernel, arrangement, bias, is_frozen)
+        quantizers = self._calibrated_quantizers(mark)
+        operands = {"input_quantizer": (x, self._features(arrangement))}
+        if not is_frozen:
+            operands["kernel_quantizer"] = parameters.kernel, arrangement.arranged[-1]
+        for side, operand in operands.items():
+            if isinstance(own := quantizers[side], Learned):
+                value = self.param(
+                    parameter_name(side, own), lambda _, q=own, o=operand: q._initial(*o)
+                )
+                quantizers[side] = own._with({own._parameter: value})
+        if mark and mark.observer:
+            quantizers["input_quantizer"] = Observer(mark.observer, mark.state["observer"])
+        implementation = (mark and mark.implementation) or self.implementation
+        return parameters._replace(**quantizers, implementation=implementation)
 
     @nn.nowrap
-    def _kernel(self, arrangement: Arrangement, init: Initializer) -> Any:
-        kernel: Any = self.get_variable("params", self._weight)
-        if kernel is None and self.is_initializing() and self.kernel_quantizer is not None:
-            self.put_variable("params", MARK, mark_of(self, arrangement))
-        if not isinstance(kernel, FrozenKernel):
-            latent = self.param(self._weight, init, arrangement.shape, self.param_dtype)
-            return arrangement.apply(latent)
-        if kernel.shape != arrangement.arranged:
+    def _calibrated_quantizers(self, mark: Mark | None) -> dict[str, Any]:
+        """Each quantizer, with any state that `calibrate` has chosen for it."""
+        quantizers = {side: _quantizers.uncalibrated(getattr(self, side)) for side in NAMES}
+        if any(self.has_variable("params", name) for name in RELEASED_SCALES):
+            raise ValueError(f"{self._shown} has calibrated scales in its params. {RESTORE_ADVICE}")
+        state, has_scales = mark.state if mark else {}, False
+        for side, quantizer in quantizers.items():
+            own = state.get(side) or self.get_variable(COLLECTION, side)
+            if own and isinstance(quantizer, Uniform):
+                quantizers[side] = quantizer._with(own)
+                has_scales |= any(map(is_chosen, own.values()))
+        if is_chosen(state.get(CALIBRATED, 0)) and not has_scales:
             raise ValueError(
-                f"{self.name or 'This layer'} needs a kernel of shape {arrangement.arranged} for "
-                f"these inputs, but the frozen one has shape {kernel.shape}."
+                f"{self._shown} is calibrated, but its scales are missing. They lie in the "
+                f"collection {COLLECTION!r}: pass it to apply, and keep it in checkpoints."
             )
-        if kernel.format.quantizer != (own := name_of(self.kernel_quantizer)):
-            raise ValueError(
-                f"{self.name or 'This layer'} has the kernel_quantizer {own!r}, but its variables "
-                f"come from an init with {kernel.format.quantizer!r} and were frozen with that. "
-                "Copy the trained arrays into the tree from this module's init, and freeze that."
-            )
-        return kernel
+        if mark and (mark.is_frozen or has_scales):
+            self._require_same_layer(mark)
+        return quantizers
+
+    @nn.nowrap
+    def _require_same_layer(self, mark: Mark) -> None:
+        pairs = {
+            side: (fields_of(getattr(self, side)), fields_of(getattr(mark, side))) for side in NAMES
+        }
+        if mark.is_frozen and mark.settings is not None:
+            pairs["settings"] = settings_of(self), dict(mark.settings)
+        for name, (own, marked) in pairs.items():
+            if own != marked:
+                raise ValueError(
+                    f"{self._shown} has the {name} {own}, but its variables were made for "
+                    f"{marked}. Copy the trained arrays into the tree from this module's init."
+                )
+
+    @nn.nowrap
+    def _put_mark(self, mark: Mark) -> None:
+        if self.has_variable("params", MARK):
+            return
+        blank = {side: _quantizers.blank_state(side, getattr(self, side)) for side in NAMES}
+        blank = {side: state for side, state in blank.items() if state}
+        state = {CALIBRATED: jnp.zeros(())} if blank else {}
+        self.put_variable("params", MARK, mark.replace(state=state))
+        for side, own in blank.items() if self.is_mutable_collection(COLLECTION) else ():
+            self.put_variable(COLLECTION, side, own)
+
+    @nn.nowrap
+    def _mark(self, arrangement: Arrangement) -> Mark:
+        quantizers = (_quantizers.uncalibrated(getattr(self, side)) for side in NAMES)
+        inputs, kernel = (
+            q.clone(parent=None) if isinstance(q, nn.Module) else q for q in quantizers
+        )
+        settings: Any = FrozenDict(settings_of(self))
+        return Mark(
+            inputs, kernel, arrangement, self._weight, self._features(arrangement), settings
+        )
+
+    @nn.nowrap
+    def _features(self, arrangement: Arrangement) -> int:
+        return arrangement.arranged[-2] * getattr(self, "feature_group_count", 1)
+
+    @property
+    def _shown(self) -> str:
+        return f"The layer {_inputs.shown('.'.join(self.path))}" if self.path else "This layer"
 
 
 class Dense(QuantizedLayer):

@@ -12,6 +12,7 @@ from bnnjax.layers import _embedding, _functional, _general, _transposed
 from bnnjax.layers._arrangement import Arrangement
 from bnnjax.layers._linen import QuantizedLayer
 from bnnjax.layers._nnx_shaped import EMBEDDING_INIT
+from bnnjax.layers._product import Parameters
 from bnnjax.layers._quantizers import AnyQuantizer
 
 
@@ -117,13 +118,13 @@ class Embed(_Table):
         return _embedding.table_arrangement(self.num_embeddings, self.features)
 
     @nn.compact
-    def _table(self, query: jax.Array | None) -> _functional.Parameters:
+    def _table(self, query: jax.Array | None) -> Parameters:
         """Both methods read the table here, since a module may have only one that is compact."""
         inits = self.embedding_init, self.bias_init
         return self._parameters(query, self._arrangement(), inits=inits)
 
     def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
-        return _embedding.look_up(self, inputs, self._table(None))
+        return _embedding.look_up(inputs, self._table(None))
 
     def attend(self, query: _inputs.ArrayLike) -> jax.Array:
         """The product of `query` [..., features] with every entry."""

@@ -1,37 +1,66 @@
 """The Flax NNX layers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.typing import Dtype, Initializer, PrecisionLike
 
 from bnnjax._core import _inputs
 from bnnjax._core._window import Padding
+from bnnjax._dispatch import _internals
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.layers import _extras, _functional, _quantizers
+from bnnjax.arrays import QuantizedArray
+from bnnjax.layers import _functional, _quantizers
 from bnnjax.layers._arrangement import Arrangement
-from bnnjax.layers._frozen import FrozenKernel, KernelFormat
-from bnnjax.layers._kernel_view import KernelView, unwrapped
+from bnnjax.layers._packed_kernel import PARTS, RESTORE_ADVICE, PackedKernel
+from bnnjax.layers._product import Parameters
 from bnnjax.layers._quantizers import AnyQuantizer
 from bnnjax.ops._conv import one_pad_value
-from bnnjax.quant import SteSign
-from bnnjax.quant._learned import Learned
-from bnnjax.quant._protocol import Annealed
+from bnnjax.quant import SteSign, Uniform
+from bnnjax.quant._protocol import Pytree
 
-PARTS = ("scale", "zero_point", "offset")  # a frozen layer has each, as in `kernel_scale`
+Layer = TypeVar("Layer", bound="QuantizedLayer")
+
 SIGN = SteSign()
 LECUN_NORMAL = nnx.initializers.lecun_normal()
+# A layer that took these from a checkpoint would ignore them.
+RELEASED_SCALES = ("input_scale", "input_unsigned_scale", "kernel_grid_scale")
+# The tag of a frozen kernel of floats. A checkpoint from 0.2 has it arranged, which may fit too.
+IN_FLAX_SHAPE = "kernel_in_flax_shape"
 
 
 class FrozenWeight(nnx.Variable):
-    """Packed words, or what makes them real numbers. Not a `Param`, so optimizers pass it by."""
+    """Holds a `PackedKernel`. It is no `Param`, so optimizers pass it by."""
+
+    def __jax_array__(self) -> jax.Array:
+        return self[...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
 
 
 class Calibrated(nnx.Variable):
-    """A scale, zero point or offset that `calibrate` chose. Optimizers pass it by."""
+    """A leaf of a `Uniform`, which `calibrate` fills. Optimizers pass it by."""
+
+
+class Tag(nnx.Variable):
+    """Holds nothing. Its name keeps a checkpoint that lacks it from being restored."""
+
+
+def part_of_kernel(name: str) -> property:
+    def get(layer: "QuantizedLayer") -> jax.Array:
+        if not hasattr(part := getattr(layer._variable.get_value(), name, None), "shape"):
+            raise AttributeError(f"This layer's kernel has no {name}.")
+        return part  # type: ignore[return-value]
+
+    def refuse(layer: "QuantizedLayer", _: Any) -> None:
+        raise AttributeError(f"The {name} is a part of the frozen kernel. {RESTORE_ADVICE}")
+
+    return property(get, refuse, doc=f"The {name} of the frozen kernel.")
 
 
 class QuantizedLayer(nnx.Module):
@@ -40,12 +69,8 @@ class QuantizedLayer(nnx.Module):
     input_quantizer: AnyQuantizer
     kernel_quantizer: AnyQuantizer
     kernel: nnx.Variable
-    kernel_format: KernelFormat | None  # None until the layer is frozen
-    precision: PrecisionLike = None
+    kernel_scale, kernel_zero_point, kernel_offset = map(part_of_kernel, PARTS)
     _weight = "kernel"  # the attribute that holds it
-    _shaped: Arrangement | None = None  # None for a kernel that is used as it is
-    # Set by `convert`. Layers that are tied by hand keep a frozen copy each, as saved files expect.
-    _freezes_tied = False
 
     def __init__(
         self,
@@ -64,10 +89,11 @@ class QuantizedLayer(nnx.Module):
         bias_metadata: Mapping[str, Any] | None,
         bias_shape: tuple[int, ...] | None = None,
     ) -> None:
-        self.kernel_shape, self.kernel_format = arrangement.shape, None
-        if not arrangement.is_plain:
-            self._shaped = arrangement
-        self.input_quantizer, self.kernel_quantizer = input_quantizer, kernel_quantizer
+        self.kernel_shape, self._arrangement = arrangement.shape, arrangement
+        self._is_frozen = False
+        self.input_quantizer, self.kernel_quantizer = map(
+            _quantizers.uncalibrated, (input_quantizer, kernel_quantizer)
+        )
         self.use_bias, self.dtype, self.param_dtype = use_bias, dtype, param_dtype
         self.precision, self.implementation = precision, implementation
         _functional.check(self)
@@ -79,60 +105,81 @@ class QuantizedLayer(nnx.Module):
             bias = bias_init(rngs.params(), shape, param_dtype)
             self.bias = nnx.Param(bias, **(bias_metadata or {}))
 
-    def __getattribute__(self, name: str) -> Any:
-        value = super().__getattribute__(name)
-        if isinstance(value, FrozenWeight) and name == self._weight:
-            return KernelView(value, vars(self)["kernel_format"])
-        return value
-
     def __setattr__(self, name: str, value: Any) -> None:
-        value = unwrapped(value)
+        if name in RELEASED_SCALES:
+            raise AttributeError(f"A layer's quantizer holds its {name}. {RESTORE_ADVICE}")
         if name in _quantizers.NAMES and (value is None or callable(value)):
+            value = self._with_variables(value, of_kernel=name == "kernel_quantizer")
             # Flax fixes whether an attribute holds state when it is first set. A quantizer with
             # state may take the place of one without, and the other way round.
-            has_state = isinstance(value, Annealed) or nnx.is_data(value)
+            has_state = value._leaves if isinstance(value, Pytree) else nnx.is_data(value)
             value = nnx.data(value) if has_state else nnx.static(value)
         super().__setattr__(name, value)
 
+    def _with_variables(self, quantizer: AnyQuantizer, of_kernel: bool) -> AnyQuantizer:
+        """A `Uniform` gets a variable for each array that it holds, or that `calibrate` may add."""
+        if not isinstance(quantizer, Uniform):
+            return quantizer
+        if of_kernel and self._is_frozen:
+            return quantizer._with({})
+        state = {name: getattr(quantizer, name) for name in quantizer._leaves}
+        has_kernel = self._weight in vars(self)
+        stack = self._arrangement.stack(self._variable.shape) if has_kernel else ()
+        state = state or quantizer._blank_state(of_kernel, stack)
+        return quantizer._with(
+            {n: x if isinstance(x, nnx.Variable) else Calibrated(x) for n, x in state.items()}
+        )
+
     @property
-    def _arrangement(self) -> Arrangement:
-        return self._shaped or Arrangement.plain(self.kernel_shape)
+    def _variable(self) -> nnx.Variable:
+        return getattr(self, self._weight)
 
-    def _parameters(self, x: jax.Array | None) -> _functional.Parameters:
+    def _parameters(self, x: jax.Array | None) -> Parameters:
         """For a call on `x`, from which a learned quantizer may take its first value."""
-        kernel = kernel_of(self)
-        if not isinstance(kernel, FrozenKernel):
-            kernel = self._arrangement.apply(kernel)
-        starts = {} if self.kernel_format else {"input": x, "kernel": kernel}
-        return _functional.Parameters(kernel, _value(self, "bias"), extras_of(self, starts))
+        bias = None if self.bias is None else self.bias.get_value()
+        kernel, is_frozen = self._variable.get_value(), self._is_frozen
+        parameters = Parameters.of(self, kernel, self._arrangement, bias, is_frozen)
+        if not is_frozen:
+            _quantizers.start(self.input_quantizer, x)
+            _quantizers.start(self.kernel_quantizer, parameters.kernel)
+        return parameters
+
+    def _freeze(self, kernel: PackedKernel | Any) -> None:
+        """Puts a frozen kernel, packed or in float, in the place of the one that it has."""
+        metadata = _internals.metadata_for_copy(self._variable)
+        is_packed, sharding = isinstance(kernel, PackedKernel), metadata.get("out_sharding")
+        if is_packed and sharding and not self._is_frozen:
+            metadata["out_sharding"] = _renamed(sharding, kernel)
+        # Flax's `setattr` has nothing to check here, and would take a tenth of `load`'s time.
+        vars(self)[self._weight] = (FrozenWeight if is_packed else nnx.Param)(kernel, **metadata)
+        if not (is_packed or self._arrangement.is_plain):
+            setattr(self, IN_FLAX_SHAPE, Tag(np.zeros(self._arrangement.stack(kernel.shape), bool)))
+        vars(self)["_is_frozen"] = True
+        for name in _quantizers.NAMES:
+            if getattr(quantizer := getattr(self, name), "_leaves", ()):
+                setattr(self, name, _quantizers.for_inference(quantizer))
 
 
-def kernel_of(layer: QuantizedLayer) -> jax.Array | FrozenKernel:
-    kernel = _value(layer, layer._weight)
-    if layer.kernel_format is None:
-        return kernel
-    parts = {name: _value(layer, f"{layer._weight}_{name}") for name in PARTS}
-    return FrozenKernel(kernel, format=layer.kernel_format, **parts)
+def _renamed(sharding: Any, kernel: PackedKernel) -> Any:
+    """The latent kernel's annotation, in whichever form it has, for the packed one."""
+    if isinstance(sharding, jax.NamedSharding):
+        return sharding.update(spec=jax.P(*kernel.axis_names(sharding.spec)))
+    names = kernel.axis_names(sharding)
+    return jax.P(*names) if isinstance(sharding, jax.P) else names
 
 
-def extras_of(layer: QuantizedLayer, starts: Mapping[str, Any]) -> dict[str, jax.Array]:
-    """`starts` has the operands that may start a learned quantizer, by side."""
-    extras = {name: _value(layer, name) for name in calibrated_names(layer)}
-    for side in ("input", "kernel"):
-        if isinstance(quantizer := getattr(layer, f"{side}_quantizer"), Learned):
-            x = starts.get(side)
-            value = quantizer._value if x is None else quantizer._started(x)
-            extras[_extras.learned_name(side, quantizer)] = value
-    return extras
+def frozen_layer(kind: type[Layer], kernel: QuantizedArray, *sizes: Any, **settings: Any) -> Layer:
+    """`kind(*sizes, **settings)`, frozen around packed weights [K, N] that never had floats."""
+    init = "embedding_init" if kind._weight == "embedding" else "kernel_init"
+    settings.update({init: no_weights, "rngs": nnx.Rngs(0)})
+    layer = kind(*sizes, **settings)
+    layer._freeze(PackedKernel.of(kernel, layer._arrangement, np.float32))
+    return layer
 
 
-def calibrated_names(layer: QuantizedLayer) -> list[str]:
-    return [name for name in _extras.CALIBRATED if isinstance(vars(layer).get(name), Calibrated)]
-
-
-def _value(layer: QuantizedLayer, name: str) -> Any:
-    variable = vars(layer).get(name)
-    return None if variable is None else variable.get_value()
+def no_weights(key: jax.Array, shape: Any, dtype: Any) -> np.ndarray:
+    """An initializer for weights that are about to be replaced. Its result takes no memory."""
+    return np.broadcast_to(np.zeros((), np.float32), shape)
 
 
 class Linear(QuantizedLayer):

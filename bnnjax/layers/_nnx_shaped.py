@@ -13,7 +13,8 @@ from bnnjax._core import _inputs
 from bnnjax._core._window import Padding
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.layers import _embedding, _functional, _general, _transposed
-from bnnjax.layers._nnx import LECUN_NORMAL, SIGN, QuantizedLayer
+from bnnjax.layers._nnx import LECUN_NORMAL, SIGN, QuantizedLayer, part_of_kernel
+from bnnjax.layers._packed_kernel import PARTS
 from bnnjax.layers._quantizers import AnyQuantizer
 
 EMBEDDING_INIT = nnx.initializers.variance_scaling(1.0, "fan_in", "normal", out_axis=0)
@@ -192,6 +193,7 @@ class Embed(QuantizedLayer):
     """
 
     _weight = "embedding"
+    embedding_scale, embedding_zero_point, embedding_offset = map(part_of_kernel, PARTS)
 
     def __init__(
         self,
@@ -217,7 +219,7 @@ class Embed(QuantizedLayer):
         )
 
     def __call__(self, inputs: _inputs.ArrayLike, out_sharding: Any = None) -> jax.Array:
-        return _embedding.look_up(self, inputs, self._parameters(None), out_sharding)
+        return _embedding.look_up(inputs, self._parameters(None), out_sharding)
 
     def attend(self, query: _inputs.ArrayLike, out_sharding: Any = None) -> jax.Array:
         """The product of `query` [..., features] with every entry."""

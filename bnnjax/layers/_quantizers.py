@@ -1,108 +1,110 @@
 """How a layer uses a quantizer, whether that is one of ours, a function or a module with state."""
 
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
+from jax import lax
 
 from bnnjax import quant
+from bnnjax._core import _inputs, _scales
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.arrays._quantized import straight_through
 from bnnjax.ops._operands import Weights
-from bnnjax.ops._quantized import scales_fit
-from bnnjax.quant._protocol import Annealed
+from bnnjax.quant._learned import Learned
+from bnnjax.quant._protocol import Pytree, Role, State, Stateful, Surrogate
 
 AnyQuantizer = Callable[[jax.Array], jax.Array] | None
 
 NAMES = ("input_quantizer", "kernel_quantizer")  # of a layer's attributes
 
-# What saved files call each quantizer, and the fields that follow. A released row never changes.
-# A field that is added later may be written only where it differs from its default.
-_SAVED_AS: dict[type, tuple[str, ...]] = {
-    type(None): ("float",),
-    quant.SteSign: ("sign",),
-    quant.ApproxSign: ("sign",),
-    quant.SwishSign: ("sign",),
-    quant.SteHeaviside: ("SteHeaviside",),
-    quant.SteTern: ("SteTern", "threshold_value", "ternary_weight_networks"),
-    quant.MagnitudeAwareSign: ("MagnitudeAwareSign",),
-    quant.XnorSign: ("XnorSign", "center"),
-    quant.DoReFa: ("DoReFa", "k_bit", "mode"),
-    quant.AbsmeanTernary: ("AbsmeanTernary",),
-    quant.AbsmaxInt8: ("AbsmaxInt8",),
-    quant.Uniform: ("Uniform", "bits", "block_size", "calibration"),
-    quant.Lsq: ("Lsq", "bits", "signed"),
-    quant.RSign: ("RSign",),
+# Our quantizers, and the fields on which their values depend. Files hold these names.
+FIELDS: dict[type, tuple[str, ...]] = {
+    quant.SteSign: (),
+    quant.ApproxSign: (),
+    quant.SwishSign: (),
+    quant.SteHeaviside: (),
+    quant.SteTern: ("threshold_value", "ternary_weight_networks"),
+    quant.MagnitudeAwareSign: (),
+    quant.XnorSign: ("center",),
+    quant.DoReFa: ("k_bit", "mode"),
+    quant.AbsmeanTernary: (),
+    quant.AbsmaxInt8: (),
+    quant.Uniform: ("bits", "block_size", "calibration", "scale_dtype"),
+    quant.Lsq: ("bits", "signed"),
+    quant.RSign: (),
 }
+_SIGNS = (quant.SteSign, quant.ApproxSign, quant.SwishSign)  # which differ only in their slopes
 
 
-def fixed(quantizer: AnyQuantizer) -> AnyQuantizer:
-    """Without a sharpness that is being annealed, which only a gradient needs."""
-    return quantizer._fixed() if isinstance(quantizer, Annealed) else quantizer
+class Operand(NamedTuple):
+    """One side of a product, quantized."""
+
+    values: Any  # an array, or None if the codes are all that is needed
+    codes: Weights | None  # None if this side stays in float
+    why_float: str = ""
 
 
-def name_of(quantizer: AnyQuantizer) -> str:
-    """Tells our quantizers apart by their values, whatever their gradients."""
-    name, *fields = _SAVED_AS.get(type(fixed(quantizer)), ("custom",))
-    return " ".join([name, *(str(getattr(quantizer, field)) for field in fields)])
+def quantized(
+    name: str,
+    quantizer: AnyQuantizer,
+    x: jax.Array,
+    role: Role,
+    implementation: Implementation | None,
+    fits: Callable[[Weights], bool],
+    needs_values: bool = True,
+) -> Operand:
+    """Calls the quantizer at most once. `fits` says whether a kernel can take its codes."""
+    real, why = None, ""
+    if quantizer is None:
+        why = f"{name} is None"
+    elif not has_codes(quantizer):
+        why = f"{name} has no encode method"
+    if why or needs_values or is_custom_module(quantizer):
+        real, state_unchanged = call(quantizer, x, role)
+        if not (why or state_unchanged):  # its codes would be those of the next call
+            why = f"{name} changes its state"
+    if why:
+        return Operand(real, None, why)
+    if fits(codes := encode(quantizer, x, role, implementation)):
+        return Operand(real, codes)
+    real = values(quantizer, x, role) if real is None else real
+    return Operand(real, None, f"{name}'s scale varies along the sum")
 
 
-def check(name: str, quantizer: Any) -> None:
-    if isinstance(quantizer, type) or not (quantizer is None or callable(quantizer)):
-        raise TypeError(
-            f"{name} must be a quantizer such as quant.SteSign(), with the parentheses, a "
-            f"function, or None for float, got {quantizer!r}."
-        )
-    is_dorefa = name == "kernel_quantizer" and isinstance(quantizer, quant.DoReFa)
-    if is_dorefa and quantizer.mode == "activations":
-        warnings.warn(
-            f"kernel_quantizer is {quantizer!r}, which turns every negative weight into 0. For a "
-            f"kernel, use DoReFa({quantizer.k_bit}, 'weights').",
-            stacklevel=2,
-        )
-
-
-def values(quantizer: AnyQuantizer, x: jax.Array) -> jax.Array:
+def values(quantizer: AnyQuantizer, x: jax.Array, role: Role) -> jax.Array:
     """`quantizer(x)` in float. A function may return codes, as `quant.quantize` does."""
+    if isinstance(quantizer, Stateful):
+        return quantizer._rounded(x, role)
     result = x if quantizer is None else quantizer(x)
     if not isinstance(result, PackedArray | QuantizedArray):
         return result
-    return straight_through(jax.lax.stop_gradient(result._values().astype(x.dtype)), x)
+    return straight_through(lax.stop_gradient(result._values().astype(x.dtype)), x)
 
 
-def call(quantizer: AnyQuantizer, x: jax.Array) -> tuple[jax.Array, bool]:
+def call(quantizer: AnyQuantizer, x: jax.Array, role: Role) -> tuple[jax.Array, bool]:
     """The quantizer's values, and whether the call left its state as it was."""
-    before = _state(quantizer)
-    result = values(quantizer, x)
-    after = _state(quantizer)
+    before = _module_state(quantizer)
+    result = values(quantizer, x, role)
+    after = _module_state(quantizer)
     return result, all(after.get(path) is leaf for path, leaf in before.items())
 
 
-def identity_of(quantizer: AnyQuantizer) -> Any:
-    """Equal for quantizers that are sure to round alike, now and later."""
-    is_ours = name_of(quantizer) != "custom" and not isinstance(quantizer, nnx.Module)
-    return (name_of(quantizer), getattr(quantizer, "scale_dtype", "")) if is_ours else id(quantizer)
-
-
-def private_copy(quantizer: AnyQuantizer) -> AnyQuantizer:
-    """One that can be called without changing the model."""
-    return nnx.clone(quantizer) if isinstance(quantizer, nnx.Module) else quantizer
-
-
 def encode(
-    quantizer: AnyQuantizer, x: jax.Array, axis: int, implementation: Implementation | None
-) -> Weights | None:
-    """The codes of `quantizer(x)`, with no gradient; None if the quantizer has none."""
-    if not has_codes(quantizer):
-        return None
-    if isinstance(quantizer, nnx.Module):  # its own parameters learn through `__call__`
+    quantizer: Any, x: jax.Array, role: Role, implementation: Implementation | None
+) -> Weights:
+    """The codes of `quantizer(x)`, with no gradient."""
+    x = lax.stop_gradient(x)
+    if isinstance(quantizer, nnx.Module):  # its own parameters learn through its values
         graph, state = nnx.split(quantizer)
-        quantizer = nnx.merge(graph, jax.lax.stop_gradient(state))
-    encoded = quantizer.encode(jax.lax.stop_gradient(x), axis, implementation)  # type: ignore[union-attr]
+        quantizer = nnx.merge(graph, lax.stop_gradient(state))
+    if isinstance(quantizer, Stateful):
+        return quantizer._encoded(x, role, implementation)
+    encoded = quantizer.encode(x, role.axis, implementation)
     if not isinstance(encoded, PackedArray | QuantizedArray) or encoded.shape != x.shape:
         raise TypeError(
             f"{quantizer!r}.encode must return a PackedArray or a QuantizedArray of shape "
@@ -111,30 +113,105 @@ def encode(
     return encoded
 
 
-def encode_kernel(
-    quantizer: AnyQuantizer, kernel: jax.Array, implementation: Implementation | None
-) -> Weights | None:
-    """The kernel as a packed product takes it; None if there is no such form."""
-    encoded = encode(quantizer, kernel, -2, implementation)
-    return encoded if encoded is not None and scales_fit((), encoded) else None
-
-
 def has_codes(quantizer: AnyQuantizer) -> bool:
     return hasattr(quantizer, "encode")
 
 
-def why_no_codes(name: str, quantizer: AnyQuantizer) -> str:
-    """For a side of a layer that stays in float."""
+def is_custom(quantizer: AnyQuantizer) -> bool:
+    return quantizer is not None and type(quantizer) not in FIELDS
+
+
+def is_custom_module(quantizer: AnyQuantizer) -> bool:
+    """Whether a call may change it."""
+    return isinstance(quantizer, nnx.Module) and not isinstance(quantizer, Stateful)
+
+
+def fields_of(quantizer: AnyQuantizer) -> dict[str, Any] | None:
+    """Equal for quantizers of ours that round alike, whatever their gradients and their state."""
     if quantizer is None:
-        return f"{name} is None"
-    if not has_codes(quantizer):
-        return f"{name} has no encode method"
-    return f"{name}'s scale varies along the sum"
+        return None
+    if is_custom(quantizer):
+        return {"name": "custom"}
+    kind = quant.SteSign if isinstance(quantizer, _SIGNS) else type(quantizer)
+    return {"name": kind.__name__} | {name: getattr(quantizer, name) for name in FIELDS[kind]}
 
 
-def _state(quantizer: AnyQuantizer) -> dict[Any, Any]:
+def start(quantizer: AnyQuantizer, x: jax.Array | None) -> None:
+    """Lets a learned quantizer take its first value from `x`."""
+    if isinstance(quantizer, Learned) and x is not None:
+        quantizer._start(real(x))
+
+
+def uncalibrated(quantizer: AnyQuantizer) -> AnyQuantizer:
+    """Without the scales that were chosen for another layer."""
+    return quantizer._with({}) if isinstance(quantizer, quant.Uniform) else quantizer
+
+
+def blank_state(name: str, quantizer: AnyQuantizer, stack: tuple[int, ...] = ()) -> State:
+    """What `calibrate` may fill, for a layer's quantizer of this name."""
+    is_uniform = isinstance(quantizer, quant.Uniform)
+    return quantizer._blank_state(name == NAMES[1], stack) if is_uniform else {}  # type: ignore[union-attr]
+
+
+def for_inference(quantizer: AnyQuantizer) -> AnyQuantizer:
+    return quantizer._for_inference() if isinstance(quantizer, Surrogate) else quantizer
+
+
+def stacked_state(quantizer: AnyQuantizer, rank: int) -> State:
+    """The arrays of one of ours that have more axes than a single product's would.
+
+    `rank` is that of a calibrated scale. Mapping over a stack of products maps these too.
+    """
+    if not isinstance(quantizer, Pytree | Learned):
+        return {}
+    rank = quantizer._parameter_rank if isinstance(quantizer, Learned) else rank
+    return {name: x for name, x in quantizer._state().items() if x.ndim > rank}
+
+
+def updated(quantizer: Any, state: State) -> AnyQuantizer:
+    return quantizer._with(quantizer._state() | state) if state else quantizer
+
+
+def real(x: jax.Array) -> jax.Array:
+    return x if _inputs.is_float(x) else x.astype(jnp.float32)
+
+
+def gather_axis(x: Any, axis: int, kernel_quantizer: AnyQuantizer) -> Any:
+    """Gathers a summed axis that an explicit mesh splits, if the kernel has several bit planes.
+
+    Those cannot be cut along it, and the user of a converted model cannot reshard it.
+    """
+    if not isinstance(kernel_quantizer, quant.Uniform | quant.Lsq) or not isinstance(x, jax.Array):
+        return x
+    spec = list((sharding := jax.typeof(x).sharding).spec)
+    if spec[axis] is None:
+        return x
+    spec[axis] = None
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(*spec)))
+
+
+def check(name: str, quantizer: Any) -> None:
+    if isinstance(quantizer, type) or not (quantizer is None or callable(quantizer)):
+        raise TypeError(
+            f"{name} must be a quantizer such as quant.SteSign(), with the parentheses, a "
+            f"function, or None for float, got {quantizer!r}."
+        )
+
+
+def check_suits_kernel(quantizer: AnyQuantizer, kernel: Any = None) -> None:
+    """Refuses DoReFa's levels for activations, unless the kernel can be seen not to be negative."""
+    if type(quantizer) is not quant.DoReFa or quantizer.mode == "weights":
+        return
+    if kernel is None or not _scales.is_visible(kernel) or (jax.device_get(kernel) < 0).any():
+        raise ValueError(
+            f"kernel_quantizer is {quantizer!r}, which turns every negative weight into 0. For a "
+            f"kernel, use DoReFa({quantizer.k_bit}, 'weights')."
+        )
+
+
+def _module_state(quantizer: AnyQuantizer) -> dict[Any, Any]:
     state: Any = None
-    if isinstance(quantizer, nnx.Module):
+    if is_custom_module(quantizer):
         state = nnx.state(quantizer)
     elif isinstance(quantizer, nn.Module) and quantizer.scope is not None:
         state = quantizer.variables

@@ -11,7 +11,7 @@ from bnnjax._core._code import INT8, UINT8, Code, code_of
 from bnnjax._core._stages import Sums
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.arrays._packed import checked_code, pack_held
-from bnnjax.arrays._quantized import check_whole_blocks, unchecked_quantized
+from bnnjax.arrays._quantized import unchecked_quantized
 
 Activations = PackedArray | QuantizedArray | _inputs.ArrayLike
 Weights = PackedArray | QuantizedArray
@@ -48,7 +48,7 @@ def with_codes(value: Any, codes: jax.Array | PackedArray) -> Any:
 
 
 def _narrow_codes(value: QuantizedArray, name: str) -> Any:
-    check_whole_blocks(value)
+    value._check_codes()
     codes = value.codes
     if isinstance(codes, PackedArray) or codes.dtype in (np.int8, np.uint8):
         return codes

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -18,44 +18,43 @@ from bnnjax._core._code import BINARY, Code
 from bnnjax._core._inputs import ArrayLike
 from bnnjax._core._scales import with_rank
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays import PackedArray
 from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import straight_through, unchecked_quantized
 from bnnjax.quant._numeric import divide, floats, wide
-from bnnjax.quant._protocol import Encoded, Quantizer
+from bnnjax.quant._protocol import Encoded, Role, State, Stateful
 from bnnjax.quant._training import ApproxSign, SteSign
 
 
-class Learned(nnx.Module, abc.ABC):
-    """An NNX layer uses the module's own parameter. A linen layer keeps one in its params."""
+class Learned(nnx.Module, Stateful):
+    """A module with one parameter. A linen layer keeps the parameter's value in its params."""
 
     _parameter: ClassVar[str]  # its name
+    _parameter_rank: ClassVar[int]
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        x = floats(x)
-        return self._with(self._started(x), x.ndim)(x)
+        self._start(x := floats(x))
+        return self._rounded(x, Role(-1, x.ndim))
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> Encoded:
         x = floats(x)
-        return self._with(self._value, x.ndim).encode(x, axis, implementation)
+        return self._encoded(x, Role(axis, x.ndim), implementation)
 
-    @property
-    def _value(self) -> jax.Array:
-        return getattr(self, self._parameter).get_value()
+    def _state(self) -> State:
+        return {self._parameter: getattr(self, self._parameter).get_value()}
 
-    def _started(self, x: jax.Array) -> jax.Array:
-        """The parameter for a call on `x`."""
-        return self._value
+    def _with(self, state: Mapping[str, Any]) -> Self:
+        copy = nnx.clone(self)
+        setattr(copy, self._parameter, nnx.Param(state[self._parameter]))
+        return copy
+
+    def _start(self, x: jax.Array) -> None:
+        """Takes the parameter's first value from `x`, if it still needs one."""
 
     @abc.abstractmethod
     def _initial(self, x: jax.Array | None, features: int) -> jax.Array:
         """The parameter's first value, for an operand that may not have been seen yet."""
-
-    @abc.abstractmethod
-    def _with(self, parameter: jax.Array, item_rank: int) -> Quantizer:
-        """The same quantizer without state. One example has so many of the operand's last axes."""
 
     def _stacked(self, x: jax.Array | None, features: int, stack: tuple[int, ...]) -> jax.Array:
         """`_initial` for each layer of a stack, which `x` has as its leading axes."""
@@ -63,12 +62,6 @@ class Learned(nnx.Module, abc.ABC):
             return self._initial(x, features)
         each = functools.partial(self._stacked, features=features, stack=stack[1:])
         return jax.vmap(each, axis_size=stack[0])(x)
-
-    def _fresh(self, x: jax.Array | None, features: int, stack: tuple[int, ...]) -> Self:
-        """A copy for another layer."""
-        copy = nnx.clone(self)
-        setattr(copy, self._parameter, nnx.Param(self._stacked(x, features, stack)))
-        return copy
 
 
 class Lsq(Learned):
@@ -86,7 +79,7 @@ class Lsq(Learned):
         signed: False for codes from 0 up, which suit an input that follows a ReLU.
     """
 
-    _parameter = "step"
+    _parameter, _parameter_rank = "step", 0
 
     def __init__(self, bits: int, signed: bool = True) -> None:
         self.bits, self.signed = Code(bits, "signed").bits, bool(signed)
@@ -98,67 +91,50 @@ class Lsq(Learned):
             return Code(self.bits, "unsigned")
         return BINARY if self.bits == 1 else Code(self.bits, "signed")
 
-    def _started(self, x: jax.Array) -> jax.Array:
-        step = self._value
+    def _start(self, x: jax.Array) -> None:
         # A module that a transform closes over cannot change.
         with contextlib.suppress(errors.TraceContextError):
-            self.step.set_value(lax.stop_gradient(_step_for(step, x, self._code)))
-        return step
+            self.step.set_value(self._step_or_first(self.step.get_value(), x))
 
     def _initial(self, x: jax.Array | None, features: int) -> jax.Array:
         unstarted = jnp.zeros((), jnp.float32)
-        return unstarted if x is None else _step_for(unstarted, x, self._code)
+        return unstarted if x is None else self._step_or_first(unstarted, x)
 
-    def _with(self, parameter: jax.Array, item_rank: int) -> Quantizer:
-        return _Steps(self._code, parameter, item_rank)
+    def _first_step(self, mean_magnitude: Any) -> Any:
+        return 2 * mean_magnitude / math.sqrt(self._code.highest)
 
+    def _step_or_first(self, step: jax.Array, x: jax.Array) -> jax.Array:
+        mean = abs(lax.stop_gradient(x)).sum(dtype=np.float32) / max(x.size, 1)
+        return jnp.where(step == 0, self._first_step(mean).astype(step.dtype), step)
 
-def first_step(mean_magnitude: Any, code: Code) -> Any:
-    return 2 * mean_magnitude / math.sqrt(code.highest)
-
-
-def _step_for(step: jax.Array, x: jax.Array, code: Code) -> jax.Array:
-    mean = abs(lax.stop_gradient(x)).sum(dtype=np.float32) / max(x.size, 1)
-    return jnp.where(step == 0, first_step(mean, code).astype(step.dtype), step)
-
-
-@dataclass(frozen=True, eq=False)
-class _Steps:
-    code: Code
-    step: jax.Array
-    item_rank: int
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        x = floats(x)
-        step, elements = self._step(x), math.prod(x.shape[x.ndim - self.item_rank :])
-        damping = 1 / math.sqrt(max(elements, 1) * self.code.highest)
+    def _rounded(self, x: jax.Array, role: Role) -> jax.Array:
+        code, step = self._code, self._positive_step(x)
+        elements = math.prod(x.shape[x.ndim - role.rank :])
+        damping = 1 / math.sqrt(max(elements, 1) * code.highest)
         step = straight_through(lax.stop_gradient(step), step * damping)
         steps = divide(wide(x), step)
-        inside = (self.code.lowest <= steps) & (steps <= self.code.highest)
+        inside = (code.lowest <= steps) & (steps <= code.highest)
         codes = lax.stop_gradient(self._codes(steps))
         return (straight_through(codes, jnp.where(inside, steps, 0)) * step).astype(x.dtype)
 
-    def encode(
-        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
-    ) -> Encoded:
-        x = floats(x)
-        step = self._step(x)
-        if self.code == BINARY:
-            return unchecked_quantized(SteSign().encode(x, axis, implementation), step)
+    def _encoded(self, x: jax.Array, role: Role, implementation: Implementation | None) -> Encoded:
+        code, step = self._code, self._positive_step(x)
+        if code == BINARY:
+            return unchecked_quantized(SteSign().encode(x, role.axis, implementation), step)
         codes = jnp.nan_to_num(self._codes(divide(wide(x), step)))
-        if self.code.bits == 8 and _inputs.negative_axis(axis, x.ndim) == -1:
-            return unchecked_quantized(codes.astype("int8" if self.code.lowest else "uint8"), step)
-        return unchecked_quantized(pack_held(codes, self.code, axis), step)
+        if code.bits == 8 and _inputs.negative_axis(role.axis, x.ndim) == -1:
+            return unchecked_quantized(codes.astype("int8" if code.lowest else "uint8"), step)
+        return unchecked_quantized(pack_held(codes, code, role.axis), step)
 
-    def _step(self, x: jax.Array) -> jax.Array:
-        """Training may push it through 0, and data may be all 0."""
-        step = abs(_step_for(self.step, x, self.code)).astype(np.float32)
-        return jnp.maximum(step, 1e-12)
+    def _positive_step(self, x: jax.Array) -> jax.Array:
+        """Training may push the step through 0, and the data may be all 0."""
+        step = self._step_or_first(self.step.get_value(), x)
+        return jnp.maximum(abs(step).astype(np.float32), 1e-12)
 
     def _codes(self, steps: jax.Array) -> jax.Array:
-        if self.code == BINARY:
+        if self._code == BINARY:
             return SteSign()(steps)
-        return jnp.clip(jnp.round(steps), self.code.lowest, self.code.highest)
+        return jnp.clip(jnp.round(steps), self._code.lowest, self._code.highest)
 
 
 class RSign(Learned):
@@ -172,7 +148,7 @@ class RSign(Learned):
             `convert` and linen layers take the number from the layer instead.
     """
 
-    _parameter = "shift"
+    _parameter, _parameter_rank = "shift", 1
 
     def __init__(self, features: int = 1) -> None:
         self.shift = nnx.Param(self._initial(None, _inputs.as_int(features, "features", minimum=1)))
@@ -180,28 +156,16 @@ class RSign(Learned):
     def _initial(self, x: jax.Array | None, features: int) -> jax.Array:
         return jnp.zeros(features, jnp.float32)
 
-    def _with(self, parameter: jax.Array, item_rank: int) -> Quantizer:
-        return _ShiftedSign(parameter)
-
-
-@dataclass(frozen=True, eq=False)
-class _ShiftedSign:
-    shift: jax.Array
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
+    def _rounded(self, x: jax.Array, role: Role) -> jax.Array:
         return ApproxSign()(self._shifted(x))
 
-    def encode(
-        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
-    ) -> PackedArray:
-        shifted = lax.stop_gradient(self._shifted(x))
-        return ApproxSign().encode(shifted, axis, implementation)
+    def _encoded(self, x: jax.Array, role: Role, implementation: Implementation | None) -> Encoded:
+        return ApproxSign().encode(lax.stop_gradient(self._shifted(x)), role.axis, implementation)
 
-    def _shifted(self, x: ArrayLike) -> jax.Array:
-        x = floats(x)
-        if self.shift.shape not in ((1,), x.shape[-1:]):
+    def _shifted(self, x: jax.Array) -> jax.Array:
+        if (shift := self.shift.get_value()).shape not in ((1,), x.shape[-1:]):
             raise ValueError(
-                f"This RSign has shifts of shape {self.shift.shape}, but x has shape {x.shape}. "
+                f"This RSign has shifts of shape {shift.shape}, but x has shape {x.shape}. "
                 "Give it the length of the last axis of x."
             )
-        return x - with_rank(self.shift.astype(x.dtype), x.ndim)
+        return x - with_rank(shift.astype(x.dtype), x.ndim)

@@ -1,8 +1,8 @@
-"""What a quantizer is, and how ours get their surrogate gradient."""
+"""What a quantizer is, how ours hold their state, and how they get their surrogate gradient."""
 
 import abc
-import functools
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
 from flax import nnx
@@ -14,6 +14,7 @@ from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.quant._numeric import floats
 
 Encoded = PackedArray | QuantizedArray
+State = dict[str, Any]  # a quantizer's arrays, by name
 
 
 @runtime_checkable
@@ -37,11 +38,74 @@ class Quantizer(Protocol):
         """
 
 
-class Surrogate(abc.ABC):
-    """A quantizer with a derivative of its own choosing."""
+class Role(NamedTuple):
+    """How an operand takes part in a product."""
+
+    axis: int  # the summed one: -1 for an input, and -2 for a kernel
+    rank: int  # the number of last axes that make up one example, or one kernel
+
+
+class Stateful(abc.ABC):
+    """A quantizer that owns arrays. Each layer has its own copy, and tells it the `Role`."""
+
+    @abc.abstractmethod
+    def _state(self) -> State: ...
+
+    @abc.abstractmethod
+    def _with(self, state: Mapping[str, Any]) -> Self:
+        """A copy that owns `state` instead."""
+
+    @abc.abstractmethod
+    def _rounded(self, x: jax.Array, role: Role) -> jax.Array:
+        """As `Quantizer.__call__`. It leaves the state as it is."""
+
+    @abc.abstractmethod
+    def _encoded(self, x: jax.Array, role: Role, implementation: Implementation | None) -> Encoded:
+        """As `Quantizer.encode`."""
+
+
+class Pytree:
+    """Makes a frozen dataclass a pytree, whose leaves are the attributes that `_leaves` names."""
+
+    _leaves: tuple[str, ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        jax.tree_util.register_pytree_with_keys_class(cls)
+
+    def _state(self) -> State:
+        """The leaves, without any NNX variables around them."""
+        leaves = {name: getattr(self, name) for name in self._leaves}
+        return {n: x.get_value() if isinstance(x, nnx.Variable) else x for n, x in leaves.items()}
+
+    def _with(self, state: Mapping[str, Any]) -> Self:
+        _, (settings, _) = self.tree_flatten_with_keys()
+        names = tuple(sorted(state))
+        return self.tree_unflatten((settings, names), [state[name] for name in names])
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        names = self._leaves
+        settings = tuple(item for item in vars(self).items() if item[0] not in (*names, "_leaves"))
+        return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in names], (settings, names)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Self:
+        self, (settings, names) = object.__new__(cls), static
+        vars(self).update(settings, **dict(zip(names, leaves, strict=True)), _leaves=names)
+        return self
+
+
+class Surrogate(Pytree, abc.ABC):
+    """A quantizer with a derivative of its own choosing. A sharpness that is annealed is a leaf."""
 
     def __call__(self, x: ArrayLike) -> jax.Array:
-        return _with_slope(self, floats(x), {})
+        return _with_slope(self._with(self._state()), floats(x))
+
+    def _for_inference(self) -> Self:
+        """With a number for an annealed sharpness, which only a gradient needs."""
+        copy = self._with({})
+        vars(copy).update(dict.fromkeys(self._leaves, 1.0))
+        return copy
 
     @abc.abstractmethod
     def _values(self, x: jax.Array) -> jax.Array: ...
@@ -51,48 +115,12 @@ class Surrogate(abc.ABC):
         """`tangent` times the slope at `x`. Both have the same dtype, and so has the result."""
 
 
-class Annealed(Surrogate):
-    """Mixed into a surrogate whose sharpness is traced or an NNX variable. That is its one leaf."""
-
-    _sharpness: ClassVar[str]  # the field's name
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        moving = nnx.as_pure({self._sharpness: getattr(self, self._sharpness)})
-        return _with_slope(self._fixed(), floats(x), moving)
-
-    def _fixed(self) -> Any:
-        """The plain surrogate with the same values."""
-        return _with_fields(type(self).__bases__[1], vars(self) | {self._sharpness: 1.0})
-
-
-@functools.cache
-def annealed(kind: Any, name: str) -> type:
-    own = type(kind.__name__, (Annealed, kind), {"_sharpness": name})
-
-    def flatten(quantizer: Any) -> tuple[list[Any], Any]:
-        return [(jax.tree_util.GetAttrKey(name), getattr(quantizer, name))], quantizer._fixed()
-
-    def unflatten(fixed: Any, leaves: Any) -> Any:
-        return _with_fields(own, vars(fixed) | {name: leaves[0]})
-
-    jax.tree_util.register_pytree_with_keys(own, flatten, unflatten)
-    return own
-
-
-def _with_fields(kind: Any, fields: dict[str, Any]) -> Any:
-    quantizer = object.__new__(kind)
-    vars(quantizer).update(fields)
-    return quantizer
-
-
-@functools.partial(custom_jvp, static=1)
-def _with_slope(quantizer: Surrogate, x: jax.Array, moving: dict[str, Any]) -> jax.Array:
-    """`moving` replaces fields of the quantizer that only the slope reads."""
+@custom_jvp
+def _with_slope(quantizer: Surrogate, x: jax.Array) -> jax.Array:
     return quantizer._values(x).astype(x.dtype)
 
 
 @_with_slope.defjvp
-def _with_slope_jvp(quantizer: Surrogate, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    (x, moving), (tangent, _) = primals, tangents
-    current = _with_fields(type(quantizer), vars(quantizer) | moving)
-    return _with_slope(quantizer, x, moving), current._tangent(x, tangent)
+def _with_slope_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    quantizer, x = primals
+    return _with_slope(quantizer, x), quantizer._tangent(x, tangents[1])

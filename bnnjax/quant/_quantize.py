@@ -15,7 +15,7 @@ from bnnjax._core._code import BINARY, Code, Encoding, range_of
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax.arrays import QuantizedArray
 from bnnjax.arrays._packed import pack_held
-from bnnjax.arrays._quantized import real_values, unchecked_quantized
+from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.ops._binarize import refuse_unsigned
 from bnnjax.quant import _no_gradient, _slabs
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
@@ -161,7 +161,7 @@ def dequantize(q: QuantizedArray, dtype: jax.typing.DTypeLike = jnp.float32) -> 
     """
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a float dtype, got {dtype!r}.")
-    return real_values(checked_quantized(q, "q")).astype(dtype)
+    return checked_quantized(q, "q")._values().astype(dtype)
 
 
 def checked_quantized(q: QuantizedArray, name: str) -> QuantizedArray:

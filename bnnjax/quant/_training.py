@@ -21,7 +21,7 @@ from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.quant._masks import clipped, masked
 from bnnjax.quant._numeric import divide, floats, wide
-from bnnjax.quant._protocol import Annealed, Encoded, Surrogate, annealed
+from bnnjax.quant._protocol import Encoded, Surrogate
 
 TERNARY = Code(2, "signed")
 
@@ -319,8 +319,7 @@ def _tidy_sharpness(quantizer: Any, name: str, optional: bool = False) -> None:
     """A field that shapes only the gradient may also be traced or a variable, for annealing."""
     value = getattr(quantizer, name)
     if (_inputs.is_traced(value) or isinstance(value, nnx.Variable)) and not np.shape(value):
-        kind: Any = type(quantizer._fixed() if isinstance(quantizer, Annealed) else quantizer)
-        object.__setattr__(quantizer, "__class__", annealed(kind, name))
+        object.__setattr__(quantizer, "_leaves", (name,))
     else:
         _tidy(quantizer, name, optional)
 

@@ -21,15 +21,16 @@ from bnnjax.arrays._quantized import real_values, unchecked_quantized
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._masks import masked
 from bnnjax.quant._numeric import floats
+from bnnjax.quant._protocol import Pytree, Role, State, Stateful
 from bnnjax.quant._quantize import checked_scale_dtype, rounded
 
 
 @dataclass(frozen=True)
-class Uniform:
+class Uniform(Pytree, Stateful):
     """Rounds to the nearest of evenly spaced levels, as `quantize` does, with a slope of 1.
 
     A kernel gets a scale per output channel. An input gets one per row, or in a convolution per
-    image. `bnnjax.calibrate` replaces these with scales that it chooses, and that then stay fixed.
+    image. A layer holds its own copy, whose leaves take the scales that `bnnjax.calibrate` chooses.
 
     >>> Uniform(2)([[3.0, 0.2], [-1.0, -0.5]]).tolist()
     [[3.0, 0.0], [0.0, -0.5]]
@@ -61,72 +62,72 @@ class Uniform:
     def __call__(self, x: ArrayLike, axis: int = -2) -> jax.Array:
         """`axis` is the summed one, as in `encode`. A vector is one row."""
         x = floats(x)
-        return Rounder(self, axis if x.ndim > 1 else -1)(x)
+        return self._rounded(x, Role(axis if x.ndim > 1 else -1, 1))
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
-        return Rounder(self, axis).encode(x, axis, implementation)
+        return self._encoded(floats(x), Role(axis, 1), implementation)
 
     @property
     def _code(self) -> Code:
-        if self.calibration == "minmax":
+        if self.calibration == "minmax" or "unsigned_scale" in self._chosen():
             return Code(self.bits, "unsigned")
         return BINARY if self.bits == 1 else Code(self.bits, "signed")
 
+    def _blank_state(self, of_kernel: bool, stack: tuple[int, ...] = ()) -> State:
+        """A placeholder for each array that `calibrate` may choose, in each layer of a stack."""
+        is_affine = self.calibration == "minmax"
+        if of_kernel:
+            names = ["scale", "offset"] if is_affine else ["scale"]
+        else:
+            # An input that is never negative gets unsigned codes: one more bit, at full speed.
+            other = "zero_point" if is_affine else "unsigned_scale"
+            names = [] if self.block_size else ["scale", other]
+        return {name: jnp.zeros(stack, jnp.float32) for name in names}
 
-@dataclass(frozen=True, eq=False)
-class Rounder:
-    """A `Uniform` at work on one side of one layer."""
+    def _chosen(self, stack_rank: int = 0) -> State:
+        """The arrays that `calibrate` has chosen."""
+        return {name: x for name, x in self._state().items() if is_chosen(x, stack_rank)}
 
-    uniform: Uniform
-    axis: int  # -1 for inputs, and -2 for kernels
-    item_rank: int = 1  # the last axes of an input, which share its scale
-    # What `calibrate` chose, if anything.
-    scale: jax.Array | None = None
-    zero_point: jax.Array | None = None
-    offset: jax.Array | None = None
-
-    def __call__(self, x: ArrayLike) -> jax.Array:
-        x = floats(x)
-        q = self._quantized(lax.stop_gradient(x))
+    def _rounded(self, x: jax.Array, role: Role) -> jax.Array:
+        q = self._quantized(lax.stop_gradient(x), role)
         values = real_values(q).astype(x.dtype)
-        if self.scale is None:
+        if not self._chosen():
             return _with_slope(values, x, None)
         # A value that a fixed grid clips is more than a step from its level, and has no slope.
-        step = _spread(q.scale, q._blocking, x.shape) * self.uniform._code.step
+        step = _spread(q.scale, q._blocking, x.shape) * self._code.step
+        values = jnp.where(jnp.isnan(x), jnp.nan, values)
         return _with_slope(values, x, abs(x - values) <= abs(step))
 
-    def encode(
-        self, x: ArrayLike, axis: int, implementation: Implementation | None = None
+    def _encoded(
+        self, x: jax.Array, role: Role, implementation: Implementation | None
     ) -> QuantizedArray:
-        x, code = floats(x), self.uniform._code
-        q = self._quantized(x)
+        code, q = self._code, self._quantized(x, role)
         if code == BINARY:
-            codes: Any = ops.binarize(x, axis, implementation)
-        elif code.bits == 8 and _inputs.negative_axis(axis, x.ndim) == -1:
+            codes: Any = ops.binarize(x, role.axis, implementation)
+        elif code.bits == 8 and _inputs.negative_axis(role.axis, x.ndim) == -1:
             codes = q.codes
         else:
-            codes = pack_held(q.codes, code, axis)  # type: ignore[arg-type]
+            codes = pack_held(q.codes, code, role.axis)  # type: ignore[arg-type]
         return unchecked_quantized(codes, q.scale, q.zero_point, q.offset, blocking=q._blocking)
 
-    def _quantized(self, x: jax.Array) -> QuantizedArray:
+    def _quantized(self, x: jax.Array, role: Role) -> QuantizedArray:
         """With plain codes."""
-        uniform, code, axis = self.uniform, self.uniform._code, self._axis(x)
-        blocking = Blocking(uniform.block_size, axis) if uniform.block_size else None
-        limits, dtype = (code.lowest, code.highest), np.dtype(uniform.scale_dtype)
-        parts: Any = (self.scale, self.zero_point, self.offset)
-        if self.scale is None:
-            shared = range(x.ndim - self.item_rank, x.ndim) if axis == -1 else range(x.ndim - 1)
-            sharing = Sharing(() if blocking else tuple(shared), blocking)
-            method = str(uniform.calibration)
-            *parts, limits = calibrate(x, method, sharing, limits, code == BINARY, dtype)
-            parts.append(None)
-        scale, zero_point, offset = (0 if part is None else part for part in parts)
-        centred = x if self.offset is None else x - _spread(offset, blocking, x.shape)
+        code, axis = self._code, _inputs.negative_axis(role.axis, x.ndim)
+        blocking = Blocking(self.block_size, axis) if self.block_size else None
+        limits, dtype = (code.lowest, code.highest), np.dtype(self.scale_dtype)
+        if chosen := self._chosen():
+            scale, zero_point, offset = _grid(chosen, x, axis, dtype)
+        else:
+            shared = range(x.ndim - role.rank, x.ndim) if axis == -1 else range(x.ndim - 1)
+            sharing, offset = Sharing(() if blocking else tuple(shared), blocking), 0
+            method, is_bipolar = str(self.calibration), code == BINARY
+            scale, zero_point, limits = calibrate(x, method, sharing, limits, is_bipolar, dtype)
         if code == BINARY:
             codes = jnp.where(x >= 0, np.int8(1), np.int8(-1))
         else:
+            centred = x if _scales.is_zero(offset) else x - _spread(offset, blocking, x.shape)
             codes = rounded(centred, scale, zero_point, code, "away", limits, blocking)
         if axis != -1 and not _scales.is_zero(zero_point):
             # A calibrated kernel has an offset. With one here too, both freeze to the same form.
@@ -134,8 +135,30 @@ class Rounder:
             zero_point = 0
         return unchecked_quantized(codes, scale, zero_point, offset, blocking=blocking)
 
-    def _axis(self, x: jax.Array) -> int:
-        return _inputs.negative_axis(self.axis, x.ndim)
+
+def is_chosen(leaf: Any, stack_rank: int = 0) -> bool:
+    """Whether a leaf holds what `calibrate` chose, and is no placeholder.
+
+    A placeholder is a scalar for each layer, and a chosen array has two or more axes. So the tree
+    keeps its structure, a checkpoint carries the difference, and it is known while tracing.
+    """
+    return np.ndim(leaf) >= stack_rank + 2
+
+
+def _grid(chosen: State, x: jax.Array, axis: int, dtype: np.dtype) -> tuple[Any, Any, Any]:
+    """The scale, the zero point and the offset. All are stored as floats, for `jax.grad`'s sake."""
+    if any(part.ndim > (2 if axis == -1 else x.ndim) for part in chosen.values()):
+        raise ValueError(
+            "This Uniform is calibrated for a stack of layers, but is called with the scales of "
+            "them all. Scan or map its state along with the kernel."
+        )
+    parts = {name: lax.stop_gradient(jnp.asarray(part)) for name, part in chosen.items()}
+    if axis != -1:
+        offset = parts["offset"].astype(dtype) if "offset" in parts else 0
+        return parts["scale"].astype(dtype), 0, offset
+    parts = {name: part.reshape(()).astype(np.float32) for name, part in parts.items()}
+    zero_point = parts["zero_point"].round().astype(np.int32) if "zero_point" in parts else 0
+    return parts.get("unsigned_scale", parts.get("scale")), zero_point, 0
 
 
 def _spread(part: Any, blocking: Blocking | None, shape: tuple[int, ...]) -> jax.Array:

@@ -93,6 +93,61 @@ def converted_linen(init):
     return bnn.calibrate(*bnn.convert(module, variables, example=X, **quantizers), [X])
 
 
+def affine(init):
+    """Calibrated zero points and offsets, and one bit of an input that is never negative."""
+    options = {"kernel_init": init, "bias_init": positive, "rngs": nnx.Rngs(0)}
+    model = nnx.Sequential(nnx.Linear(3, 40, **options), nnx.relu, nnx.Linear(40, 2, **options))
+    weights, inputs = Uniform(4, 16, "minmax", "float16"), Uniform(8, calibration="minmax")
+    low = bnn.convert(model, kernel_quantizer=weights, input_quantizer=inputs)
+    last = {"input_quantizer": Uniform(1), "where": lambda path, _: path == ("layers", 2)}
+    return bnn.calibrate(bnn.convert(low, kernel_quantizer=Uniform(8), **last), [X])
+
+
+def tied(init):
+    options = {"kernel_init": init, "kernel_quantizer": Uniform(4), "rngs": nnx.Rngs(0)}
+    first, second = (layers.Linear(3, 3, **options) for _ in range(2))
+    second.kernel = first.kernel
+    return nnx.Sequential(first, second)
+
+
+def shaped_floats(init):
+    """A kernel that stays in float, in another shape than its product takes."""
+    options = {"kernel_init": init, "kernel_quantizer": jnp.tanh, "rngs": nnx.Rngs(0)}
+    return layers.Einsum("bhwc,dc->bhwd", (3, 3), **options)
+
+
+def learned_linen(init):
+    quantizers = {"input_quantizer": RSign(), "kernel_quantizer": Lsq(3), "kernel_init": init}
+    first = layers.linen.DenseGeneral((2, 3), **quantizers)
+    second = layers.linen.Dense(4, input_quantizer=Lsq(4), kernel_init=init)
+    last = layers.linen.Dense(2, kernel_quantizer=jnp.tanh, kernel_init=init)
+    module = nn.Sequential([first, second, last])
+    return module, module.init(nnx.Rngs(0)(), X)
+
+
+class _Step(nn.Module):
+    init_weights: object
+
+    @nn.compact
+    def __call__(self, x, _):
+        return nn.Dense(3, kernel_init=self.init_weights, bias_init=positive)(x), None
+
+
+class _Stack(nn.Module):
+    init_weights: object
+
+    @nn.compact
+    def __call__(self, x):
+        scanned = nn.scan(_Step, {"params": 0}, split_rngs={"params": True}, length=2)
+        return scanned(self.init_weights)(x, None)[0]
+
+
+def stacked_linen(init):
+    variables = _Stack(init).init(nnx.Rngs(0)(), X)
+    quantizers = {"kernel_quantizer": Uniform(4), "input_quantizer": Uniform(8)}
+    return bnn.calibrate(*bnn.convert(_Stack(init), variables, example=X, **quantizers), [X])
+
+
 NNX_MODELS = {
     "blocks": blocks,
     "shaped": Shaped,
@@ -100,5 +155,12 @@ NNX_MODELS = {
     "calibrated": calibrated,
     "language_model": LanguageModel,
     "own_blocks": OwnBlocks,
+    "affine": affine,
+    "tied": tied,
+    "shaped_floats": shaped_floats,
 }
-LINEN_MODELS = {"converted_linen": converted_linen}
+LINEN_MODELS = {
+    "converted_linen": converted_linen,
+    "learned_linen": learned_linen,
+    "stacked_linen": stacked_linen,
+}

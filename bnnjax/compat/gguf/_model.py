@@ -13,7 +13,7 @@ from bnnjax.compat import _checkpoint, _planes, _rotary
 from bnnjax.compat._checkpoint import Settings
 from bnnjax.compat.gguf import _container
 from bnnjax.compat.gguf._layouts import FLOATS, LAYOUTS
-from bnnjax.layers._nnx_freezing import frozen_layer
+from bnnjax.layers._nnx import frozen_layer
 from bnnjax.models import DecoderConfig
 
 # These leave the model as `Decoder` has it.

@@ -40,7 +40,7 @@ def load(path: str | os.PathLike[str], *, rngs: nnx.Rngs | None = None) -> nnx.M
     Raises:
         ValueError: The file is damaged, or has an unsupported layer, which is named.
     """
-    path = Path(path).expanduser().absolute()
+    path = Path(os.path.expanduser(path)).absolute()
     try:
         if path.exists() and not path.is_file():
             raise ValueError("it is not a file. In Keras, write one with model.save('model.h5')")

@@ -89,6 +89,10 @@ class ClippedXnorSign:
         return quant.XnorSign().encode(clip(x, -1, 1), axis, implementation)
 
 
+class AsTrained(quant.DoReFa):
+    """Larq also trains kernels with the levels for activations, which our own layers refuse."""
+
+
 def for_depthwise(quantizer: Any, multiplier: int) -> Any:
     """Larq's depthwise kernel is [H, W, C, M], so a scale per last index spans all channels."""
     if isinstance(quantizer, ClippedXnorSign):

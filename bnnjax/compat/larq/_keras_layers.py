@@ -55,6 +55,8 @@ class Layer(NamedTuple):
         is_larq_kernel = key in self.config and kernel is not None
         if is_larq_kernel and quantizer is None and (abs(kernel) == 1).all():  # type: ignore[arg-type]
             return quant.SteSign(clip_value=None)
+        if kernel is not None and getattr(quantizer, "mode", None) == "activations":
+            return functions.AsTrained(quantizer.k_bit, quantizer.mode)
         return quantizer
 
 

@@ -1,28 +1,34 @@
 """Chooses a quantized model's scales and rounding from a few batches of data.
 
-_sites       reads and writes the layers of an NNX or a linen model
+_batches     the data
+_kernels     the kernels to calibrate, with their layers
 _statistics  what is gathered of each layer's inputs
-_grids       the scales and offsets that fit
+_ranges      the fixed ranges of inputs
+_grids       the scales and offsets of kernels
 _rounding    the codes on those grids
 """
 
+import functools
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen as nn
+from flax import nnx
 from rich.console import Console
 from rich.progress import Progress
 
-from bnnjax.deploy._freeze import is_linen_pair
-from bnnjax.deploy.calibrate import _grids, _rounding, _sites
-from bnnjax.deploy.calibrate._sites import Site
-from bnnjax.deploy.calibrate._statistics import Gatherer, Statistics
-from bnnjax.layers import _extras
+from bnnjax.deploy._copy import Copy, module_and_tree, with_own_buffers
+from bnnjax.deploy._sites import INPUT, Site
+from bnnjax.deploy.calibrate import _batches, _ranges, _rounding
+from bnnjax.deploy.calibrate._batches import Batch
+from bnnjax.deploy.calibrate._kernels import Kernel, kernels_in
+from bnnjax.deploy.calibrate._statistics import Gatherer, NotFinite, Statistics
+from bnnjax.deploy.convert._linen_calls import intercepting
 from bnnjax.quant import Lsq, Uniform
-from bnnjax.quant._learned import first_step
 
 
 def calibrate(
@@ -33,7 +39,8 @@ def calibrate(
     Call it as `calibrate(model, batches)`, or for linen `calibrate(module, variables, batches)`.
 
     - A `Uniform` kernel gets the scales, offsets and rounding that change its layer's output least.
-    - A `Uniform` input without blocks gets one fixed range, in place of one for each row.
+    - A `Uniform` input without blocks gets one fixed range, if that is about as good as one for
+      each row, and not much worse for any.
     - An `Lsq` input gets its first step.
 
     The float model runs in inference mode. Layers are worked through as many at a time as fit in
@@ -42,98 +49,114 @@ def calibrate(
     >>> from flax import nnx
     >>> from bnnjax import convert
     >>> low = convert(nnx.Linear(8, 2, rngs=nnx.Rngs(0)), kernel_quantizer=Uniform(4))
-    >>> calibrate(low, [np.eye(8)], progress=False).kernel_grid_scale.shape
+    >>> calibrate(low, [np.eye(8)], progress=False).kernel_quantizer.scale.shape
     (1, 2)
 
     Args:
         model: What `convert` returned, or any model with our layers that is not frozen.
         variables: For a linen module, its variables. The result is then `(module, variables)`.
-        batches: An iterable of batches, each of which is the model's argument. A few thousand
-            tokens, or a few dozen images, are enough.
+        batches: An iterable of batches, each the model's argument or a tuple of its arguments. A
+            few thousand tokens, or a few dozen images, are enough.
         progress: Whether to show a bar on standard error.
         kwargs: The model's other arguments, such as `train=False`.
     """
     if batches is None:
         variables, batches = None, variables
-    if is_linen_pair(model) and variables is None:
-        model, variables = model
-    batches, copy = _checked(batches), _sites.copy_of(model, variables)
-    pending = [site for site in copy.sites if site.has_work]
-    if not pending:
+    module, tree = module_and_tree("calibrate", model, variables)
+    batches, copy = _batches.checked(batches), Copy(tree)
+    if not (pending := kernels_in(copy)):
         raise ValueError(
             "model has no layer to calibrate. Pass what convert returned, with quant.Uniform on "
             "either side or quant.Lsq on the inputs, and freeze it afterwards."
         )
 
-    gatherer = Gatherer(pending)
-    run = copy.observed(gatherer.probes, kwargs)
+    gatherer, windows = Gatherer(pending), _batches.with_few_shapes(batches)
+    run = _observed(module, tree, gatherer, kwargs)
     with Progress(console=Console(stderr=True), disable=not progress) as bar:
-        task = bar.add_task("Calibrating", total=sum(site.size for site in pending))
-        while gathered := gatherer.next_pass(run, batches):
-            while gathered:  # each site's statistics are dropped as soon as they are used
-                site, statistics = gathered.pop()
-                _fit(site, statistics)
-                pending.remove(site)
-                bar.advance(task, site.size)
+        task = bar.add_task("Calibrating", total=sum(kernel.size for kernel in pending))
+        while True:
+            try:
+                gathered = gatherer.next_pass(run, windows)
+            except NotFinite:  # a window may be all padding, though no batch is
+                gathered = gatherer.next_pass(run, windows := batches)
+            if not gathered:
+                break
+            while gathered:  # each kernel's statistics are dropped as soon as they are used
+                kernel, statistics = gathered.pop()
+                _fit(kernel, statistics)
+                pending.remove(kernel)
+                bar.advance(task, kernel.size)
+    for table in [kernel for kernel in pending if kernel.sites[0].weight == "embedding"]:
+        _fit_kernel(table, [])  # it is only looked up, and so has no inputs
+        pending.remove(table)
     if pending:
-        names = ", ".join(site.name for site in pending[:5])
+        names = ", ".join(kernel.sites[0].name for kernel in pending[:5])
         warnings.warn(f"The batches never reached {names}, which stay as they were.", stacklevel=2)
-    return copy.result()
+    fitted = with_own_buffers(copy.tree(), tree)
+    return fitted if module is None else (intercepting(module, {}), fitted)
 
 
-def _checked(batches: Any) -> list[Any]:
-    if (
-        hasattr(batches, "shape")
-        or isinstance(batches, Mapping)
-        or not isinstance(batches, Iterable)
-    ):
-        raise TypeError(
-            f"batches must be an iterable of the model's inputs, got {type(batches).__name__}. "
-            "For one batch, pass [batch]."
-        )
-    batches = [np.asarray(x) if _is_list_of_numbers(x) else x for x in batches]
-    arrays = [[jnp.asarray(x) for x in jax.tree.leaves(batch)] for batch in batches]
-    for index, own in enumerate(arrays):
-        if not all(jnp.isfinite(x).all() for x in own if jnp.issubdtype(x.dtype, jnp.inexact)):
-            raise ValueError(f"Batch {index} holds NaN or infinity. Calibrate on finite data.")
-    filled = [batch for batch, own in zip(batches, arrays, strict=True) if any(x.size for x in own)]
-    if not filled:
-        raise ValueError(f"batches must hold some data, got {len(batches)} empty batches.")
-    return filled
+def _observed(
+    module: nn.Module | None, tree: Any, gatherer: Gatherer, kwargs: dict[str, Any]
+) -> Callable[[Batch], Any]:
+    """Runs the model on a batch, with the gatherer's layers in float and reporting to it."""
+    copy = Copy(tree)
+    copy.set_inference_mode()
+    for site in copy.sites:
+        if site.path in gatherer.numbers:
+            site.observe(gatherer.record, jnp.asarray(gatherer.numbers[site.path]))
+    if module is None:
+        graph, state = nnx.split(copy.tree())
+
+        def apply(state: Any, *args: Any, **kwargs: Any) -> Any:
+            return nnx.merge(graph, state, copy=True)(*args, **kwargs)
+    else:
+        state = copy.tree(state_in_marks=True)
+        apply = functools.partial(module.apply, mutable=nn.DenyList("params"))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(static: Any, state: Any, arrays: list[Any]) -> Any:
+        structure, flags = static
+        leaves = (flag if x is None else x for x, flag in zip(arrays, flags, strict=True))
+        return apply(state, *jax.tree.unflatten(structure, leaves), **kwargs)
+
+    def call(batch: Batch) -> Any:
+        leaves, structure = jax.tree.flatten(batch)
+        flags = tuple(leaf if isinstance(leaf, bool | str) else None for leaf in leaves)
+        arrays = [None if isinstance(leaf, bool | str) else leaf for leaf in leaves]
+        return run((structure, flags), state, arrays)
+
+    return call
 
 
-def _is_list_of_numbers(batch: Any) -> bool:
-    return isinstance(batch, list) and all(map(np.isscalar, jax.tree.leaves(batch)))
+def _fit(kernel: Kernel, statistics: list[list[Statistics]]) -> None:
+    """`statistics` has, for each layer that uses the kernel, an entry for each of its products."""
+    for site, own in zip(kernel.sites, statistics, strict=True):
+        _fit_inputs(site, kernel.stack, own)
+    _fit_kernel(kernel, statistics)
 
 
-def _fit(site: Site, statistics: list[list[Statistics]]) -> None:
-    """`statistics` has, for each layer that uses the kernel, an entry for each one of its stack."""
+def _fit_inputs(site: Site, stack: tuple[int, ...], statistics: list[Statistics]) -> None:
+    if isinstance(quantizer := site.quantizer(INPUT), Lsq):
+        means = np.reshape([x.total_magnitude / max(x.count, 1) for x in statistics], stack)
+        # The products of one layer share its step.
+        mean = means.mean(tuple(range(quantizer.step.ndim, len(stack))))
+        if mean.all():
+            site.set_state(INPUT, {"step": jnp.float32(quantizer._first_step(mean))})
+    elif isinstance(quantizer, Uniform) and not quantizer.block_size:
+        ranges = _ranges.fixed_ranges(quantizer._with({}), [x.rows for x in statistics])
+        site.set_chosen(INPUT, {name: jnp.reshape(x, (*stack, 1, 1)) for name, x in ranges.items()})
 
+
+def _fit_kernel(kernel: Kernel, statistics: list[list[Statistics]]) -> None:
     def stacked(values: Iterable[Any]) -> np.ndarray:
         array = np.stack(list(values))
-        return array.reshape((*site.stack, *array.shape[1:]))
+        return array.reshape((*kernel.stack, *array.shape[1:]))
 
-    for layer, own in zip(site.layers, statistics, strict=True):
-        # An embedding that is only looked up has no input, and one of zeros has no range.
-        if not all(each.mean_magnitude() for each in own):
-            continue
-        if isinstance(quantizer := layer.input_quantizer, Lsq):
-            steps = (first_step(each.mean_magnitude(), quantizer._code) for each in own)
-            layer.set("input_step", stacked(steps).astype(np.float32))
-        elif isinstance(quantizer, Uniform) and not quantizer.block_size:
-            is_unsigned = all(each.distribution()[0].min(initial=0) >= 0 for each in own)
-            names = _extras.INPUT_RANGE[2:] if is_unsigned else _extras.INPUT_RANGE[:2]
-            quantizer = Uniform(quantizer.bits, calibration="minmax") if is_unsigned else quantizer
-            ranges = (_grids.of_inputs(quantizer, *each.distribution()) for each in own)
-            chosen = dict(zip(names, map(stacked, zip(*ranges, strict=True)), strict=False))
-            for name in _extras.INPUT_RANGE:
-                layer.set(name, chosen.get(name))
-
-    if isinstance(quantizer := site.kernel_quantizer, Uniform):
-        kernels = site.kernel().reshape(-1, *site.arrangement.product_shape)
+    if isinstance(quantizer := kernel.quantizer, Uniform):
         fitted = (
-            _rounding.fit(quantizer, kernel, [own[index] for own in statistics])
-            for index, kernel in enumerate(kernels)
+            _rounding.fit(quantizer, product, [own[index] for own in statistics])
+            for index, product in enumerate(kernel.products())
         )
-        kernel, *grid = (stacked(parts) for parts in zip(*fitted, strict=True))
-        site.set_kernel(kernel, dict(zip(_extras.KERNEL_GRID, grid, strict=False)))
+        latent, *grid = (stacked(parts) for parts in zip(*fitted, strict=True))
+        kernel.set(latent, dict(zip(("scale", "offset"), grid, strict=False)))

@@ -1,4 +1,4 @@
-"""The scales and offsets with which rounding loses least."""
+"""A kernel's scales and offsets, with which rounding loses least."""
 
 import functools
 
@@ -12,26 +12,7 @@ from bnnjax._core._code import Code
 from bnnjax.quant import Uniform
 from bnnjax.quant._calibration import stored_scale
 
-# The shares of the data's range that a grid is tried on. Clipping a few values refines the rest.
-_SHARES_OF_INPUTS = np.geomspace(1 / 64, 1.01, 97)
 _REFITS = 2  # of each trial of a kernel's grid
-
-
-def of_inputs(quantizer: Uniform, values: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
-    """The scale, and for "minmax" the zero point, with the least squared error."""
-    code, is_affine = quantizer._code, quantizer.calibration == "minmax"
-    low, high = values.min(initial=0), values.max(initial=0)
-    whole = (high - low if is_affine else max(-low, high)) / code.highest
-    scales = np.maximum(whole * _SHARES_OF_INPUTS, np.finfo(np.float32).tiny)[:, None]
-    # An outlier at one end must not drag the other end in, so the range may start three ways.
-    starts = [low * _SHARES_OF_INPUTS[:, None], low, high - scales * code.highest]
-    zero_points = [np.clip(np.rint(-start / scales), 0, code.highest) for start in starts]
-    zero_points = zero_points if is_affine and low < 0 else [np.zeros_like(scales)]
-    scales, zero_point = np.tile(scales, (len(zero_points), 1)), np.concatenate(zero_points)
-    errors = (values - scales * (nearest(np, values / scales + zero_point, code) - zero_point)) ** 2
-    best = np.argmin(errors @ counts), 0
-    parts = scales[best] if whole else 1, zero_point[best]
-    return [np.asarray(part, np.float32) for part in parts[: 1 + is_affine]]
 
 
 def nearest(xp: object, steps: np.ndarray, code: Code) -> np.ndarray:
@@ -89,7 +70,8 @@ def of_kernel(quantizer: Uniform, kernel: jax.Array, importance: jax.Array) -> l
 
     (_, *parts), _ = lax.scan(keep_better, trial(jnp.float32(1)), _shares(quantizer))  # type: ignore
     dtype = np.dtype(quantizer.scale_dtype)
-    return [stored_scale(part.reshape(shape), dtype) for part in parts[: 1 + is_affine]]
+    stored = (stored_scale(part.reshape(shape), dtype) for part in parts[: 1 + is_affine])
+    return [part.astype(np.float32) for part in stored]
 
 
 def _shares(quantizer: Uniform) -> np.ndarray:

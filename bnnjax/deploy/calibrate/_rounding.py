@@ -7,12 +7,16 @@ that form, weighed by D. The inputs with the most energy go first, while most ot
 up for them. The grid is fixed beforehand, so that the corrections cannot stretch it.
 """
 
+from typing import Any
+
+import jax
 import numpy as np
 
 from bnnjax._core._code import Code
 from bnnjax.deploy.calibrate import _grids
-from bnnjax.deploy.calibrate._statistics import Statistics, stretches
+from bnnjax.deploy.calibrate._statistics import Statistics, segments
 from bnnjax.quant import Uniform
+from bnnjax.quant._protocol import Role
 
 _DAMPING = 0.1  # of the mean of H's diagonal. A few batches leave H too noisy for less.
 _PANEL = 64  # the rows that get their corrections from all earlier ones in one product
@@ -20,22 +24,55 @@ _PANEL = 64  # the rows that get their corrections from all earlier ones in one 
 _MOST_RESIDUAL = 0.4
 
 
-def fit(quantizer: Uniform, kernel: np.ndarray, inputs: list[Statistics]) -> list[np.ndarray]:
-    """Latent weights that round as chosen, then the scale, and for "minmax" the offset."""
+def fit(quantizer: Uniform, latent: np.ndarray, inputs: list[Statistics]) -> list[np.ndarray]:
+    """Latent weights that round as chosen, then the scale, and for "minmax" the offset.
+
+    A column in which that is no better than rounding to nearest stays as it is.
+    """
+    kernel, quantizer = latent.astype(np.float32), quantizer._with({})
     seen = [each.moments for each in inputs if each.moments]
     moments = [_damped(sum(parts[1:], parts[0])) for parts in zip(*seen, strict=True)]
+    groups = len(moments[0]) if moments else 1
+    layout = _Matrices(kernel.shape, groups, any(each.shares_taps for each in inputs))
+    moved, *grid = _moved(quantizer, kernel, moments, layout)
+    fitted = [moved.astype(latent.dtype), *grid]
+
+    def errors(rounded: Any) -> np.ndarray:
+        """Of each column's results, relative to its largest weight so that no square underflows."""
+        peaks = abs(kernel).max(tuple(range(kernel.ndim - 1)), keepdims=True)
+        error = (kernel - np.asarray(rounded)) / np.where(peaks, peaks, 1)
+        weighed, error = error, layout.of(error)
+        if moments:
+            pairs = zip(segments(error.shape[1]), moments, strict=True)
+            weighed = layout.undo(np.concatenate([own @ error[:, rows] for rows, own in pairs], 1))
+        return (layout.undo(error) * weighed).reshape(-1, kernel.shape[-1]).sum(0)
+
+    before, *plain_grid = _rounded(quantizer, kernel)
+    chosen = quantizer._with(dict(zip(("scale", "offset"), grid, strict=False)))
+    is_better = errors(_rounded(chosen, fitted[0])[0]) <= errors(before)
+    return [np.where(is_better, *pair) for pair in zip(fitted, (latent, *plain_grid), strict=False)]
+
+
+@jax.jit
+def _rounded(quantizer: Uniform, kernel: jax.Array) -> list[jax.Array]:
+    """The values, the scale and the offset."""
+    q = quantizer._quantized(kernel, Role(-2, kernel.ndim))
+    return [q._values(), *(jax.numpy.float32(part) for part in (q.scale, q.offset))]
+
+
+def _moved(
+    quantizer: Uniform, kernel: np.ndarray, moments: list[np.ndarray], layout: "_Matrices"
+) -> list[np.ndarray]:
     if not moments:
         grid = _grids.of_kernel(quantizer, kernel, np.ones((*kernel.shape[:-1], 1), np.float32))
         return [kernel, *map(np.asarray, grid)]
-
-    layout = _Matrices(kernel.shape, len(moments[0]), any(each.shares_taps for each in inputs))
     energy = np.concatenate([np.einsum("gii->gi", part) for part in moments], 1)
     grid = list(map(np.asarray, _grids.of_kernel(quantizer, kernel, layout.per_weight(energy))))
     scale, offset, *_ = (layout.of(_spread(part, quantizer, kernel.shape)) for part in (*grid, 0))
     weights = layout.of(kernel)
     latent = [
         _corrected(weights[:, rows], scale[:, rows], offset[:, rows], own, quantizer._code)
-        for rows, own in zip(stretches(weights.shape[1]), moments, strict=True)
+        for rows, own in zip(segments(weights.shape[1]), moments, strict=True)
     ]
     return [layout.undo(np.concatenate(latent, 1)), *grid]
 

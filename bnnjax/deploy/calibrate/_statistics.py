@@ -13,34 +13,47 @@ import jax
 import numpy as np
 
 from bnnjax._core._problem import FloatConv
-from bnnjax.deploy.calibrate._sites import Layer, Site
-from bnnjax.layers import _extras
+from bnnjax.deploy._sites import INPUT
+from bnnjax.deploy._walk import Path
+from bnnjax.deploy.calibrate._kernels import Kernel
+from bnnjax.deploy.calibrate._ranges import Rows
 from bnnjax.ops._float_products import FloatConvTranspose
 from bnnjax.quant import Uniform
 
 BUDGET_BYTES = 2**29
-# A longer sum is cut into stretches, whose errors do not make up for each other.
-LONGEST_STRETCH = 8192
+# A longer sum is cut into segments, whose errors do not make up for each other.
+LONGEST_SEGMENT = 8192
 _ROWS_BYTES = 2**25  # of a convolution's patches at a time
 
-_one_at_a_time = threading.Lock()  # layers report to one listener in a process
+_SAMPLE_BYTES = 2**20  # the most that `Rows` holds
+
+
+class NotFinite(ValueError):
+    """The model itself makes NaN or infinity of the batches."""
 
 
 class Statistics:
     """Of the inputs of one product."""
 
     def __init__(self) -> None:
-        self.histogram = np.zeros(2**16, np.int64)  # by the top half of each value's float32
-        # `rows.T @ rows` for each stretch of the sum, [groups, length, length].
+        self.rows, self.total_magnitude, self.count = Rows(), 0.0, 0
+        # `rows.T @ rows` for each segment of the sum, [groups, length, length].
         self.moments: list[np.ndarray] = []
         self.shares_taps = False  # whether one tap's moments stand for every tap's
 
-    def add(self, product: Any, x: np.ndarray, with_moments: bool) -> None:
+    def add(self, product: Any, x: np.ndarray, with_moments: bool, with_rows: bool) -> None:
         x = np.ascontiguousarray(x, np.float32)
-        self.histogram += np.bincount((x.view(np.uint32) >> 16).ravel(), minlength=2**16)
+        self.total_magnitude += abs(x).sum(dtype=np.float64)
+        self.count += x.size
+        if not np.isfinite(self.total_magnitude):
+            return
+        if with_rows:  # those that share a scale
+            self.rows.add(
+                x.reshape(len(x), -1) if hasattr(product, "window") else x.reshape(-1, x.shape[-1])
+            )
         self.shares_taps = isinstance(product, FloatConvTranspose)
-        for rows in _rows(product, x) if with_moments else ():
-            parts = (rows[..., stretch] for stretch in stretches(rows.shape[-1]))
+        for rows in _patches(product, x) if with_moments else ():
+            parts = (rows[..., segment] for segment in segments(rows.shape[-1]))
             for index, part in enumerate(parts):
                 moments = part.swapaxes(1, 2) @ part
                 if index < len(self.moments):
@@ -48,23 +61,13 @@ class Statistics:
                 else:
                     self.moments.append(moments)
 
-    def distribution(self) -> tuple[np.ndarray, np.ndarray]:
-        """The values that occur, to bfloat16's precision, and how often."""
-        (bins,) = self.histogram.nonzero()
-        lowest = (bins.astype(np.uint32) << 16).view(np.float32)
-        return lowest.astype(np.float64), self.histogram[bins]
 
-    def mean_magnitude(self) -> float:
-        values, counts = self.distribution()
-        return float(abs(values) @ counts / max(counts.sum(), 1))
-
-
-def stretches(length: int) -> list[slice]:
-    size = math.ceil(length / math.ceil(length / LONGEST_STRETCH))
+def segments(length: int) -> list[slice]:
+    size = math.ceil(length / math.ceil(length / LONGEST_SEGMENT))
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
-def _rows(product: Any, x: np.ndarray) -> Iterator[np.ndarray]:
+def _patches(product: Any, x: np.ndarray) -> Iterator[np.ndarray]:
     """What the kernel's columns are multiplied by, in pieces [groups, rows, taps * depth]."""
     if not isinstance(product, FloatConv):
         yield x.reshape(1, -1, x.shape[-1])
@@ -86,61 +89,57 @@ def _rows(product: Any, x: np.ndarray) -> Iterator[np.ndarray]:
 
 
 class Gatherer:
-    def __init__(self, sites: list[Site]) -> None:
-        self.probes: dict[Layer, np.ndarray] = {}
-        self._owners: list[tuple[Site, int, int]] = []  # of each number: its layer and its index
-        for site in sites:
-            for place, layer in enumerate(site.layers):
-                count, first = math.prod(site.stack), len(self._owners)
-                self.probes[layer] = np.arange(first, first + count, dtype=np.int32).reshape(
-                    site.stack
-                )
-                self._owners += [(site, place, index) for index in range(count)]
-        self._done: set[Site] = set()
-        self._active: dict[Site, list[list[Statistics]]] = {}
-        self._bytes, self._lock = 0, threading.Lock()
+    def __init__(self, kernels: list[Kernel]) -> None:
+        self.numbers: dict[Path, np.ndarray] = {}  # under which each layer's products report
+        self._owners: list[tuple[Kernel, int, int]] = []  # of each number: its layer and its index
+        for kernel in kernels:
+            for place, site in enumerate(kernel.sites):
+                count, first = math.prod(kernel.stack), len(self._owners)
+                numbers = np.arange(first, first + count, dtype=np.int32)
+                self.numbers[site.path] = numbers.reshape(*kernel.stack, 1, 1)
+                self._owners += [(kernel, place, index) for index in range(count)]
+        self._done: set[Kernel] = set()
+        self._active: dict[Kernel, list[list[Statistics]]] = {}
+        self._bytes, self._is_full, self._lock = 0, True, threading.Lock()
 
     def next_pass(
         self, run: Callable[[Any], Any], batches: list[Any]
-    ) -> list[tuple[Site, list[list[Statistics]]]]:
-        """The statistics of some more sites; none, once all that are reached have been seen."""
-        if len(self._done) == len({site for site, _, _ in self._owners}):
+    ) -> list[tuple[Kernel, list[list[Statistics]]]]:
+        """The statistics of some more kernels; none, once all that are reached have been seen."""
+        if not self._is_full:
             return []
-        self._bytes = 0
-        with _one_at_a_time:
-            _extras.listeners.append(self._record)
-            try:
-                for batch in batches:
-                    jax.block_until_ready(run(batch))
-            finally:
-                _extras.listeners.pop()
+        self._bytes, self._is_full = 0, False
+        for batch in batches:
+            jax.block_until_ready(run(batch))
         gathered, self._active = self._active, {}
+        for kernel, layers in gathered.items():
+            if not all(np.isfinite(each.total_magnitude) for own in layers for each in own):
+                self._is_full = True
+                name = kernel.sites[0].name
+                raise NotFinite(f"On these batches, the input of {name} holds NaN or infinity.")
         self._done.update(gathered)
-        for site, layers in gathered.items():
-            if not all(np.isfinite(each.distribution()[0]).all() for own in layers for each in own):
-                raise ValueError(
-                    f"On these batches, the input of {site.name} holds NaN or infinity."
-                )
         return list(gathered.items())
 
-    def _record(self, probe: int, product: Any, x: np.ndarray) -> None:
-        site, place, index = self._owners[probe]
-        # Weights must not move for one product's sake if they are also looked up or used elsewhere.
-        may_move = site.weight == "kernel" and not site.has_other_users
-        with_moments = may_move and isinstance(site.kernel_quantizer, Uniform)
+    def record(self, number: int, product: Any, x: np.ndarray) -> None:
+        kernel, place, index = self._owners[number]
+        with_moments = kernel.may_move and isinstance(kernel.quantizer, Uniform)
+        inputs = kernel.sites[place].quantizer(INPUT)
         with self._lock:
-            if site not in self._active and not self._admit(site, product, with_moments):
-                return
-            if x.size:
-                self._active[site][place][index].add(product, x, with_moments)
+            is_heeded = kernel in self._active or self._admit(kernel, product, with_moments)
+            if is_heeded and x.size:
+                with_rows = isinstance(inputs, Uniform) and not inputs.block_size
+                self._active[kernel][place][index].add(product, x, with_moments, with_rows)
 
-    def _admit(self, site: Site, product: Any, with_moments: bool) -> bool:
-        length = math.prod(site.arrangement.product_shape[:-1])
-        moments = 4 * getattr(product, "groups", 1) * length * min(length, LONGEST_STRETCH)
-        count = math.prod(site.stack)
-        size = len(site.layers) * count * (moments * with_moments + Statistics().histogram.nbytes)
-        if site in self._done or (self._active and self._bytes + size > BUDGET_BYTES):
+    def _admit(self, kernel: Kernel, product: Any, with_moments: bool) -> bool:
+        if kernel in self._done:
+            return False
+        length = math.prod(kernel.sites[0].arrangement.product_shape[:-1])
+        moments = 4 * getattr(product, "groups", 1) * length * min(length, LONGEST_SEGMENT)
+        count = math.prod(kernel.stack)
+        size = len(kernel.sites) * count * (moments * with_moments + _SAMPLE_BYTES)
+        if self._active and self._bytes + size > BUDGET_BYTES:
+            self._is_full = True
             return False
         self._bytes += size
-        self._active[site] = [[Statistics() for _ in range(count)] for _ in site.layers]
+        self._active[kernel] = [[Statistics() for _ in range(count)] for _ in kernel.sites]
         return True

@@ -1,170 +1,173 @@
-"""Converts a linen model, whose layers exist only while it is called.
+"""Finds the layers of a linen model, and marks them in its variables."""
 
-The result is a subclass of the module. During its methods, Flax's `intercept_methods` hands each
-chosen layer's call to our layer, which reads the same params.
-"""
-
-import dataclasses
-import functools
+import contextlib
 import inspect
-import types
-from collections.abc import Callable, Mapping
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from flax import linen as nn
 from flax import nnx, traverse_util
 from flax.core import FrozenDict
 
-from bnnjax.deploy._freeze import Variables, copied
-from bnnjax.deploy.convert import _linen_layers
-from bnnjax.deploy.convert._linen_layers import Found
-from bnnjax.deploy.convert._request import (
-    Path,
-    Request,
-    name_of,
-    naming,
-    require_some,
-    warn_of_moved_weights,
-)
-from bnnjax.layers import _extras, _linen
-from bnnjax.layers._frozen import FrozenKernel
-from bnnjax.layers._quantizers import AnyQuantizer
-from bnnjax.layers._settings import settings_of
+from bnnjax.deploy._sites import INPUT, KERNEL
+from bnnjax.deploy._walk import Path
+from bnnjax.deploy.convert import _linen_calls
+from bnnjax.deploy.convert._twins import DEFAULTS, naming
+from bnnjax.layers import _embedding, _general
+from bnnjax.layers._arrangement import Arrangement
+from bnnjax.layers._mark import MARK, Mark, Variables, with_state_in_marks
 from bnnjax.quant._learned import Learned
 
-_OF_QUANTIZERS = (*_extras.CALIBRATED, *_extras.OF_KERNEL, "input_step", "input_shift", _linen.MARK)
+_WEIGHTS = ("kernel", "embedding")
+_STAND_IN_LENGTH = 32  # of an input that is made up, along each axis that the params do not tell
 
 
-@dataclasses.dataclass(frozen=True)
-class _Choice:
-    mark: _linen.Mark
-    input_quantizer: AnyQuantizer
+class Found(NamedTuple):
+    layer: Any  # what `where` is shown
+    mark: Mark | Exception  # or why the layer cannot be converted
 
 
-def convert(
-    module: nn.Module, variables: Variables, request: Request, example: Any
-) -> tuple[nn.Module, Variables]:
-    for name in ("kernel_quantizer", "input_quantizer"):
-        quantizer = getattr(request, name)
+def check_quantizers(named: Mapping[str, Any]) -> None:
+    for side, quantizer in named.items():
         if isinstance(quantizer, nn.Module | nnx.Module) and not isinstance(quantizer, Learned):
             raise TypeError(
-                f"For linen, {name} must have no state, or be quant.Lsq or quant.RSign, got "
+                f"For linen, {side} must have no state, or be quant.Lsq or quant.RSign, got "
                 f"{type(quantizer).__name__}. Build the model from layers.linen to use that."
             )
-    if example is None:
-        offered = _linen_layers.from_params(module, variables["params"])
+
+
+def offered(module: nn.Module, variables: Variables, example: Any) -> dict[Path, Found]:
+    """Every kernel in the params. A call tells the most; a call also checks any guess later."""
+    found = _from_params(module, variables["params"])
+    if example is not None:
+        _update_from_call(found, module, variables, example)
+        return found
+    # A file must record a convolution's settings, which only the layer itself can tell.
+    for stand_in in _stand_ins(module, found):
+        if all(getattr(each.mark, "settings", {}) is not None for each in found.values()):
+            break
+        with contextlib.suppress(Exception):  # whatever the model makes of it
+            _update_from_call(found, module, variables, stand_in)
+    return found
+
+
+def with_marks(variables: Variables, chosen: Mapping[Path, Found]) -> Variables:
+    entries = traverse_util.flatten_dict(variables, keep_empty_nodes=True)
+    for path, (_, mark) in chosen.items():
+        if isinstance(mark, Exception):
+            with naming(path):
+                raise mark
+        if isinstance(old := entries.get(("params", *path, MARK)), Mark):
+            mark = old.replace(settings=old.settings if mark.settings is None else mark.settings)
+        entries["params", *path, MARK] = mark.replace(is_converted=True)
+    nested = traverse_util.unflatten_dict(entries)
+    return FrozenDict(nested) if isinstance(variables, FrozenDict) else nested
+
+
+def converted(module: nn.Module, sites: list[Any]) -> nn.Module:
+    marks = {site.path[1:]: site.mark.replace(state={}, is_frozen=False) for site in sites}
+    return _linen_calls.intercepting(module, marks)
+
+
+def _update_from_call(
+    found: dict[Path, Found], module: nn.Module, variables: Variables, example: Any
+) -> None:
+    params = traverse_util.flatten_dict(variables["params"])
+
+    def record(proceed: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        if (path := layer.path if layer.scope else None) not in found:
+            return proceed(*args, **kwargs)
+        if not isinstance(layer, _linen_calls.KINDS):
+            why = ValueError(f"it has a kernel, but is a {type(layer).__name__}.")
+            found[path] = Found(layer.clone(parent=None), why)
+        elif _linen_calls.is_layer_method(context) and context.method_name != "setup":
+            mark: Any
+            try:
+                twin = _linen_calls.twin(layer, parent=None)
+                mark = twin._mark(_linen_calls.arrangement_in_call(twin, args, kwargs))
+            except (TypeError, ValueError) as error:  # this matters only if the layer is chosen
+                found[path] = Found(layer.clone(parent=None), error)
+            else:
+                shape = nn.unbox(params[*path, mark.weight]).shape
+                if shape[-len(mark.arrangement.shape) :] == mark.arrangement.shape:
+                    found[path] = Found(layer.clone(parent=None), mark)
+        return proceed(*args, **kwargs)
+
+    # Only arrays are traced, so that a flag such as `train` stays what it is.
+    leaves, tree = jax.tree.flatten(example if isinstance(example, tuple) else (example,))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
+
+    def call(variables: Variables, arrays: dict[int, Any]) -> None:
+        own = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        with nn.intercept_methods(record):
+            module.apply(variables, *own, mutable=True, rngs=jax.random.key(0))
+
+    jax.eval_shape(call, with_state_in_marks(variables), arrays)
+
+
+def _stand_ins(module: nn.Module, found: Mapping[Path, Found]) -> Iterator[tuple[Any, ...]]:
+    """The arguments that would suit each layer, if it were the first. Any flags are False."""
+    signature = inspect.signature(module.__call__) if callable(module) else inspect.Signature()
+    others = list(signature.parameters.values())[1:]
+    flags = [False for p in others if p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD]
+    shapes: dict[tuple[int, ...], Any] = {}
+    for mark in (each.mark for each in found.values() if isinstance(each.mark, Mark)):
+        lengths = [_STAND_IN_LENGTH] * max(len(mark.arrangement.groups) - 2, 1)
+        if mark.weight == "embedding":
+            shapes[1, *lengths] = np.int32
+        else:
+            shapes[1, *lengths, mark.features] = np.float32
+            shapes.setdefault((1, *lengths, mark.arrangement.arranged[-1]), np.float32)
+    return ((jax.ShapeDtypeStruct(*each), *flags) for each in shapes.items())
+
+
+def _from_params(module: nn.Module, params: Mapping[str, Any]) -> dict[Path, Found]:
+    entries, found = traverse_util.flatten_dict(params), {}
+    for (*path, weight), kernel in entries.items():
+        if weight not in _WEIGHTS or len(shape := nn.unbox(kernel).shape) < 2:
+            continue
+        bias = nn.unbox(entries.get((*path, "bias")))
+        name = path[-1] if path else type(module).__name__
+        layer, guess = _guess(name, weight, shape, None if bias is None else bias.shape)
+        if isinstance(mark := entries.get((*path, MARK)), Mark):
+            guess = mark
+        elif isinstance(guess, Arrangement):
+            settings: Any = None if hasattr(layer, "kernel_size") else FrozenDict()
+            guess = Mark(
+                DEFAULTS[INPUT], DEFAULTS[KERNEL], guess, weight, guess.arranged[-2], settings
+            )
+        found[tuple(path)] = Found(layer, guess)
+    return found
+
+
+def _guess(
+    name: str, weight: str, shape: tuple[int, ...], bias: tuple[int, ...] | None
+) -> tuple[nn.Module, Any]:
+    """By the names that Flax gives, and else by rank. Further leading axes stack layers."""
+    kind = re.sub(r"_\d+$", "", name)
+    common: Any = {"name": name, "parent": None}
+    if weight == "embedding":
+        return nn.Embed(shape[-2], shape[-1], **common), _embedding.table_arrangement(*shape[-2:])
+    common["use_bias"] = bias is not None
+    if kind == "Einsum":
+        why_not = ValueError("its axes show only in a call: pass example=.")
+        return nn.Einsum(shape, **common), why_not
+    if kind == "Dense" or len(shape) == 2:
+        return nn.Dense(shape[-1], **common), Arrangement.plain(shape[-2:])
+    if kind in ("query", "key", "value", "out"):  # the projections of attention
+        shape, outputs = shape[-3:], 1 if kind == "out" else 2
+    elif kind == "DenseGeneral" or (bias and len(bias) > 1 and bias == shape[-len(bias) :]):
+        outputs = len(bias) if bias else len(shape) - 1
     else:
-        offered = _linen_layers.from_a_call(_original(module), variables, example)
-    chosen = [path for path, found in offered.items() if request.chooses(path, found.layer)]
-    require_some(chosen, list(offered))
-    entries = traverse_util.flatten_dict(copied(variables), keep_empty_nodes=True)
-    choices = dict(getattr(module, "_bnnjax_choices", {}))
-    for path in chosen:
-        with naming(path):
-            choices[path] = _choose(offered[path], request, entries, ("params", *path))
-    converted = traverse_util.unflatten_dict(entries)
-    kind = _subclass(type(_original(module)), choices)
-    return _as(kind, module), FrozenDict(converted) if isinstance(
-        variables, FrozenDict
-    ) else converted
-
-
-def _choose(found: Found, request: Request, entries: dict[Path, Any], path: Path) -> _Choice:
-    """Also updates the layer's entries in the flat variables."""
-    arrangement, weight = found.arrangement(), found.weight
-    if isinstance(kernel := entries[*path, weight], FrozenKernel):
-        raise ValueError("it is frozen, and no longer has its float weights.")
-    if (*path, _extras.KERNEL_GRID[0]) in entries:
-        warn_of_moved_weights()
-    for name in _OF_QUANTIZERS:
-        entries.pop((*path, name), None)
-    # Without an example, a convolution's other settings are unknown. So files never record them.
-    settings = settings_of(types.SimpleNamespace(input_quantizer=request.input_quantizer), (1, 1))
-    mark = _linen.Mark(
-        request.kernel_quantizer,
-        arrangement.shape,
-        settings,
-        shaped=None if arrangement.is_plain else arrangement,
-        weight=weight,
-        input_quantizer=_linen.calibrated_part(request.input_quantizer),
-    )
-    entries[*path, _linen.MARK] = mark
-
-    kernel, (*_, depth, columns) = nn.unbox(kernel), arrangement.arranged
-    stack = arrangement.stack(kernel.shape)
-    features = depth * getattr(found.layer, "feature_group_count", 1)
-    for side, length in (("input", features), ("kernel", columns)):
-        if isinstance(quantizer := getattr(request, f"{side}_quantizer"), Learned):
-            first = quantizer._stacked(kernel if side == "kernel" else None, length, stack)
-            entries[*path, _extras.learned_name(side, quantizer)] = first
-    return _Choice(mark, request.input_quantizer)
-
-
-def _original(module: nn.Module) -> nn.Module:
-    return _as(type(module).__base__, module) if hasattr(module, "_bnnjax_choices") else module
-
-
-def _as(kind: Any, module: nn.Module) -> nn.Module:
-    fields = (field.name for field in dataclasses.fields(module) if field.init)
-    return kind(**{name: getattr(module, name) for name in fields if name != "parent"}, parent=None)
-
-
-def _subclass(base: type[nn.Module], choices: Mapping[Path, _Choice]) -> type[nn.Module]:
-    def intercepting(name: str) -> Callable[..., Any]:
-        def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            root = () if self.scope is None else self.path
-            with nn.intercept_methods(functools.partial(_intercept, choices, root)):
-                return getattr(base, name)(self, *args, **kwargs)
-
-        method.__name__, method.__doc__ = name, getattr(base, name).__doc__
-        return nn.nowrap(method)
-
-    def is_own_method(name: str) -> bool:
-        is_function = inspect.isfunction(inspect.getattr_static(base, name))
-        return (
-            is_function and not hasattr(nn.Module, name) and name not in base.__dataclass_fields__
-        )
-
-    # `apply` may be given any function. The module's own methods are for when it lies in another.
-    names = {"apply", "init_with_output", *filter(is_own_method, dir(base))}
-    members: dict[str, Any] = {name: intercepting(name) for name in names}
-    members |= {"_bnnjax_choices": choices, "__module__": base.__module__}
-    return type(base.__name__, (base,), members)
-
-
-def _intercept(
-    choices: Mapping[Path, _Choice],
-    root: Path,
-    proceed: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-    context: nn.module.InterceptorContext,
-) -> Any:
-    layer = context.module
-    path = layer.path[len(root) :] if layer.scope and layer.path[: len(root)] == root else None
-    if path is None or (choice := choices.get(path)) is None:
-        return proceed(*args, **kwargs)
-    if not isinstance(layer, _linen_layers.KINDS):
-        with naming(path):
-            raise ValueError(f"it has a kernel, but is a {type(layer).__name__}.")
-    if not _linen_layers.is_layer_method(context):
-        return proceed(*args, **kwargs)
-    mark, params = choice.mark, layer.scope.variables().get("params", {})  # type: ignore[union-attr]
-    if context.method_name == "setup":  # an embedding's, which cannot read a frozen table
-        if isinstance(table := params.get(mark.weight), FrozenKernel):
-            return setattr(layer, mark.weight, table)
-        return proceed(*args, **kwargs)
-
-    with naming(path):
-        quantizers = {"kernel_quantizer": mark.quantizer, "input_quantizer": choice.input_quantizer}
-        twin = _linen_layers.twin(layer, **quantizers, parent=layer.scope.rewound())  # type: ignore[union-attr]
-    if (real := _linen_layers.arrangement_in_call(twin, args, kwargs)) != mark.arrangement:
-        raise ValueError(
-            f"convert took the layer {name_of(path)} for one with a kernel "
-            f"{mark.arrangement.arranged}, but it multiplies by {real.arranged}. Give convert an "
-            "example input."
-        )
-    result = getattr(twin, context.method_name)(*args, **kwargs)
-    if layer.is_initializing():
-        layer.put_variable("params", _linen.MARK, mark)
-    return result
+        shape = shape[len(bias) - 1 :] if bias else shape
+        if len(shape) == 2:
+            return nn.Dense(shape[-1], **common), Arrangement.plain(shape)
+        convolution = nn.ConvTranspose if kind == "ConvTranspose" else nn.Conv
+        return convolution(shape[-1], shape[:-2], **common), Arrangement.plain(shape)
+    inputs, features = shape[:-outputs], shape[-outputs:]
+    layer = nn.DenseGeneral(features, tuple(range(-len(inputs), 0)), **common)
+    return layer, _general.general_arrangement((), inputs, features)

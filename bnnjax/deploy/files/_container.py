@@ -1,22 +1,23 @@
 """Named tensors in a safetensors file, with a version and a checksum. See docs/file-format.md."""
 
+import contextlib
 import json
 import math
 import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, KeysView, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-FORMAT, VERSION = "bnnjax", 2
-_OWN_KEYS = ("format", "version", "crc32")  # a weight may have one of these names too
+from bnnjax._core._inputs import shown
+
+FORMAT, VERSION = "bnnjax", 3
 
 # The dtypes that every safetensors can write, by its names for them.
 DTYPES = {
@@ -36,20 +37,11 @@ _READABLE_DTYPES = DTYPES | {
     "F8_E8M0": "float8_e8m0fnu",
 }
 _ALIGNMENT = 64  # JAX's CPU back end adopts a buffer that is aligned to this, and copies any other
+_CHECKSUM_ROW = 512  # words of 64 bits: a page
 
 
-class Tensor(NamedTuple):
-    data: np.ndarray
-    description: str  # such as "float32 32", or "1-bit bipolar 3x3x1x32, strides 2x2"
-
-
-def plain(array: Any) -> str:
-    """The description that safetensors itself keeps, and that metadata need not repeat."""
-    return describe(array.dtype, array.shape)
-
-
-def describe(kind: object, shape: tuple[int, ...]) -> str:
-    return f"{kind} {'x'.join(map(str, shape)) or 'scalar'}"
+class Refused(ValueError):
+    """What is wrong with a file, to follow its name."""
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -64,13 +56,14 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
-def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
     """A reader sees the old file or the whole new one, whatever happens on the way."""
-    metadata = {name: text for name, (data, text) in tensors.items() if text != plain(data)}
-    if taken := (metadata.keys() & _OWN_KEYS) | (tensors.keys() & {"__metadata__"}):
-        raise ValueError(f"The file format needs the name {min(taken)!r}: rename that weight.")
-    metadata |= {"format": FORMAT, "version": str(VERSION), "crc32": _checksum(tensors)}
-    arrays = {name: np.asarray(tensor.data, order="C") for name, tensor in tensors.items()}
+    if "__metadata__" in tensors:
+        raise ValueError("The file format needs the name '__metadata__': rename that weight.")
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    metadata = {**metadata, "format": FORMAT, "version": str(VERSION)}
+    forms = {name: (array.dtype.name, list(array.shape)) for name, array in arrays.items()}
+    metadata["checksum"] = f"{_text_checksum(metadata, forms)} {_data_checksum(arrays)}"
     target = _checked_target(path)
     try:
         # The folder is private, so no one can open the new file before it has its permissions.
@@ -90,28 +83,63 @@ def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None  # not the temporary name
 
 
-def read(path: Path) -> tuple[int, dict[str, Tensor]]:
-    """The file's version and its tensors."""
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file at {path}.")
-    with path.open("rb") as file:
+class File:
+    """An open file. Its header has been checked, and a tensor is read when it is asked for."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
         try:
             # This holds every declared size to the file's own, so none can be absurd. Its own
             # reading of tensors lacks float8, and would cost another copy.
             with safetensors.safe_open(path, "numpy"):
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            metadata = header.pop("__metadata__", None) or {}
-            version, start = _checked_version(path, metadata), file.tell()
-            arrays = {name: _read_array(file, start, entry) for name, entry in header.items()}
+                self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         except safetensors.SafetensorError as error:
-            raise ValueError(
-                f"{path} is truncated, damaged or not a safetensors file ({error})."
+            raise Refused(
+                f"is truncated, damaged or not a safetensors file ({shown(error)})."
             ) from None
-    texts = {name: text for name, text in metadata.items() if name not in _OWN_KEYS}
-    tensors = {name: Tensor(data, texts.get(name, plain(data))) for name, data in arrays.items()}
-    if metadata.get("crc32") != _checksum(tensors):
-        raise ValueError(f"{path} is damaged: its contents do not match its checksum.")
-    return version, tensors
+        self._file, self._start = file, file.tell()
+        self.metadata: dict[str, str] = self._header.pop("__metadata__", None) or {}
+        self.version = _checked_version(self.metadata)
+        self.tensors: dict[str, np.ndarray] = {}  # those that have been read
+        self._checksums = self.metadata.pop("checksum", "").split(" ") if self.version > 2 else []
+        forms = {n: (_READABLE_DTYPES.get(x["dtype"]), x["shape"]) for n, x in self._header.items()}
+        if self._checksums and self._checksums[0] != _text_checksum(self.metadata, forms):
+            raise Refused("is damaged: its metadata do not match their checksum.")
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._header.keys()
+
+    def form(self, name: str) -> tuple[np.dtype, tuple[int, ...]]:
+        """A tensor's dtype and shape."""
+        if (entry := self._header.get(name, {})).get("dtype") not in _READABLE_DTYPES:
+            raise Refused(
+                f"is damaged: the tensor {shown(name)} is missing or has an unknown dtype."
+            )
+        return np.dtype(_READABLE_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+
+    def read(self, name: str) -> np.ndarray:
+        dtype, shape = self.form(name)
+        first, end = self._header[name]["data_offsets"]
+        data = aligned_empty((end - first,), np.uint8)
+        self._file.seek(self._start + first)
+        self._file.readinto(data)  # type: ignore[attr-defined]
+        return self.tensors.setdefault(name, data.view(dtype).reshape(shape))
+
+    def require_intact(self) -> None:
+        """Once every tensor has been read."""
+        if self._checksums[1:] != [_data_checksum(self.tensors)]:
+            raise Refused("is damaged: its contents do not match its checksum.")
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[File]:
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"There is no file at {path}.")
+    with open(path, "rb") as file:
+        try:
+            yield File(file, path)
+        except Refused as error:
+            raise ValueError(f"{path} {error}") from None
 
 
 def _checked_target(path: Path) -> Path:
@@ -127,33 +155,31 @@ def _checked_target(path: Path) -> Path:
     return target
 
 
-def _read_array(file: BinaryIO, start: int, entry: Mapping[str, Any]) -> np.ndarray:
-    first, end = entry["data_offsets"]
-    data = aligned_empty((end - first,), np.uint8)
-    file.seek(start + first)
-    file.readinto(data)  # type: ignore[attr-defined]
-    try:
-        return data.view(jnp.dtype(_READABLE_DTYPES[entry["dtype"]])).reshape(entry["shape"])
-    except (KeyError, ValueError) as error:  # a dtype or a shape that NumPy lacks
-        raise safetensors.SafetensorError(str(error)) from None
-
-
-def _checked_version(path: Path, metadata: Mapping[str, str]) -> int:
+def _checked_version(metadata: Mapping[str, str]) -> int:
     version = metadata.get("version", "")
     if metadata.get("format") != FORMAT:
-        raise ValueError(f"{path} is a safetensors file, but not one that bnnjax.save wrote.")
+        raise Refused("is a safetensors file, but not one that bnnjax.save wrote.")
     if version not in map(str, range(1, VERSION + 1)):
         is_newer = version.isdecimal() and float(version) > VERSION
         cause = "It is from a newer bnnjax: upgrade to read it" if is_newer else "It is damaged"
-        raise ValueError(
-            f"{path} has format version {version!r}, and this bnnjax reads 1 to {VERSION}. {cause}."
+        raise Refused(
+            f"has format version {version!r:.20}, and this bnnjax reads 1 to {VERSION}. {cause}."
         )
     return int(version)
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
+def _text_checksum(metadata: Mapping[str, str], forms: Mapping[str, tuple[Any, list[int]]]) -> str:
+    text = "".join(f"{key}\n{value}\n" for key, value in sorted(metadata.items()))
+    text += "".join(f"{name} {dtype} {shape}\n" for name, (dtype, shape) in sorted(forms.items()))
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _data_checksum(tensors: Mapping[str, np.ndarray]) -> str:
+    """CRC-32 of the sum of each page. That of every byte would take longer than reading it."""
     crc = 0
-    for name, tensor in sorted(tensors.items()):
-        crc = zlib.crc32(f"{name} {tensor.description}\n".encode(), crc)
-        crc = zlib.crc32(as_bytes(tensor.data).data, crc)
+    for _, tensor in sorted(tensors.items()):
+        data = as_bytes(tensor)
+        whole = len(data) - len(data) % (8 * _CHECKSUM_ROW)
+        rows = data[:whole].view("<u8").reshape(-1, _CHECKSUM_ROW)
+        crc = zlib.crc32(data[whole:], zlib.crc32(rows.sum(1), crc))
     return f"{crc:08x}"

@@ -10,17 +10,20 @@ import numpy as np
 from flax import linen as nn
 from flax import nnx
 
-from bnnjax.deploy._freeze import LinenPair, Variables, freeze, is_linen_pair
+from bnnjax.deploy._copy import LinenPair, is_linen_pair
+from bnnjax.deploy._freeze import freeze
 from bnnjax.deploy.fuse import _thresholds
 from bnnjax.deploy.fuse._constants import Folder, outside_tracing
 from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph
 from bnnjax.deploy.fuse._joins import pack_before_joining
+from bnnjax.deploy.fuse._nans import carry_nans_aside
 from bnnjax.deploy.fuse._pools import unroll_pools
 from bnnjax.deploy.fuse._program import DeviceArrays, Program
 from bnnjax.deploy.fuse._signs import pack_in_kernels
 from bnnjax.deploy.fuse._snapshot import Snapshot, require_concrete
 from bnnjax.deploy.fuse._tap_sums import TapSums
+from bnnjax.layers._mark import Variables
 
 
 def fuse(
@@ -76,6 +79,7 @@ def fuse(
         jaxpr, results = snapshot.jaxpr(static, arrays)
         graph = Graph(jaxpr)
         folder.fold(graph)
+        carry_nans_aside(graph)
         tap_sums.add_to(graph)
         pack_before_joining(graph)
         pack_in_kernels(graph, find_thresholds)

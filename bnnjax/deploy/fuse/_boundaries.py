@@ -13,6 +13,7 @@ from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._joins import pack_before_joining
 from bnnjax.deploy.fuse._kernels import has_epilogues
+from bnnjax.deploy.fuse._nans import carry_nans_aside
 from bnnjax.deploy.fuse._signs import pack_in_kernels
 from bnnjax.deploy.fuse._thresholds import Thresholds
 
@@ -29,6 +30,7 @@ def boundaries(graph: Graph, weights: int) -> Iterator[tuple[JaxprEqn, str]]:
             _make_constant(value)
         if not take_known_branches(graph):
             break
+    carry_nans_aside(graph)
     products = [(node, node.equation) for node in graph.nodes if _reads_bits(node)]
     doubtful: set[Node] = set()
 

@@ -95,13 +95,18 @@ class Graph:
         """Drops the nodes that neither an output nor an effect needs."""
         self.nodes = needed(self.nodes, self.outputs, keep_effects=True)
 
+    def append(self, function: Callable[..., jax.Array], *inputs: Value) -> Value:
+        """Adds the operations of `function(*inputs)` at the end, and returns their result."""
+        shapes = (jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in inputs)
+        traced = jax.make_jaxpr(function)(*shapes)
+        return self._inline(traced.jaxpr, traced.consts, inputs)[0]
+
     def replace(self, node: Node, function: Callable[..., jax.Array], inputs: list[Value]) -> None:
         """Puts the operations of `function(*inputs)` in the place of a node with one result."""
-        shapes = (jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in inputs)
-        traced, place = jax.make_jaxpr(function)(*shapes), self.nodes.index(node)
+        place = self.nodes.index(node)
         self.nodes, later = self.nodes[:place], self.nodes[place:]
         self._signs.clear()  # they may come later
-        node.inputs = self._inline(traced.jaxpr, traced.consts, inputs)
+        node.inputs = [self.append(function, *inputs)]
         node.rewritten = lambda result: result
         self.nodes += later
 

@@ -12,7 +12,7 @@ from flax import nnx
 from bnnjax._core import _inputs
 from bnnjax.models._decoder import _generation, _prompts
 from bnnjax.models._decoder._attention import Cache, Place, attend, rotate
-from bnnjax.models._decoder._config import DecoderConfig, unseen_settings
+from bnnjax.models._decoder._config import DecoderConfig
 from bnnjax.models._decoder._sampling import Sampling
 
 _ACTIVATIONS = {"silu": jax.nn.silu, "relu2": lambda x: jnp.square(jax.nn.relu(x))}
@@ -124,14 +124,13 @@ class Decoder(nnx.Module):
             end_token: One or several, such as `config.end_tokens`. A row that has written one
                 repeats it, and the work stops once every row has.
             on_token: Is called with each step's tokens, [batch], as soon as they are known.
+
+        Raises:
+            FloatingPointError: If the logits are NaN, or overflow.
         """
         prompts = _prompts.Prompts.of(tokens, self.config.vocabulary)
         sampling = Sampling.of(temperature, top_p, key, end_token, self.config.vocabulary)
         return _generation.generate(self, prompts, steps, sampling, on_token)
-
-    def _settings_in_files(self) -> dict[str, str]:
-        """What `save` adds to the description of a weight, so that `load` compares it."""
-        return {"norm.scale": unseen_settings(self.config)}
 
     def _embedded(self, tokens: jax.Array) -> jax.Array:
         sharding = jax.typeof(tokens).sharding

@@ -74,15 +74,6 @@ class DecoderConfig:
                 )
 
 
-def unseen_settings(config: DecoderConfig) -> str:
-    """What the weights' shapes do not show. Saved files hold this text, so it cannot change."""
-    names = "heads", "epsilon", "rope_base", "rope_gain"
-    shown = {name: getattr(config, name) for name in names}
-    shown["sum of rope_divisors"] = sum(config.rope_divisors or ())
-    text = "".join(f", {name} {number:.6g}" for name, number in shown.items())
-    return f"{text}, activation {config.activation}"
-
-
 def checked_size(value: Any, name: str, largest: int = _LARGEST_SIZE) -> int:
     if (size := _inputs.as_int(value, name, minimum=1)) > largest:
         raise ValueError(f"{name} must be at most {largest}, got {size}.")
