@@ -241,6 +241,16 @@ def test_a_tuple_is_several_arguments_and_many_lengths_compile_few_times():
     )
 
 
+def test_ranges_suit_whole_batches_though_windows_are_cut_from_them():
+    model = nnx.Sequential(lambda x: x.sum(1), nnx.Linear(64, 8, rngs=nnx.Rngs(0)))
+    rng = np.random.default_rng(0)
+    batches = [rng.random((64, length, 64), np.float32) for length in (20, 28, 36, 44, 56)]
+    low = bnn.convert(model, input_quantizer=Uniform(8))
+    fitted = calibrate(low, batches)
+    for x in batches:
+        assert error(fitted(x), model(x)) < 2 * error(low(x), model(x))
+
+
 def test_windows_that_are_all_padding_give_way_to_whole_batches():
     model, x = Masked([]), correlated(1, 9, 32)
     batches = [(x[:, :length], np.arange(length)[None] < 1) for length in range(4, 9)]

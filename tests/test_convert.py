@@ -191,6 +191,7 @@ def test_linen_is_converted_however_it_is_called():
             assert error(module.apply(own, x, method=method), expected) < 1e-5
         assert error(module.bind(own).encode(x), expected) < 1e-5
         assert error(2 * module.bind(own).encoder(x), expected) < 1e-5
+        assert error(nn.apply(lambda m: 2 * m.encoder(x), module)(own), expected) < 1e-5
         layer, layer_variables = module.bind(own).encoder.unbind()
         assert error(2 * layer.apply(layer_variables, x), expected) < 1e-5
     with pytest.raises(ValueError, match=r"layer cell\.\w+: .*is a DenseParams"):

@@ -337,6 +337,7 @@ def test_a_custom_input_quantizers_width_is_noticed(tmp_path):
     ("saved", "same", "other"),
     [
         (jnp.tanh, lambda x: jnp.tanh(x), nnx.relu),
+        (nnx.relu, lambda x: x.clip(0), nnx.relu6),
         (lambda x: jnp.sign(x - 0.5), lambda x: -jnp.sign(0.5 - x), lambda x: jnp.sign(x - 0.7)),
     ],
 )
@@ -350,6 +351,19 @@ def test_a_users_input_quantizer_is_told_by_what_it_computes(saved, same, other,
         bnn.load(tmp_path / "layer", layer(other))
     with pytest.raises(ValueError, match="quantizer from outside"):
         bnn.load(tmp_path / "layer", nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+
+
+def test_linen_needs_like_to_check_a_users_input_quantizer(tmp_path):
+    layer = bnn.layers.linen.Dense(2, input_quantizer=jnp.tanh)
+    bnn.save(bnn.freeze(layer, layer.init(jax.random.key(0), X)), tmp_path / "layer")
+    with pytest.raises(ValueError, match="Load it with like="):
+        layer.clone(input_quantizer=nnx.relu).apply(bnn.load(tmp_path / "layer"), X)
+
+
+def test_keys_come_back_as_they_were(tmp_path):
+    tree = {"p": bnn.binarize(X), "p.scale": X, "n": {np.int64(3): X}, "s": {"3": X}}
+    bnn.save(tree, tmp_path / "tree")
+    chex.assert_trees_all_equal(bnn.load(tmp_path / "tree"), tree)
 
 
 def test_the_settings_of_flaxs_own_layers_are_noticed(tmp_path):

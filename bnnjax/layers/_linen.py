@@ -14,7 +14,7 @@ from bnnjax._core._window import Padding
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.layers import _functional, _quantizers, _rprelu
 from bnnjax.layers._arrangement import Arrangement
-from bnnjax.layers._mark import CALIBRATED, COLLECTION, MARK, Mark
+from bnnjax.layers._mark import CALIBRATED, COLLECTION, MARK, Mark, not_stored
 from bnnjax.layers._nnx import RELEASED_SCALES
 from bnnjax.layers._packed_kernel import RESTORE_ADVICE, PackedKernel
 from bnnjax.layers._product import Observer, Parameters
@@ -114,6 +114,11 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
 
     @nn.nowrap
     def _require_same_layer(self, mark: Mark) -> None:
+        if mark.input_quantizer is not_stored:
+            raise ValueError(
+                f"{self._shown} was saved with an input quantizer from outside bnnjax.quant. Load "
+                "it with like=, so that this layer's can be compared with that."
+            )
         pairs = {
             side: (fields_of(getattr(self, side)), fields_of(getattr(mark, side))) for side in NAMES
         }

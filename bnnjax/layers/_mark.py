@@ -31,6 +31,11 @@ CALIBRATED = "calibrated"
 Variables = Mapping[str, Any]
 
 
+def not_stored(x: jax.Array) -> jax.Array:
+    """Stands for a user's own quantizer in a mark that was loaded from a file."""
+    raise NotImplementedError
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True)
 class Mark:

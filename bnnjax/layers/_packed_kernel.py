@@ -18,7 +18,10 @@ from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.layers._arrangement import Arrangement
 
 PARTS = ("scale", "zero_point", "offset")
-RESTORE_ADVICE = "For a checkpoint from bnnjax 0.2, use bnnjax.restore(checkpoint, like)."
+RESTORE_ADVICE = (
+    "For a checkpoint that was read without a target, or is from bnnjax 0.2, use "
+    "bnnjax.restore(checkpoint, like)."
+)
 
 
 class _Format(NamedTuple):

@@ -1,6 +1,6 @@
 """What every layer does: quantize both sides, multiply them on a packed kernel, add the bias."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,8 +54,8 @@ class Parameters(NamedTuple):
         cls, layer: Any, kernel: Any, arrangement: Arrangement, bias: Any, is_frozen: bool
     ) -> "Parameters":
         """With a kernel as the layer holds it, and the layer's own quantizers."""
-        if is_frozen and kernel.dtype == np.uint32:
-            raise ValueError(f"This layer's kernel is bare words with no format. {RESTORE_ADVICE}")
+        if is_frozen and (isinstance(kernel, Mapping) or kernel.dtype == np.uint32):
+            raise ValueError(f"This layer's kernel was restored as bare words. {RESTORE_ADVICE}")
         own = kernel.arranged if isinstance(kernel, PackedKernel) else arrangement.apply(kernel)
         quantizers = layer.input_quantizer, layer.kernel_quantizer
         return cls(

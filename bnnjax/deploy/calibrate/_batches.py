@@ -12,7 +12,7 @@ import numpy as np
 Batch = tuple[Any, ...]  # the model's arguments
 
 _MOST_SHAPES = 4  # each costs a compilation of the model
-_LEAST_SHARE = 1 / 3  # of a batch, that one of its windows holds
+_LEAST_SHARE = 1 / 6  # of a batch, that one of its windows holds
 
 
 def checked(batches: Any) -> list[Batch]:
@@ -56,7 +56,10 @@ def _arrays(batch: Batch) -> list[Any]:
 
 
 def with_few_shapes(batches: list[Batch]) -> list[Batch]:
-    """If there are many shapes, covers each batch with windows in the shape of a smaller one."""
+    """If there are many shapes, covers each batch with windows in the shape of a smaller one.
+
+    The largest batches stay whole, since a model's activations may grow with its input's length.
+    """
     shapes = [tuple(x.shape for x in _arrays(batch)) for batch in batches]
     forms = {
         (jax.tree.structure(b), *map(len, own)) for b, own in zip(batches, shapes, strict=True)
@@ -70,11 +73,13 @@ def with_few_shapes(batches: list[Batch]) -> list[Batch]:
 
     windows: list[tuple[int, ...]] = []
     covers = {}
-    for own in sorted(set(lengths), key=math.prod):
+    *others, largest = sorted(set(lengths), key=math.prod)
+    for own in others:
         fitting = [w for w in windows if all(0 < a <= b for a, b in zip(w, own, strict=True))]
         if not fitting or math.prod(fitting[-1]) < _LEAST_SHARE * math.prod(own):
             windows.append(own)
         covers[own] = own if windows[-1] == own else fitting[-1]
+    covers[largest] = largest
     places = [dimensions.index(axis) for axis in axes]
     pairs = zip(batches, lengths, strict=True)
     return [part for batch, own in pairs for part in _windows(batch, places, own, covers[own])]

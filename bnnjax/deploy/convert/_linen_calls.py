@@ -4,14 +4,17 @@ A converted module is a subclass of the user's. During its methods, Flax's `inte
 each chosen layer's call to our twin of it, which reads the same params.
 """
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 from flax import linen as nn
+from flax.core import Scope
 
 from bnnjax.deploy._walk import Path
 from bnnjax.deploy.convert._twins import DEFAULTS, name_of, naming, require_defaults
@@ -30,6 +33,7 @@ _OURS: dict[type[nn.Module], type[_linen.QuantizedLayer]] = {
     nn.Embed: linen.Embed,
 }
 KINDS = (*_OURS, *_OURS.values())
+_is_intercepting = contextvars.ContextVar("is_intercepting", default=False)
 
 
 def intercepting(module: nn.Module, marks: Mapping[Path, Mark]) -> nn.Module:
@@ -45,7 +49,7 @@ def _subclass(base: Any, marks: Mapping[Path, Mark]) -> type[nn.Module]:
     def intercepted(name: str) -> Callable[..., Any]:
         def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             root = () if self.scope is None else self.path
-            with nn.intercept_methods(functools.partial(_intercept, marks, root)):
+            with _intercepted(marks, root):
                 return getattr(base, name)(self, *args, **kwargs)
 
         method.__name__, method.__doc__ = name, getattr(base, name).__doc__
@@ -55,10 +59,15 @@ def _subclass(base: Any, marks: Mapping[Path, Mark]) -> type[nn.Module]:
         return intercepted("apply")(self, with_state_in_marks(variables), *args, **kwargs)
 
     def bind(self: nn.Module, variables: Variables, *args: Any, **kwargs: Any) -> nn.Module:
-        bound = base.bind(self, with_state_in_marks(variables), *args, **kwargs)
-        with nn.intercept_methods(functools.partial(_intercept, marks, ())):
-            _convert_submodules(bound, marks)
-        return bound
+        return base.bind(self, with_state_in_marks(variables), *args, **kwargs)
+
+    def clone(self: nn.Module, **changes: Any) -> nn.Module:
+        """`bind` and `nn.apply` bind a module by this, and then hand it to the user's own code."""
+        own = base.clone(self, **changes)
+        if isinstance(changes.get("parent"), Scope) and not _is_intercepting.get():
+            with _intercepted(marks, own.path):
+                _convert_submodules(own, marks, own.path)
+        return own
 
     def is_own_method(name: str) -> bool:
         is_function = inspect.isfunction(inspect.getattr_static(base, name))
@@ -66,23 +75,34 @@ def _subclass(base: Any, marks: Mapping[Path, Mark]) -> type[nn.Module]:
 
     # `apply` may be given any function. The module's own methods are for when it lies in another.
     names = {"init_with_output", *filter(is_own_method, dir(base))}
-    methods = {name: intercepted(name) for name in names} | {"apply": apply, "bind": bind}
+    methods = {name: intercepted(name) for name in names}
+    methods |= {"apply": apply, "bind": bind, "clone": clone}
     members: dict[str, Any] = {name: nn.nowrap(method) for name, method in methods.items()}
     members |= {"_bnnjax_marks": marks, "__module__": base.__module__}
     return type(base.__name__, (base,), members)
 
 
-def _convert_submodules(bound: nn.Module, marks: Mapping[Path, Mark]) -> None:
+@contextlib.contextmanager
+def _intercepted(marks: Mapping[Path, Mark], root: Path) -> Iterator[None]:
+    token = _is_intercepting.set(True)
+    try:
+        with nn.intercept_methods(functools.partial(_intercept, marks, root)):
+            yield
+    finally:
+        _is_intercepting.reset(token)
+
+
+def _convert_submodules(bound: nn.Module, marks: Mapping[Path, Mark], root: Path) -> None:
     """They can be reached, and called, without passing through a method of the whole model."""
     hasattr(bound, "_")  # looking for an attribute that it lacks runs its `setup`
     attributes = {name: value for name, value in vars(bound).items() if name != "parent"}
     for child in jax.tree.leaves(attributes):
         is_bound = isinstance(child, nn.Module) and child.scope
         if is_bound and not hasattr(type(child), "_bnnjax_marks"):
-            depth = len(child.path)
-            own = {path[depth:]: mark for path, mark in marks.items() if path[:depth] == child.path}
+            depth = len(place := child.path[len(root) :])
+            own = {path[depth:]: mark for path, mark in marks.items() if path[:depth] == place}
             object.__setattr__(child, "__class__", _subclass(type(child), own))
-            _convert_submodules(child, marks)
+            _convert_submodules(child, marks, root)
 
 
 def _intercept(
@@ -111,10 +131,11 @@ def _intercept(
         quantizers = {side: getattr(mark, side) for side in NAMES}
         own = twin(layer, **quantizers, parent=layer.scope.rewound())  # type: ignore[union-attr]
     if (real := arrangement_in_call(own, args, kwargs)) != mark.arrangement:
+        ours, theirs = (own.arranged for own in (mark.arrangement, real))
         raise ValueError(
-            f"convert took the layer {name_of(path)} for one with a kernel "
-            f"{mark.arrangement.arranged}, but it multiplies by {real.arranged}. Give convert an "
-            "example input."
+            f"convert took the layer {name_of(path)} for one with a kernel {ours}, but it "
+            f"multiplies by {theirs}{' in another order' * (ours == theirs)}. Give convert an "
+            "example input, and load a file into the layers that it was saved from."
         )
     if layer.is_initializing():
         own._put_mark(mark)

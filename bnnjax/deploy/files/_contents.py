@@ -101,7 +101,8 @@ def tensors_and_metadata(tree: Any) -> tuple[dict[str, np.ndarray], dict[str, st
         n: row for n, row in table.items() if n not in tensors or row != fields_of(n, tensors[n])
     }
     contents: Fields = {"arrays": rows, "layers": layers}
-    if _structure(own := outline(arrays, tree)) != _structure(_outline_of_names(table)):
+    own, has_dots = outline(arrays, tree), any("." in str(key) for path in arrays for key in path)
+    if has_dots or _structure(own) != _structure(_outline_of_names(table)):
         contents["tree"] = [own]
     kernels = {name: row for name, row in table.items() if row.get("kind") == "kernel"}
     metadata = {name: _arrays.described(row) for name, row in kernels.items()}  # for people
@@ -146,10 +147,14 @@ def outline(paths: Any, tree: Any = ...) -> Any:
         kept = [key for key, x in given.items() if x is None or type(x) in (dict, list, tuple)]
         keys = given if type(original) in (list, tuple) else dict.fromkeys([*found, *kept])
         children = {key: of(found.get(key, {}), given.get(key, ...)) for key in keys}
-        pairs = [[key if isinstance(key, int) else str(key), x] for key, x in children.items()]
+        pairs = [[_as_json(key), child] for key, child in children.items()]
         return [type(original).__name__ if type(original) in (list, tuple) else "dict", pairs]
 
     return of(nested.get(None, {}), tree)
+
+
+def _as_json(key: Any) -> int | str:
+    return key.item() if isinstance(key, np.integer) else key if isinstance(key, int) else str(key)
 
 
 def _outline_of_names(names: Iterable[str]) -> Any:

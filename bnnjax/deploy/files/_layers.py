@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from flax import nnx
@@ -18,7 +19,7 @@ from bnnjax.deploy._walk import dotted
 from bnnjax.deploy.files._arrays import Fields, arrangement_fields, arrangement_of, joined
 from bnnjax.layers import _quantizers
 from bnnjax.layers._bitlinear import BitLinear
-from bnnjax.layers._mark import Mark
+from bnnjax.layers._mark import Mark, not_stored
 from bnnjax.layers._settings import settings_of
 from bnnjax.models import Decoder
 from bnnjax.quant._protocol import Role
@@ -89,15 +90,10 @@ def quantizer_of(fields: Fields | None, layer: str) -> Any:
     return kind(**{name: fields[name] for name in _quantizers.FIELDS[kind]})
 
 
-def _custom(x: jax.Array) -> jax.Array:
-    """Stands in a mark for a user's own quantizer, which the module has."""
-    raise NotImplementedError
-
-
 def mark_of(row: Fields, layer: str) -> Mark:
     """Of a frozen linen layer."""
     inputs, kernel = (
-        _custom if row[side] == {"name": "custom"} else quantizer_of(row[side], layer)
+        not_stored if row[side] == {"name": "custom"} else quantizer_of(row[side], layer)
         for side in (INPUT, KERNEL)
     )
     weight, features, is_converted = row["linen"]
@@ -144,13 +140,15 @@ def fingerprint(site: Site) -> Fields | None:
     # Scattered values of many sizes, from a formula, since NumPy may change its random streams.
     angles = np.arange(np.prod(shape), dtype=float) ** 2 % 1009
     x = np.sinh(3 * np.sin(angles)).astype(np.float32) / 2
-    try:
+
+    def means_on(x: np.ndarray) -> list[float]:
         own = nnx.clone(quantizer) if isinstance(quantizer, nnx.Module) else quantizer
-        results = _quantizers.values(
-            own, jax.numpy.asarray(x.reshape(shape)), Role(-1, len(shape) - 1)
-        )
+        results = _quantizers.values(own, jnp.asarray(x.reshape(shape)), Role(-1, len(shape) - 1))
         parts = np.array_split(np.asarray(results, float).reshape(-1)[x.argsort()], _PROBES)
-        means = [float(f"{np.nan_to_num(part.mean()):.4g}") for part in parts]
+        return [float(f"{np.nan_to_num(part.mean()):.4g}") for part in parts]
+
+    try:
+        means = [means_on(x), means_on(200 * x)]  # some differ only in where they clip
     except Exception:  # it needs its model, or inputs of another shape
         return {"class": getattr(quantizer, "__name__", type(quantizer).__name__)}
     return {"codes": codes_of_custom_input(site), "means": means}
@@ -161,7 +159,7 @@ def has_fingerprint(site: Site, found: Fields) -> bool:
     wanted = fingerprint(site) or {}
     if "means" not in found or "means" not in wanted:
         return found == wanted or "means" in found or "means" in wanted
-    tolerance = 0.01 * np.abs(found["means"]).mean()
+    tolerance = 0.01 * np.abs(found["means"]).mean(1, keepdims=True)
     return found["codes"] == wanted["codes"] and np.allclose(
         found["means"], wanted["means"], 0, tolerance
     )

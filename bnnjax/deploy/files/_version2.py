@@ -62,7 +62,9 @@ class _Tensors(_separate.Stored):
             own = _arrays.fields_of(name, wanted)
             if not _arrays.are_alike(fields, own) or note not in notes:
                 ours, theirs = self.description(stored_name), _form(kind_of(wanted), wanted.shape)
-                refuse(f"{shown(name)} is {shown(ours)} in the file and {theirs}{notes[0]} in like")
+                is_float = "bits" in fields and own["kind"] == "plain"
+                theirs += f"{notes[0]} in like" + ", which this version needs converted" * is_float
+                refuse(f"{shown(name)} is {shown(ours)} in the file and {theirs}")
         array = _arrays.restored(self._file, stored_name, fields)
         return like.replace(words=array) if is_bare else array
 
