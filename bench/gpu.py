@@ -49,8 +49,10 @@ class Workload:
 
     def implementations(self, both_families: bool) -> Sequence[str]:
         """Only Hopper has two families, and only packed activations have 1-bit kernels."""
-        names = ["pallas_gpu", *["pallas_gpu_mma"] * both_families]
-        return names + [f"{name}_b1" for name in names if self.lhs in CODES]
+        names = ["unpacked", *["mma"] * both_families]
+        if self.lhs in CODES:
+            names += ["b1", *["mma_b1"] * both_families]
+        return [f"pallas_gpu:{name}" for name in names]
 
     def shrunk(self) -> "Workload":
         def shrink(shape: tuple[int, ...]) -> tuple[int, ...]:

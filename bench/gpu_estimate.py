@@ -113,7 +113,7 @@ def _per_16_products(counts: Counts) -> float:
 
 
 _BINARY, _CONVOLUTION, _FEW_ROWS, _, _FLOAT_ROWS, _MANY_ROWS = WORKLOADS[:6]
-_DEFAULT, _B1 = "pallas_gpu", "pallas_gpu_b1"
+_DEFAULT, _B1 = "pallas_gpu", "pallas_gpu:b1"
 LIMITS = (
     Limit(
         "Instructions per 16 IGMMAs, int8 by ternary, 4096 cubed",

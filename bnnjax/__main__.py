@@ -1,10 +1,12 @@
 """The command line: `python -m bnnjax check`."""
 
 import argparse
+import os
 import sys
+from typing import get_args
 
-from bnnjax._dispatch import _backends
-from bnnjax.deploy import _check
+from bnnjax._check import _report
+from bnnjax._dispatch._backends import Implementation
 
 
 def main() -> int:
@@ -14,12 +16,20 @@ def main() -> int:
         help="compare every kernel that this device can run with NumPy",
         description="Compares kernels with NumPy, and exits with 1 if any differs or fails.",
     )
-    check.add_argument(
+    options = check.add_mutually_exclusive_group()
+    options.add_argument(
         "--implementation",
-        choices=_backends.BACKENDS,
+        choices=get_args(Implementation),
         help="check this back end alone; on a CPU, a Pallas one runs in the interpreter",
     )
-    return 0 if _check.check(parser.parse_args().implementation) else 1
+    options.add_argument(
+        "--tune",
+        action="store_true",
+        help='also time the GPU or TPU kernels beside "xla", and keep the fastest as the defaults',
+    )
+    given = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the trials need memory too
+    return 0 if _report.check(given.implementation, given.tune) else 1
 
 
 if __name__ == "__main__":

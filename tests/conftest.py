@@ -8,6 +8,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Most of the suite's time goes to compiling programs that run once.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ.pop("BNNJAX_KERNELS", None)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # for the Pythons that tests start
 
 hypothesis.settings.register_profile(

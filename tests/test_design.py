@@ -43,7 +43,7 @@ def test_imports_point_one_way():
     for path in (ROOT / "bnnjax").rglob("*.py"):
         own = part_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
         for other in imported_parts(path):
-            if (own, other) == ("arrays", "ops"):  # for `@`, inside the method
+            if (own, other) in [("arrays", "ops"), ("_dispatch", "_check")]:  # inside a function
                 continue
             assert level[other] >= level[own], f"{path} imports {other}"
             assert other == own or not {own, other} <= BACK_ENDS, f"{path} imports {other}"

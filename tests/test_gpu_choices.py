@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bnnjax as bnn
+from bnnjax._check import _cases, _trial
 from bnnjax._core._code import BINARY, Code
 from bnnjax._core._problem import Binarize, Blocks, Gpu, Matmul, Target
 from bnnjax._core._stages import Sums
-from bnnjax._dispatch import _backends
-from bnnjax.deploy import _check
+from bnnjax._dispatch import _backends, _trust
 from bnnjax.pallas import gpu
 from bnnjax.pallas.gpu import _tiles
 
@@ -23,40 +23,88 @@ A100, H100 = Gpu((8, 0), 108, 163 * 1024), Gpu((9, 0), 132, 227 * 1024)
 RTX_4090, B200 = Gpu((8, 9), 128, 99 * 1024), Gpu((10, 0), 148, 227 * 1024)
 T4 = Gpu((7, 5), 40, 64 * 1024)
 
-both = pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu_b1"])
+both = pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu:b1"])
+
+
+def chosen(target, implementation=None, lhs=BINARY, rhs=BINARY):
+    problem = Matmul(lhs=lhs, rhs=rhs, depth=32, stage=Sums(np.dtype(np.int32)))
+    operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
+    kernel = _backends.choose(implementation, problem, target, operands).kernel
+    return kernel.removeprefix("pallas_gpu:")
+
+
+@pytest.fixture
+def failing(monkeypatch, tmp_path):
+    """The kernels that fail their trial. The others pass."""
+    names = set()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(_trust, "_answers", {})
+    monkeypatch.setattr(_trial, "run", lambda n, *_: "differs" if n in names else _trust.PASSED)
+    _trust._warn_once.cache_clear()
+    return names
+
+
+def at_hand(properties, kind="a GPU"):
+    return Target("cuda", kind, properties, jax.devices()[0])
 
 
 @pytest.mark.parametrize(
-    ("kind", "properties", "has_kernels"),
-    [
-        ("NVIDIA A100-SXM4-80GB", A100, True),
-        ("NVIDIA GeForce RTX 4090", RTX_4090, True),
-        ("a Hopper by any name", H100, True),
-        ("NVIDIA B200", B200, True),
-        ("Tesla T4", T4, False),
-        ("NVIDIA GH200 480GB", None, True),
-        ("NVIDIA B200", None, False),
-        ("a mix of devices", None, False),
-    ],
+    ("properties", "expected"),
+    [(A100, "b1"), (RTX_4090, "b1"), (H100, "b1"), (B200, "unpacked"), (T4, "xla")],
 )
-def test_default_by_device(kind, properties, has_kernels):
-    problem = Matmul(lhs=BINARY, rhs=BINARY, depth=32, stage=Sums(np.dtype(np.int32)))
-    operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
-    chosen = _backends.choose(None, problem, Target("cuda", kind, properties), operands)
-    assert chosen == ("pallas_gpu" if has_kernels and HAS_MOSAIC else "xla")
+def test_default_by_device(failing, properties, expected):
+    assert chosen(at_hand(properties)) == (expected if HAS_MOSAIC else "xla")
+
+
+@needs_mosaic
+def test_only_narrow_codes_get_the_one_bit_tensor_cores(failing):
+    two, four = Code(2, "signed"), Code(4, "signed")
+    pairs = [(two, two), (BINARY, four), (two, four), (np.dtype(np.int8), BINARY)]
+    assert [chosen(at_hand(H100), None, *pair) for pair in pairs] == ["b1"] * 2 + ["unpacked"] * 2
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("properties", "order"),
+    [(H100, ["b1", "mma_b1", "unpacked", "mma"]), (A100, ["b1", "unpacked"])],
+)
+@pytest.mark.filterwarnings("ignore:bnnjax runs such calls")
+def test_the_next_kernel_takes_over(failing, properties, order):
+    for name in order:
+        assert chosen(at_hand(properties)) == chosen(at_hand(properties), "pallas_gpu") == name
+        failing.add(f"pallas_gpu:{name}")
+    assert chosen(at_hand(properties)) == "xla"
+    with pytest.raises(NotImplementedError, match="pallas_gpu:b1 differs"):
+        chosen(at_hand(properties), "pallas_gpu")
+
+
+@needs_mosaic
+@pytest.mark.parametrize("properties", [H100, None])
+def test_with_no_device_at_hand(monkeypatch, properties):
+    target = Target("cuda", "NVIDIA GH200 480GB", properties)
+    assert (chosen(target), chosen(target, "pallas_gpu")) == ("xla", "unpacked")
+    monkeypatch.setenv("BNNJAX_KERNELS", "pallas_gpu")
+    assert chosen(target) == "b1"
+    assert chosen(Target("cuda", "NVIDIA B200")) == chosen(Target("cuda", "a mix")) == "xla"
+
+
+@pytest.mark.parametrize("name", ["pallas_gpu_" + end for end in ("b1", "mma", "mma_b1")])
+def test_configurations_are_not_offered(name):
+    with pytest.raises(ValueError, match="one of 'xla', 'native', 'pallas_gpu', 'pallas_tpu', got"):
+        bnn.binarize([1.0], implementation=name)
 
 
 @needs_mosaic
 @pytest.mark.parametrize(
     ("properties", "implementation", "family", "has_own_ptx"),
     [
-        (H100, None, "_hopper", False),
-        (H100, "pallas_gpu_b1", "_hopper", True),
-        (H100, "pallas_gpu_mma", "_ampere", False),
-        (H100, "pallas_gpu_mma_b1", "_ampere", True),
-        (A100, None, "_ampere", False),
-        (RTX_4090, "pallas_gpu_b1", "_ampere", True),
-        (B200, "pallas_gpu_b1", "_ampere", False),
+        (H100, "pallas_gpu", "_hopper", False),
+        (H100, "pallas_gpu:b1", "_hopper", True),
+        (H100, "pallas_gpu:mma", "_ampere", False),
+        (H100, "pallas_gpu:mma_b1", "_ampere", True),
+        (A100, "pallas_gpu", "_ampere", False),
+        (RTX_4090, "pallas_gpu:b1", "_ampere", True),
+        (B200, "pallas_gpu:b1", "_ampere", False),
     ],
 )
 def test_instructions_by_device(monkeypatch, properties, implementation, family, has_own_ptx):
@@ -120,13 +168,13 @@ def test_tiles_cover_the_sum_and_fit(properties, footprint, lengths):
 
 
 @needs_mosaic
-@pytest.mark.parametrize(("name", "cluster"), [("pallas_gpu", (1, 2)), ("pallas_gpu_b1", (2, 2))])
+@pytest.mark.parametrize(("name", "cluster"), [("pallas_gpu", (1, 2)), ("pallas_gpu:b1", (2, 2))])
 def test_the_self_check_refills_slots_in_a_cluster(monkeypatch, name, cluster):
     from bnnjax.pallas.gpu import _kernel
 
     plans, launch = [], _kernel.launch
     monkeypatch.setattr(_kernel, "launch", lambda plan, *a: plans.append(plan) or launch(plan, *a))
-    rows, depth, columns = _check.LARGE_CASES[0].shape
+    rows, depth, columns = _cases.LARGE_CASES[0].shape
     operands = jax.eval_shape(
         lambda: (bnn.pack(jnp.ones((rows, depth))), bnn.pack(jnp.ones((depth, columns)), axis=-2))
     )

@@ -15,7 +15,7 @@ import bnnjax as bnn
 from bnnjax._core import _arithmetic
 from bnnjax.pallas import gpu
 
-both = pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu_b1"])
+both = pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu:b1"])
 
 
 @pytest.fixture
@@ -49,10 +49,10 @@ def plans(monkeypatch):
         ("pallas_gpu", (130, 900, 131), "uint8", (8, "bipolar"), "sums", (128, 128)),
         ("pallas_gpu", (130, 900, 131), "bfloat16", (8, "signed"), "float16", (128, 128)),
         ("pallas_gpu", (35, 900, 97), "float32", TERNARY, "threshold", (32, 64)),
-        ("pallas_gpu_b1", (130, 5100, 161), BINARY, BINARY, "threshold", (128, 128)),
-        ("pallas_gpu_b1", (35, 5100, 70), (3, "bipolar"), (3, "bipolar"), "scale", (32, 64)),
-        ("pallas_gpu_mma", (130, 900, 131), "int8", TERNARY, "threshold", (128, 128)),
-        ("pallas_gpu_mma_b1", (130, 5100, 161), BINARY, BINARY, "sums", (128, 128)),
+        ("pallas_gpu:b1", (130, 5100, 161), BINARY, BINARY, "threshold", (128, 128)),
+        ("pallas_gpu:b1", (35, 5100, 70), (3, "bipolar"), (3, "bipolar"), "scale", (32, 64)),
+        ("pallas_gpu:mma", (130, 900, 131), "int8", TERNARY, "threshold", (128, 128)),
+        ("pallas_gpu:mma_b1", (130, 5100, 161), BINARY, BINARY, "sums", (128, 128)),
     ],
     ids=kind_id,
 )
@@ -71,7 +71,7 @@ def test_several_tiles_and_steps(plans, implementation, shape, lhs, rhs, stage, 
     [
         ("pallas_gpu", (3, 8400, 40), "uint8", TERNARY, "threshold"),
         ("pallas_gpu", (2, 4400, 9), "float16", (4, "signed"), "scale"),
-        ("pallas_gpu_b1", (17, 17100, 40), BINARY, BINARY, "sums"),
+        ("pallas_gpu:b1", (17, 17100, 40), BINARY, BINARY, "sums"),
     ],
     ids=kind_id,
 )
@@ -105,8 +105,8 @@ def test_small_batch_is_cut_into_strips(plans, implementation):
     [
         ("pallas_gpu", (1, 2, 3, 2, 33), (2, 2, 2, 33, 5), "int8", 0),
         ("pallas_gpu", (2, 3, 9), (3, 9, 5), (8, "bipolar"), -255),
-        ("pallas_gpu_b1", (17, 3, 2, 40), (2, 2, 40, 5), (2, "bipolar"), 3),
-        ("pallas_gpu_b1", (17, 3, 2, 40), (2, 2, 40, 5), (2, "signed"), -1),
+        ("pallas_gpu:b1", (17, 3, 2, 40), (2, 2, 40, 5), (2, "bipolar"), 3),
+        ("pallas_gpu:b1", (17, 3, 2, 40), (2, 2, 40, 5), (2, "signed"), -1),
     ],
     ids=kind_id,
 )
@@ -214,12 +214,12 @@ def test_a_race_is_an_error(monkeypatch):
     unfenced = types.SimpleNamespace(**vars(_hopper.plgpu) | {"commit_smem": lambda: None})
     monkeypatch.setattr(_hopper, "plgpu", unfenced)
     with pytest.raises(Exception, match="RACE DETECTED"):
-        check_matmul("pallas_gpu_b1", (17, 11000, 11))
+        check_matmul("pallas_gpu:b1", (17, 11000, 11))
 
 
 @pytest.mark.slow
 @needs_mosaic
-@pytest.mark.parametrize("implementation", ["pallas_gpu_b1", "pallas_gpu_mma"])
+@pytest.mark.parametrize("implementation", ["pallas_gpu:b1", "pallas_gpu:mma"])
 def test_a_fused_model_brings_the_sums_of_its_weights(plans, monkeypatch, implementation):
     def model(implementation):
         def call(x):

@@ -18,6 +18,16 @@ V4, V5E, V6E = "TPU v4", "TPU v5 lite", "TPU v6 lite"
 INT8, SUMS = np.dtype(np.int8), Sums(np.dtype(np.int32))
 
 
+@pytest.fixture(autouse=True)
+def trusted(monkeypatch):
+    """As if every family had passed its check."""
+    monkeypatch.setenv("BNNJAX_KERNELS", TPU)
+
+
+def chosen(*call):
+    return tuple(_backends.choose(name, *call).kernel for name in (None, TPU))
+
+
 def conv(image, lhs=BINARY, stage=SUMS, groups=1):
     """The problem and the operands of a 3 x 3 convolution that keeps the image's shape."""
     *pixels, channels = image
@@ -34,15 +44,17 @@ def conv(image, lhs=BINARY, stage=SUMS, groups=1):
 def test_is_the_default_on_the_chips_it_knows(kind, expected):
     problem = Matmul(lhs=BINARY, rhs=BINARY, depth=32, stage=SUMS)
     operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
-    assert _backends.choose(None, problem, Target("tpu", kind), operands) == expected
+    assert _backends.choose(None, problem, Target("tpu", kind), operands).kernel == expected
 
 
-def test_blocks_run_only_when_named():
+def test_blocks_need_a_chip_to_be_checked_on(monkeypatch):
     stage, blocks = Sums(np.dtype(np.float32)), Blocks(32, 32, ("rhs_scale",))
     problem = Matmul(lhs=BINARY, rhs=BINARY, depth=32, stage=stage, blocks=blocks)
     operands = dict.fromkeys(["lhs", "rhs"], np.zeros((1, 1), np.uint32))
     call = problem, Target("tpu", V4), operands | {"rhs_scale": np.ones((1, 1), np.float32)}
-    assert (_backends.choose(None, *call), _backends.choose(TPU, *call)) == ("xla", TPU)
+    assert chosen(*call) == (TPU, TPU)
+    monkeypatch.delenv("BNNJAX_KERNELS")
+    assert chosen(*call) == ("xla", TPU)
 
 
 @pytest.mark.parametrize("kind", _tiles.CHIPS)
@@ -54,13 +66,12 @@ def test_blocks_run_only_when_named():
 def test_a_convolution_goes_to_xla_unless_named(kind, image, lhs, stage):
     problem, operands = conv(image, lhs, stage)
     call = problem, Target("tpu", kind), operands
-    assert (_backends.choose(None, *call), _backends.choose(TPU, *call)) == ("xla", TPU)
+    assert chosen(*call) == ("xla", TPU)
 
 
 @pytest.mark.parametrize(
     ("image", "groups", "reason"),
     [
-        ((8, 14, 14, 256), 1, "not been timed"),
         ((8, 14, 14, 256), 2, "no grouped"),
         ((1, 4, 4, 4, 32), 1, "no 3-D"),
         ((*jax.export.symbolic_shape("batch"), 4, 4, 32), 1, "symbolic"),
@@ -68,7 +79,7 @@ def test_a_convolution_goes_to_xla_unless_named(kind, image, lhs, stage):
 )
 def test_says_why_not(image, groups, reason):
     problem, operands = conv(image, groups=groups)
-    assert reason in _backends.why_not_default(TPU, problem, Target("tpu", V5E), operands)
+    assert reason in _backends.choose(None, problem, Target("tpu", V5E), operands).reason
 
 
 @pytest.mark.parametrize(("implementation", "kernels"), [(None, 0), (TPU, 1)])

@@ -18,6 +18,7 @@ from bnnjax._core._bits import Shape, pack_plane, pack_signs, with_length, word_
 from bnnjax._core._code import Code, code_of
 from bnnjax._core._stages import Stage, Sums
 from bnnjax._core._window import Window
+from bnnjax._core._work import Work
 
 T = TypeVar("T")
 Operands = Mapping[str, jax.Array]
@@ -253,6 +254,7 @@ class Target(NamedTuple):
     platform: str  # "cpu", "cuda", "tpu"; empty for any other
     device_kind: str  # such as "NVIDIA H100 80GB HBM3"; empty when unknown
     gpu: Gpu | None = None  # if the device is an NVIDIA GPU, and at hand
+    device: Any = None  # one of that kind that this process can run on
 
 
 class Backend(NamedTuple):
@@ -268,5 +270,8 @@ class Backend(NamedTuple):
     reads_tap_sums: Callable[[Product], bool] = lambda problem: False
     # Whether the kernel selects for this `TopK`. If not, it is asked for chunks of the sums.
     selects: Callable[[Any], bool] = lambda problem: False
-    # Why a call that it covers must name it to get it, or None.
-    why_only_by_name: Callable[[Problem], str | None] = lambda problem: None
+    # For a kernel that must pass a check before it is a default: the family of cases that vouches
+    # for this work, or None if another kernel does that work in the same way.
+    family: Callable[[Work, Target], str | None] | None = None
+    # Whether it is the default for this work only once it has been timed as the fastest.
+    needs_timing: Callable[[Work], bool] = lambda work: False

@@ -1,75 +1,88 @@
 """The back ends, and the choice among them."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
+import jax.extend.backend
 import numpy as np
 
 from bnnjax import _xla, cpu
 from bnnjax._core._problem import Backend, Binarize, Gpu, Problem, Product, Shaped, Target
-from bnnjax._dispatch import _internals
+from bnnjax._core._work import Work
+from bnnjax._dispatch import _internals, _trust
+from bnnjax._dispatch._trust import Choice
 from bnnjax.pallas import gpu, tpu
 
-Implementation = Literal[
-    "xla",
-    "native",
-    "pallas_gpu",
-    "pallas_gpu_mma",
-    "pallas_gpu_b1",
-    "pallas_gpu_mma_b1",
-    "pallas_tpu",
-]
+Implementation = Literal["xla", "native", "pallas_gpu", "pallas_tpu"]
 
+# By kernel. A name with a colon is private: it is one configuration of the back end before it.
 BACKENDS: dict[str, Backend] = {
     "xla": _xla.BACKEND,
     "native": cpu.BACKEND,
-    "pallas_gpu": gpu.BACKEND,
-    "pallas_gpu_mma": gpu.MMA_BACKEND,
-    "pallas_gpu_b1": gpu.B1_BACKEND,
-    "pallas_gpu_mma_b1": gpu.MMA_B1_BACKEND,
+    **gpu.KERNELS,
     "pallas_tpu": tpu.BACKEND,
 }
 
-# Per platform, what to try before "xla", best first. The "b1" back ends have hand-written PTX, so
-# they stay behind one that covers the same calls until they have matched NumPy on a real GPU.
+# Per platform, what to try before "xla", best first.
 PREFERRED: dict[str, tuple[str, ...]] = {
     "cpu": ("native",),
-    "cuda": ("pallas_gpu", "pallas_gpu_mma", "pallas_gpu_b1", "pallas_gpu_mma_b1"),
+    "cuda": tuple(gpu.KERNELS),
     "tpu": ("pallas_tpu",),
 }
 
 
 def check_name(implementation: object) -> None:
-    if implementation not in (None, *BACKENDS):
-        raise ValueError(
-            f"implementation must be None or one of {', '.join(map(repr, BACKENDS))}, "
-            f"got {implementation!r}."
-        )
+    if implementation not in (None, *get_args(Implementation), *BACKENDS):
+        names = ", ".join(map(repr, get_args(Implementation)))
+        raise ValueError(f"implementation must be None or one of {names}, got {implementation!r}.")
 
 
-def choose(implementation: str | None, problem: Problem, target: Target, operands: Shaped) -> str:
-    """The back end that runs a call: the named one, or else the best that covers it."""
+def choose(
+    implementation: str | None, problem: Problem, target: Target, operands: Shaped
+) -> Choice:
+    """The kernel that runs a call: the named back end's best, or else the best that covers it."""
     if implementation is None:
-        return _covering(problem, target, operands)[0]
-    if reason := BACKENDS[implementation].refusal(problem, target, operands):
+        return _best(PREFERRED.get(target.platform, ()), problem, target, operands, is_named=False)
+    kernel = implementation if implementation in BACKENDS else gpu.UNCHECKED
+    if reason := BACKENDS[kernel].refusal(problem, target, operands):
         raise refused(implementation, reason)
-    return implementation
+    if kernel == implementation:
+        return Choice(kernel)
+    own = tuple(name for name in PREFERRED.get(target.platform, ()) if name in gpu.KERNELS)
+    best = _best(own, problem, target, operands, is_named=True)
+    if best.kernel == "xla" and best.failures:
+        raise refused(implementation, "; ".join(best.failures))
+    return Choice(kernel, "it is named, and unchecked") if best.kernel == "xla" else best
 
 
-def why_not_default(name: str, problem: Problem, target: Target, operands: Shaped) -> str | None:
-    """Why a call that names no back end does not get this one, or None if it may."""
-    backend = BACKENDS[name]
-    return backend.refusal(problem, target, operands) or backend.why_only_by_name(problem)
+def _best(
+    names: tuple[str, ...], problem: Problem, target: Target, operands: Shaped, is_named: bool
+) -> Choice:
+    refusals = {name: BACKENDS[name].refusal(problem, target, operands) for name in names}
+    kernels = {name: BACKENDS[name] for name in names if not refusals[name]}
+    if not kernels:
+        reasons = (f"not {_trust.backend_of(name)}: {why}" for name, why in refusals.items())
+        return Choice("xla", next(reasons, ""))
+    if BACKENDS[first := next(iter(kernels))].family is None:
+        return Choice(first)
+    if not isinstance(problem, Product):  # Pallas has kernels for nothing else
+        return Choice("xla")
+    work = Work.of(problem.lhs, problem.rhs, bool(problem.blocks), operands["lhs"].shape)
+    return _trust.choose(kernels, work, target, is_named)
+
+
+def on_default_device(implementation: str | None, problem: Problem, operands: Shaped) -> Backend:
+    """The kernel that a call will most likely get, for decisions that are made while tracing."""
+    if implementation in BACKENDS:
+        return BACKENDS[implementation]
+    return BACKENDS[choose(implementation, problem, local_target(), operands).kernel]
 
 
 def usable(target: Target) -> list[str]:
-    """The back ends that run on this device without an interpreter, best first."""
-    return _covering(Binarize(-1), target, {"lhs": jax.ShapeDtypeStruct((1, 1), np.float32)})
-
-
-def reads_tap_sums(implementation: str | None, problem: Product) -> bool:
-    """Whether the named back end would, or else the best one of JAX's default device."""
-    return BACKENDS[implementation or usable(local_target())[0]].reads_tap_sums(problem)
+    """The kernels that run on this device without an interpreter, best first."""
+    call = Binarize(-1), target, {"lhs": jax.ShapeDtypeStruct((1, 1), np.float32)}
+    names = (*PREFERRED.get(target.platform, ()), "xla")
+    return [name for name in names if not BACKENDS[name].refusal(*call)]
 
 
 def local_target() -> Target:
@@ -80,9 +93,12 @@ def local_target() -> Target:
 
 
 def target_of(platform: str, kind: str, device: Any) -> Target:
-    """`device` is the one at hand: None or a CPU, if the call is lowered for somewhere else."""
-    is_gpu = platform == "cuda" and device is not None and device.platform == "gpu"
-    return Target(platform, kind, Gpu(*_internals.gpu_properties(device)) if is_gpu else None)
+    """`device` is None, a CPU or a mere description, if the call is lowered for somewhere else."""
+    if device is None or device.platform != {"cuda": "gpu"}.get(platform, platform):
+        return Target(platform, kind)
+    properties = Gpu(*_internals.gpu_properties(device)) if platform == "cuda" else None
+    is_real = any(device in own.local_devices() for own in jax.extend.backend.backends().values())
+    return Target(platform, kind, properties, device if is_real else None)
 
 
 def refused(implementation: str, reason: str) -> NotImplementedError:
@@ -90,8 +106,3 @@ def refused(implementation: str, reason: str) -> NotImplementedError:
         f"implementation={implementation!r} cannot run this call: {reason}. "
         "Pass implementation=None for the best back end that can."
     )
-
-
-def _covering(problem: Problem, target: Target, operands: Shaped) -> list[str]:
-    names = (*PREFERRED.get(target.platform, ()), "xla")
-    return [name for name in names if not why_not_default(name, problem, target, operands)]

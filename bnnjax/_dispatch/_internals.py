@@ -75,7 +75,10 @@ def is_export(ctx: mlir.LoweringRuleContext) -> bool:
 def device(ctx: mlir.LoweringRuleContext) -> tuple[str, Any]:
     """The kind of device that a call is lowered for, and one of that kind; or "" and None."""
     client = ctx.module_context.backend
-    at_hand = {str(device.device_kind): device for device in client.devices()} if client else {}
+    devices = client.devices() if client else []
+    # This process's own come last, so they stand for their kind.
+    devices = sorted(devices, key=lambda device: device.process_index == jax.process_index())
+    at_hand = {str(device.device_kind): device for device in devices}
     if abstract := jax.sharding.get_abstract_mesh().abstract_device:
         return str(abstract.device_kind), at_hand.get(abstract.device_kind)
     if len(at_hand) > 1:  # lowering is not told which of the client's devices it is for

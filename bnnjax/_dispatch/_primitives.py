@@ -165,7 +165,8 @@ def _run(
         implementation = "xla"
     folded = with_one_batch_axis(problem, operands)
     asked = problem.product if isinstance(problem, TopK) else problem
-    backend = _backends.BACKENDS[name := _backends.choose(implementation, asked, target, folded)]
+    name = _backends.choose(implementation, asked, target, folded).kernel
+    backend = _backends.BACKENDS[name]
     if isinstance(problem, TopK) and not backend.selects(problem):
         width = _chunks.width(problem, target, folded["lhs"].shape[0], unpacks=name == "xla")
         multiply = functools.partial(_run, implementation, target, asked)

@@ -52,9 +52,9 @@ class _Text(str):
 def summary(model: nnx.Module | nn.Module | LinenPair, x: Any, *args: Any, **kwargs: Any) -> str:
     """A table of each layer's bits, bytes once frozen, multiply-adds on `x` and back end.
 
-    For a layer that is not on a packed kernel, or not on the device's best back end, it says why.
+    It says why a layer is not on a packed kernel, and on a GPU or a TPU why it gets its back end.
     A second table shows which layers `fuse` would hand packed inputs, and why not the others.
-    The model is traced and not run. Print the result.
+    The model is traced and not run, but a kernel may get its check. Print the result.
 
     Args:
         model: An NNX module: trainable, frozen or abstract. For linen, a module, or
@@ -174,11 +174,8 @@ def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
     shapes = _primitives.with_one_batch_axis(problem, problem.named(items))
     count = terms * math.prod((*equation.outvars[0].aval.shape[:rank], *problem.sums_shape(shapes)))
     target, implementation = _backends.local_target(), equation.params["implementation"]
-    backend = _backends.choose(implementation, problem, target, shapes)
-    notes = [f"float activations: {reason}"] if reason else []
-    if implementation is None and backend == "xla":
-        for name in _backends.PREFERRED.get(target.platform, ())[:1]:
-            notes.append(f"not {name}: {_backends.why_not_default(name, problem, target, shapes)}")
+    backend, why, failures = _backends.choose(implementation, problem, target, shapes)
+    notes = filter(None, [reason and f"float activations: {reason}", why, *failures])
     kernel = str(problem.rhs)
     if problem.blocks and problem.blocks.rhs_size < problem.depth:
         kernel += f", blocks of {problem.blocks.rhs_size}"

@@ -36,10 +36,9 @@ def matmul(
             broadcast against those of `a` as in `jnp.matmul`. That is still one kernel call.
             Or a plain array, if `a` holds the weights, as in `weight @ x`. Those may be packed on
             any axis, but only on axis -1 are they sure to use a packed kernel as they are.
-        implementation: `"xla"`, `"native"`, `"pallas_tpu"`, `"pallas_gpu"` or a variant of that:
-            `"pallas_gpu_b1"`, `"pallas_gpu_mma"`, `"pallas_gpu_mma_b1"`. A named back end runs the
-            call or raises `NotImplementedError` with the reason. `None` picks the best one that
-            covers it.
+        implementation: `"xla"`, `"native"`, `"pallas_gpu"` or `"pallas_tpu"`. A named back end runs
+            the call or raises `NotImplementedError` with the reason. `None` picks the best one that
+            covers it, and on a GPU or a TPU has passed its check there.
 
     Returns:
         [..., N]. Integer activations give int32, exactly; a sum that could overflow is refused.

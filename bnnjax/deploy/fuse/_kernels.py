@@ -7,20 +7,25 @@ import jax
 import numpy as np
 
 from bnnjax._core._epilogue import Epilogue
+from bnnjax._core._problem import Backend
 from bnnjax._core._stages import Stage
 from bnnjax._dispatch import _backends, _primitives
 from bnnjax.deploy.fuse._graph import Node, Value
 
 
-def has_epilogues(product: Node) -> bool:
-    """Whether the product's kernel on the default device can apply an epilogue."""
+def backend_of(product: Node) -> Backend:
+    """On the default device."""
     problem, implementation = product.params["problem"], product.params["implementation"]
-    operands = problem.named(product.inputs)
-    if operands["rhs"].sharding or 0 in product.outputs[0].shape:
-        return False
     shapes = _primitives.with_one_batch_axis(problem, problem.named(v.aval for v in product.inputs))
-    name = implementation or _backends.choose(None, problem, _backends.local_target(), shapes)
-    return _backends.BACKENDS[name].applies_stage(Epilogue())
+    return _backends.on_default_device(implementation, problem, shapes)
+
+
+def has_epilogues(product: Node) -> bool:
+    """Whether the product's kernel can apply an epilogue."""
+    weights = product.params["problem"].named(product.inputs)["rhs"]
+    if weights.sharding or 0 in product.outputs[0].shape:
+        return False
+    return backend_of(product).applies_stage(Epilogue())
 
 
 def set_stage(product: Node, stage: Stage, operands: Mapping[str, Value | np.ndarray]) -> None:

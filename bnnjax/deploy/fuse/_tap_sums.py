@@ -8,9 +8,9 @@ import jax
 
 from bnnjax._core._arithmetic import tap_sums
 from bnnjax._core._problem import Product
-from bnnjax._dispatch import _backends
 from bnnjax.deploy.fuse._constants import outside_tracing
 from bnnjax.deploy.fuse._graph import Graph, Value
+from bnnjax.deploy.fuse._kernels import backend_of
 
 _jitted = jax.jit(tap_sums, static_argnums=0)
 
@@ -30,7 +30,7 @@ class TapSums:
             weights = operands["rhs"]
             if weights.constant is None or weights.sharding or 0 in weights.shape:
                 continue
-            if _backends.reads_tap_sums(node.params["implementation"], problem):
+            if backend_of(node).reads_tap_sums(problem):
                 operands["tap_sums"] = Value.of(self._sums(problem, weights.constant))
                 problem = dataclasses.replace(problem, has_tap_sums=True)
                 node.equation = node.equation.replace(params=node.params | {"problem": problem})

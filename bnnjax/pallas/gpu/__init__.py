@@ -1,4 +1,4 @@
-"""The `"pallas_gpu"` back ends: Mosaic GPU kernels for NVIDIA GPUs from Ampere to Blackwell.
+"""The `"pallas_gpu"` back end: Mosaic GPU kernels for NVIDIA GPUs from Ampere to Blackwell.
 
 _call       lays out the operands, and forms the sums that correct a kernel's dot products
 _tiles      the choice of tiles
@@ -21,6 +21,7 @@ import jax
 
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Backend, Conv, Gpu, Operands, Problem, Product, Shaped, Target
+from bnnjax._core._work import Work
 from bnnjax.pallas import _shared
 
 _OLDEST_JAX = (0, 11, 2)
@@ -68,15 +69,27 @@ def _reads_tap_sums(problem: Product, *, one_bit: bool) -> bool:
     return problem.lhs_code.int8_affine[1] != 0
 
 
-def _backend(*, one_bit: bool, only_mma: bool) -> Backend:
+def _family(work: Work, target: Target, *, one_bit: bool, only_mma: bool) -> str | None:
+    major, _ = (target.gpu or _ASSUMED).capability
+    if (one_bit and (work.factors != "bits" or major >= 10)) or (only_mma and major != 9):
+        return None
+    return work.factors
+
+
+def _configured(*, one_bit: bool, only_mma: bool) -> Backend:
     product = functools.partial(_product, one_bit=one_bit, only_mma=only_mma)
-    reads_tap_sums = functools.partial(_reads_tap_sums, one_bit=one_bit)
-    return _shared.backend(_refusal, product)._replace(reads_tap_sums=reads_tap_sums)
+    return _shared.backend(_refusal, product)._replace(
+        reads_tap_sums=functools.partial(_reads_tap_sums, one_bit=one_bit),
+        family=functools.partial(_family, one_bit=one_bit, only_mma=only_mma),
+    )
 
 
-BACKEND = _backend(one_bit=False, only_mma=False)
-B1_BACKEND = _backend(one_bit=True, only_mma=False)
-MMA_BACKEND = _backend(one_bit=False, only_mma=True)
-MMA_B1_BACKEND = _backend(one_bit=True, only_mma=True)
-
-__all__ = ["B1_BACKEND", "BACKEND", "MMA_B1_BACKEND", "MMA_BACKEND"]
+# Best first. Hopper has instructions of its own, and can run the other GPUs' mma too.
+KERNELS = {
+    "pallas_gpu:b1": _configured(one_bit=True, only_mma=False),
+    "pallas_gpu:mma_b1": _configured(one_bit=True, only_mma=True),
+    "pallas_gpu:unpacked": _configured(one_bit=False, only_mma=False),
+    "pallas_gpu:mma": _configured(one_bit=False, only_mma=True),
+}
+# What "pallas_gpu" means where nothing can be checked. It has no hand-written PTX.
+UNCHECKED = "pallas_gpu:unpacked"

@@ -3,6 +3,7 @@
 import jax
 
 from bnnjax._core._problem import Conv, Operands, Problem, Product, Shaped, Target
+from bnnjax._core._work import Work
 from bnnjax.pallas import _shared
 from bnnjax.pallas.tpu import _tiles
 
@@ -24,13 +25,8 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
     return None
 
 
-def _why_only_by_name(problem: Problem) -> str | None:
-    # To lift this, see `make check-tpu` pass: only libtpu finds what a chip cannot do.
-    if isinstance(problem, Product) and problem.blocks:
-        return "its block kernels have not been compiled for a chip, so they run only when named"
-    if isinstance(problem, Conv):
-        return "its convolution has not been timed on a chip, so it runs only when named"
-    return None
+def _family(work: Work, target: Target) -> str:
+    return "block " * (work.factors == "blocks") + ("conv" if work.op == "conv" else "matmul")
 
 
 def _product(problem: Product, target: Target, operands: Operands) -> jax.Array:
@@ -41,4 +37,6 @@ def _product(problem: Product, target: Target, operands: Operands) -> jax.Array:
     return _matmul.matmul(problem, target, operands)
 
 
-BACKEND = _shared.backend(_refusal, _product)._replace(why_only_by_name=_why_only_by_name)
+BACKEND = _shared.backend(_refusal, _product)._replace(
+    family=_family, needs_timing=lambda work: work.op == "conv"
+)

@@ -51,3 +51,9 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, exitstatu
     if summary := config.getoption("summary"):
         with summary.open("a") as file:
             print(line, file=file)
+
+
+@pytest.fixture(autouse=True)
+def trusted(monkeypatch: pytest.MonkeyPatch) -> None:
+    """With no device to check them on, the kernels would be no defaults."""
+    monkeypatch.setenv("BNNJAX_KERNELS", "pallas_gpu")

@@ -55,12 +55,12 @@ def test_frozen_model_reaches_the_kernels_by_default(gpu, tally, fused):
     hlo, kernels = compile_for(gpu, bnn.fuse(model) if fused else lambda x: model(x), x)
     assert hlo.count('custom_call_target="mosaic_gpu') == len(kernels) == 3
     for kernel in kernels:
-        operands = "floats" if ".bf16.bf16" in kernel.ptx else "integers"
-        assert_sound(gpu, kernel, instruction_for(gpu, "pallas_gpu", operands), tally)
+        operands = "floats" if ".bf16.bf16" in kernel.ptx else "bits"
+        assert_sound(gpu, kernel, instruction_for(gpu, "pallas_gpu:b1", operands), tally)
     tally.frozen_models += 1
 
 
-@pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu_b1"])
+@pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu:b1"])
 @pytest.mark.parametrize(
     ("batch", "channels", "window"),
     [((64, 8, 8), 256, 3), ((64, 8, 8), 72, 3), ((1, 28, 28), 128, 3), ((1,), 1000, None)],
@@ -97,7 +97,7 @@ def test_weights_in_blocks_are_not_copied(gpu):
     assert large == {"parameter", "bitcast"}
 
 
-@pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu_b1"])
+@pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu:b1"])
 def test_under_x64(gpu, tally, implementation):
     def operands():
         return bnn.pack(jnp.ones((30, 5, 5, 64))), bnn.pack(jnp.ones((3, 3, 64, 64)), axis=-2)

@@ -26,7 +26,7 @@ from bnnjax.pallas import gpu as backend
 from bnnjax.pallas.gpu import _call, _kernel
 
 WIDEST, FOUR_BITS = (8, "bipolar"), (4, "unsigned")
-DEFAULT, B1 = "pallas_gpu", "pallas_gpu_b1"
+DEFAULT, B1 = "pallas_gpu:unpacked", "pallas_gpu:b1"
 
 
 @dataclass
@@ -61,7 +61,8 @@ def launches(gpu, monkeypatch):
 @pytest.fixture(params=["own", "mma"])
 def named(request):
     """Gives a back end's name for the GPU's own family of instructions, and for mma."""
-    return lambda name: name if request.param == "own" else name.replace("gpu", "gpu_mma")
+    with_mma = {DEFAULT: "pallas_gpu:mma", B1: "pallas_gpu:mma_b1"}
+    return lambda name: name if request.param == "own" else with_mma[name]
 
 
 @pytest.fixture

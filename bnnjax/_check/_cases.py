@@ -1,7 +1,8 @@
-"""Compares the kernels with NumPy on the device at hand."""
+"""The calls that the kernels must get right, and their results in NumPy."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +12,15 @@ import numpy as np
 from bnnjax import ops
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code
+from bnnjax._core._problem import Target
 from bnnjax._core._stages import Scale, Threshold
+from bnnjax._core._work import Work
 from bnnjax._dispatch import _backends
 from bnnjax.arrays import QuantizedArray, pack
-from bnnjax.cpu import _library
 from bnnjax.ops._conv import staged_conv
 from bnnjax.ops._matmul import staged_matmul
 
-_TERNARY, _INT4 = Code(2, "signed"), Code(4, "signed")
+TERNARY, INT4 = Code(2, "signed"), Code(4, "signed")
 _UINT2, _UINT4, _WIDEST = Code(2, "unsigned"), Code(4, "unsigned"), Code(8, "bipolar")
 # Of the sum of the terms' magnitudes. Integer sums must be equal.
 _FLOAT_TOLERANCE = 1e-6
@@ -36,9 +38,18 @@ class Case(NamedTuple):
     block_size: int | None = None  # of the weights
     parts: tuple[str, ...] = ()  # what the blocks have beside a scale: "zero_point", "offset"
     lhs_block_size: int | None = None
+    stack: tuple[int, ...] = ()  # of matmuls, which become part of a kernel's grid
+
+    @property
+    def work(self) -> Work:
+        return Work.of(self.lhs, self.rhs, bool(self.block_size), self.shape[:-1])
+
+    def agrees(self, implementation: str) -> bool:
+        return Comparison(self).agrees(implementation)
 
     def __str__(self) -> str:
         op = "matmul" if len(self.shape) == 3 else f"conv, stride {self.stride},"
+        op = f"a stack {self.stack} of {op}" if self.stack else op
         lhs, rhs = (
             f"{kind} in blocks of {size}" if size else str(kind)
             for kind, size in ((self.lhs, self.lhs_block_size), (self.rhs, self.block_size))
@@ -52,73 +63,73 @@ CASES = (
     Case((300, 4200, 530)),
     Case((300, 4200, 530), stage="bits"),
     Case((1, 9000, 1100), stage="floats"),
-    Case((5, 2100, 300), _UINT2, _TERNARY, "bits"),
+    Case((5, 2100, 300), _UINT2, TERNARY, "bits"),
     Case((150, 1100, 270), _UINT2, Code(2, "bipolar"), "floats"),
     Case((70, 700, 130), _WIDEST, Code(8, "unsigned")),
-    Case((8, 9000, 1100), "int8", _TERNARY),
-    Case((150, 1100, 270), "int8", _TERNARY, "floats"),
-    Case((70, 700, 20), "uint8", _INT4, "bits"),
+    Case((8, 9000, 1100), "int8", TERNARY),
+    Case((150, 1100, 270), "int8", TERNARY, "floats"),
+    Case((70, 700, 20), "uint8", INT4, "bits"),
     Case((2, 2100, 300), "float32"),
-    Case((150, 1100, 270), "float32", _INT4, "floats"),
-    Case((150, 1100, 270), "bfloat16", _TERNARY),
+    Case((150, 1100, 270), "float32", INT4, "floats"),
+    Case((150, 1100, 270), "bfloat16", TERNARY),
     Case((70, 700, 130), "float16"),
     Case((3, 14, 13, 256, 160), stage="bits"),
     Case((70, 7, 6, 70, 40), stride=2, pad_value=1),
     Case((2, 9, 10, 40, 70), _UINT2, stage="floats"),
-    Case((2, 15, 16, 3, 33), "int8", _TERNARY, stride=2, pad_value=-3),
+    Case((2, 15, 16, 3, 33), "int8", TERNARY, stride=2, pad_value=-3),
     Case((2, 9, 10, 35, 40), "float32"),
-    Case((2, 300, 70), rhs=_TERNARY),
-    Case((3, 2100, 300), "uint8", _INT4),
+    Case((2, 300, 70), rhs=TERNARY),
+    Case((3, 2100, 300), "uint8", INT4),
     Case((1, 4200, 530), "int8", block_size=128),
     Case((3, 2100, 300), "int8", _UINT4, block_size=32, parts=("offset",), lhs_block_size=32),
-    Case((150, 1100, 270), "int8", _TERNARY, "floats", block_size=256, lhs_block_size=64),
+    Case((150, 1100, 270), "int8", TERNARY, "floats", block_size=256, lhs_block_size=64),
     Case((70, 700, 130), rhs=_UINT4, stage="bits", block_size=16, parts=("zero_point",)),
     Case((2, 2100, 300), "float32", _UINT4, block_size=96, parts=("zero_point", "offset")),
-    Case((150, 1100, 270), "bfloat16", _INT4, block_size=32),
-    Case((2, 9, 10, 70, 40), "int8", _INT4, stride=2, pad_value=-3, block_size=32),
+    Case((150, 1100, 270), "bfloat16", INT4, block_size=32),
+    Case((2, 9, 10, 70, 40), "int8", INT4, stride=2, pad_value=-3, block_size=32),
+    Case((37, 70, 50), stack=(3,)),
+    Case((37, 70, 50), "int8", TERNARY, stack=(3,)),
 )
 # Only these fill a GPU or a TPU, and so get its largest tiles. They are too slow to interpret.
 LARGE_CASES = (
     Case((2000, 8400, 2300), stage="bits"),  # even numbers of tiles, which Hopper runs in clusters
-    Case((2100, 1100, 2100), "int8", _TERNARY, "floats"),
-    Case((2100, 1100, 2100), "bfloat16", _TERNARY),
+    Case((2100, 1100, 2100), "int8", TERNARY, "floats"),
+    Case((2100, 1100, 2100), "bfloat16", TERNARY),
     Case((16, 5000, 8500), stage="bits"),
-    Case((8, 5000, 8500), "int8", _TERNARY),
+    Case((8, 5000, 8500), "int8", TERNARY),
     Case((130, 9, 9, 256, 256), stage="bits"),
     Case((2, 70, 45, 140, 270), "int8"),
-    Case((2100, 1100, 2100), "int8", _INT4, block_size=128),
+    Case((2100, 1100, 2100), "int8", INT4, block_size=128),
     Case((8, 5000, 8500), "bfloat16", _UINT4, block_size=32, parts=("zero_point",)),
+    Case((8, 5000, 8500), "bfloat16", TERNARY),
+    Case((130, 9, 9, 256, 256), "int8", INT4, block_size=32),
 )
 
 
-def check(implementation: str | None = None) -> bool:
-    """Prints a line per kernel call, and returns whether all of them agreed."""
-    target = _backends.local_target()
-    usable = _backends.usable(target)
-    # The least proven last, since a fault on a GPU fails every later call too.
-    names = [implementation] if implementation else [n for n in _backends.BACKENDS if n in usable]
-    isa = f" ({_library.load().isa})" if usable[0] == "native" else ""
-    print(f"Device: {target.device_kind}, with jax {jax.__version__}")
-    print(f"Default back end: {usable[0]}{isa}")
-    print(f"Checking: {', '.join(names)}")
-    cases = CASES if target.platform == "cpu" else (*CASES, *LARGE_CASES)
-    comparisons = [("binarize", _binarize_agrees), *((str(c), _comparison(c)) for c in cases)]
-    comparisons.append(("top_k", _top_k_agrees))
-    results = [_report(name, *comparison) for name in names for comparison in comparisons]
-    print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
-    return all(results)
+def on(target: Target) -> tuple[Case, ...]:
+    return CASES if target.platform == "cpu" else (*CASES, *LARGE_CASES)
 
 
-def _report(implementation: str, work: str, agrees: Callable[[Any], bool]) -> bool:
-    try:
-        verdict = "ok" if agrees(implementation) else "DIFFERS"
-    except Exception as error:  # one kernel that fails must not hide the state of the others
-        verdict, work = "FAILS", f"{work}: {type(error).__name__}: {error}"
-    print(f"{verdict:8}{implementation:19}{work}", flush=True)
-    return verdict == "ok"
+def of_family(kernel: str, family: str, target: Target) -> list[Case]:
+    family_of = _backends.BACKENDS[kernel].family
+    return [case for case in on(target) if family_of and family_of(case.work, target) == family]
 
 
-def _binarize_agrees(implementation: Any) -> bool:
+@contextlib.contextmanager
+def plain_settings(target: Target) -> Iterator[None]:
+    """The user's settings are about the user's code, and must not fail a kernel."""
+    with (
+        jax.default_device(target.device),
+        jax.transfer_guard("allow"),
+        jax.disable_jit(False),
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def binarize_agrees(implementation: Any) -> bool:
     values = np.array([1, 0, -0.0, 1e-45, np.inf, -1, -1e-45, -np.inf, np.nan], np.float32)
     choices = np.random.default_rng(0).integers(len(values), size=(70, 70))
     return all(
@@ -130,7 +141,7 @@ def _binarize_agrees(implementation: Any) -> bool:
     )
 
 
-def _top_k_agrees(implementation: Any) -> bool:
+def top_k_agrees(implementation: Any) -> bool:
     rng = np.random.default_rng(0)
     a_values, a = _random(rng, (9, 70), BINARY, -1)
     b_values, b = _random(rng, (70, 530), BINARY, -2)
@@ -140,45 +151,56 @@ def _top_k_agrees(implementation: Any) -> bool:
     return np.array_equal(found, (np.take_along_axis(sums, best, -1), best))
 
 
-def _comparison(case: Case) -> Callable[[Any], bool]:
-    rng = np.random.default_rng(0)
-    *positions, depth, columns = case.shape
-    is_conv = len(positions) > 1
-    a_values, a = _random(rng, (*positions, depth), case.lhs, -1)
-    b_values, b = _random(rng, (*[3, 3] * is_conv, depth, columns), case.rhs, -2)
-    if case.lhs_block_size:
-        a_values, a = _in_blocks(rng, a_values, a, -1, case.lhs_block_size)
-    if case.block_size:
-        b_values, b = _in_blocks(rng, b_values, b, -2, case.block_size, case.parts)
-    product: Any = staged_matmul
-    expect: Any = np.matmul
-    if is_conv:
-        product = functools.partial(staged_conv, strides=case.stride, pad_value=case.pad_value)
-        expect = functools.partial(_numpy_conv, stride=case.stride, pad_value=case.pad_value)
-    sums, slack = expect(a_values, b_values), 0
-    if "float" in str(case.lhs):
-        slack = _FLOAT_TOLERANCE * expect(abs(a_values), abs(b_values))
-        slack += float(jnp.finfo(a.dtype).eps) * abs(sums)
+class Comparison:
+    """A case's random operands, and what NumPy makes of them."""
 
-    stage: Any = None
-    expected = sums
-    if case.stage == "bits":
-        threshold, flip = sums.reshape(-1, columns)[0], rng.random(columns) < 0.5
-        stage = Threshold.of(threshold.astype(np.float32 if case.block_size else np.int32), flip)
-        expected = (sums >= threshold) != flip
-    elif case.stage == "floats":  # with halves and whole numbers, so that nothing is rounded
-        scale, bias = rng.choice([-0.5, 1], columns), rng.integers(-9, 9, columns)
-        stage = Scale.of(scale.astype(np.float32), bias.astype(np.float32))
-        expected = sums * scale + bias
+    def __init__(self, case: Case) -> None:
+        rng = np.random.default_rng(0)
+        *positions, depth, columns = case.shape
+        is_conv = len(positions) > 1
+        a_values, a = _random(rng, (*case.stack, *positions, depth), case.lhs, -1)
+        b_values, b = _random(rng, (*case.stack, *[3, 3] * is_conv, depth, columns), case.rhs, -2)
+        if case.lhs_block_size:
+            a_values, a = _in_blocks(rng, a_values, a, -1, case.lhs_block_size)
+        if case.block_size:
+            b_values, b = _in_blocks(rng, b_values, b, -2, case.block_size, case.parts)
+        self.product: Any = _stacked_matmul if case.stack else staged_matmul
+        expect: Any = np.matmul
+        if is_conv:
+            self.product = functools.partial(
+                staged_conv, strides=case.stride, pad_value=case.pad_value
+            )
+            expect = functools.partial(_numpy_conv, stride=case.stride, pad_value=case.pad_value)
+        sums, self._slack = expect(a_values, b_values), 0
+        if "float" in str(case.lhs):
+            self._slack = _FLOAT_TOLERANCE * expect(abs(a_values), abs(b_values))
+            self._slack += float(jnp.finfo(a.dtype).eps) * abs(sums)
 
-    def agrees(implementation: Any) -> bool:
-        run = jax.jit(lambda a, b: product(a, b, stage, implementation))
-        result = np.asarray(run(a, b))
-        result = _bits_of(result, -1)[..., :columns] if case.stage == "bits" else result
-        error = abs(result.astype(np.float64) - expected)
-        return result.shape == expected.shape and bool((error <= slack).all())
+        stage: Any = None
+        self._expected = sums
+        if case.stage == "bits":
+            threshold, flip = sums.reshape(-1, columns)[0], rng.random(columns) < 0.5
+            dtype = np.float32 if case.block_size else np.int32
+            stage = Threshold.of(threshold.astype(dtype), flip)
+            self._expected = (sums >= threshold) != flip
+        elif case.stage == "floats":  # with halves and whole numbers, so that nothing is rounded
+            scale, bias = rng.choice([-0.5, 1], columns), rng.integers(-9, 9, columns)
+            stage = Scale.of(scale.astype(np.float32), bias.astype(np.float32))
+            self._expected = sums * scale + bias
+        self.operands = a, b, stage
 
-    return agrees
+    def agrees(self, implementation: str) -> bool:
+        run, expected = jax.jit(lambda *x: self.product(*x, implementation)), self._expected
+        result = np.asarray(run(*self.operands))
+        if expected.dtype == bool:
+            result = _bits_of(result, -1)[..., : expected.shape[-1]]
+        if result.shape != expected.shape:
+            return False
+        return bool((abs(result.astype(np.float64) - expected) <= self._slack).all())
+
+
+def _stacked_matmul(a: Any, b: Any, _: None, implementation: Any) -> jax.Array:
+    return ops.matmul(a, b, implementation)
 
 
 def _random(

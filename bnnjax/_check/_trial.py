@@ -1,0 +1,145 @@
+"""Runs one family's cases where a kernel that crashes or hangs cannot take the program down.
+
+A trial leaves a note before each case, so its last note is its verdict however it ends.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from bnnjax._check import _cases
+from bnnjax._core._problem import Target
+from bnnjax._dispatch import _backends, _cache, _trust
+
+# A device of these belongs to one process, so its trial has to be a thread.
+_EXCLUSIVE_PLATFORMS = ("tpu",)
+_MODULE = "bnnjax._check._trial"  # that a new process runs
+# A trial counts as hung after so many seconds on one case, or before its first.
+_PATIENCE, _PATIENCE_TO_START = 45, 120
+_UNFINISHED = "did not finish"
+# This says nothing of the kernel, so it is not kept for later processes.
+_NO_VERDICT = "could not be checked"
+
+
+def run(kernel: str, family: str, target: Target) -> str:
+    """Records the verdict, and returns it."""
+    apart = _in_thread if target.platform in _EXCLUSIVE_PLATFORMS else _in_process
+    note, end = apart(kernel, family, target)
+    is_cut_short = note == _NO_VERDICT or note.startswith(_UNFINISHED)
+    verdict = textwrap.shorten(f"{note}: {end}" if is_cut_short else note, 500)
+    question = _trust.verdict_question(kernel, family)
+    _trust.record(target, question, verdict, lasts=not verdict.startswith(_NO_VERDICT))
+    return verdict
+
+
+def _compare(kernel: str, family: str, target: Target, note: Callable[[str], object]) -> None:
+    jnp.zeros(1, device=target.device).block_until_ready()  # if this fails, no kernel is to blame
+    for case in _cases.of_family(kernel, family, target):
+        note(f"{_UNFINISHED} {case}")
+        try:
+            with _cases.plain_settings(target):
+                if not case.agrees(kernel):
+                    note(f"differs from NumPy in {case}")
+                    return
+        except Exception as error:
+            is_crowded = "RESOURCE_EXHAUSTED" in str(error) and target.platform == "cuda"
+            cause = _NO_VERDICT if is_crowded or isinstance(error, MemoryError) else "fails"
+            note(f"{cause} in {case}: {type(error).__name__}: {error}")
+            return
+    note(_trust.PASSED)
+
+
+def _ends(has_ended: Callable[[float], bool], last_note: Callable[[], str]) -> bool:
+    """Waits for as long as new notes come."""
+    seen, since = last_note(), time.monotonic()
+    while not has_ended(0.2):
+        if (note := last_note()) != seen:
+            seen, since = note, time.monotonic()
+        elif time.monotonic() - since > (_PATIENCE_TO_START if note == _NO_VERDICT else _PATIENCE):
+            return False
+    return True
+
+
+def _in_process(kernel: str, family: str, target: Target) -> tuple[str, str]:
+    """The last note, and how the trial ended. On a GPU, a fault spoils its whole process."""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "PYTHONWARNINGS": "ignore",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # this process holds most of the memory
+    }
+    device = target.platform, str(target.device.local_hardware_id or 0), target.device_kind
+    try:
+        with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+b") as log:
+            notes = Path(folder, "notes")
+            notes.write_text(_NO_VERDICT)
+            command = [sys.executable, "-P", "-m", _MODULE, kernel, family, str(notes), *device]
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
+            )
+
+            def has_ended(seconds: float) -> bool:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(seconds)
+                return process.returncode is not None
+
+            try:
+                is_hung = not _ends(has_ended, notes.read_text)
+            finally:
+                process.kill()
+                has_ended(5)
+            log.seek(0)
+            last_line = b"".join(log.read().splitlines()[-1:]).decode(errors="replace")
+            crash = f"its process ended with status {process.returncode}. {last_line}"
+            return notes.read_text() or _NO_VERDICT, "it hung" if is_hung else crash.strip(". ")
+    except OSError as error:
+        return _NO_VERDICT, str(error)
+
+
+def _in_thread(kernel: str, family: str, target: Target) -> tuple[str, str]:
+    """A new thread is outside the caller's transforms and mesh.
+
+    Its notes go to the cache at once. If it takes this process down, the next one knows.
+    """
+    question, notes = _trust.verdict_question(kernel, family), [_NO_VERDICT]
+    is_wanted = threading.Event()
+
+    def note(text: str) -> None:
+        notes.append(text)
+        if is_wanted.is_set():
+            _cache.write(target, question, text)
+
+    def has_ended(seconds: float) -> bool:
+        thread.join(seconds)
+        return not thread.is_alive()
+
+    thread = threading.Thread(target=_compare, args=(kernel, family, target, note), daemon=True)
+    is_wanted.set()
+    try:
+        thread.start()
+        is_hung = not _ends(has_ended, lambda: notes[-1])
+    finally:  # an interrupt is no verdict
+        is_wanted.clear()
+        _cache.write(target, question, None)
+    return notes[-1], "it hung" if is_hung else "its thread failed"
+
+
+def main(kernel: str, family: str, notes: str, platform: str, number: str, kind: str) -> None:
+    jax.config.update("jax_cuda_visible_devices", number)
+    device = jax.local_devices(backend=platform)[0]
+    if device.device_kind != kind:
+        sys.exit(f"A new process finds a {device.device_kind}, not the {kind}.")
+    _compare(kernel, family, _backends.target_of(platform, kind, device), Path(notes).write_text)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
