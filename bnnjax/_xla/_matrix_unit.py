@@ -1,7 +1,6 @@
 """Convolution on a TPU: both operands are unpacked for XLA's own, which runs on the matrix unit.
 
 It is exact there, and reads the image once where a dot would read a patch for every pixel.
-`pallas.tpu` has a model of what this costs, which must follow any change here.
 """
 
 from typing import Any
