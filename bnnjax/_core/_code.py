@@ -10,6 +10,7 @@ import numpy as np
 Encoding = Literal["bipolar", "unsigned", "signed"]
 
 EXACT_IN_FLOAT32 = 2**24  # every whole number up to this one
+EXACT_IN_BFLOAT16 = 2**8
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
     assert isinstance(problem, Product)
     if isinstance(problem, Conv) and _matrix_unit.is_faster(problem, target):
         return _matrix_unit.sums(problem, operands)
-    if problem.lhs_code is None:
+    if problem.lhs_code is None and not _blocks.is_faster_for_floats(problem, target, lhs):
         return _floats.sums(problem, target, operands)
     if problem.blocks:
         return _blocks.sums(problem, target, operands)

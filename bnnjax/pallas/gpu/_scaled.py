@@ -18,7 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from bnnjax._core._bits import WORD_BITS
-from bnnjax._core._code import EXACT_IN_FLOAT32, INT8, Code
+from bnnjax._core._code import EXACT_IN_BFLOAT16, EXACT_IN_FLOAT32, INT8, Code
 from bnnjax._core._problem import Blocks, Conv
 from bnnjax.pallas.gpu import _blocks
 from bnnjax.pallas.gpu._layouts import merge_planes, words_layout, zero_sums
@@ -29,7 +29,6 @@ from bnnjax.pallas.gpu._unpacker import WIDE_GROUP, Unpacker
 
 _SHORTEST_INT8_PRODUCT = 64  # of Mosaic's wgmma, which fills up a run of 32 with zero weights
 _LONGEST_FLOAT_RUN = 128  # float sums need not be exact, and shorter runs allow shorter steps
-_EXACT_IN_BFLOAT16 = 2**8
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Scaled:
     def has_two_terms(self) -> bool:
         """Whether the weights go in as two terms, because bfloat16 would round them."""
         _, highest = self.unpacker.code.centred_range("rhs_zero_point" in self.parts)
-        return self.unpacker.dtype == jnp.bfloat16 and highest > _EXACT_IN_BFLOAT16
+        return self.unpacker.dtype == jnp.bfloat16 and highest > EXACT_IN_BFLOAT16
 
     @property
     def footprint(self) -> Footprint:
