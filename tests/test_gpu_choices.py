@@ -205,3 +205,31 @@ def test_every_step_with_blocks_has_two_slots_and_fits_twice_on_a_multiprocessor
         per_step += of_rows * max(4 * runs * tiles.rows, 128)
         assert tiles.slots > 1
         assert 2 * tiles.slots * per_step <= properties.shared_memory - 7 * 1024
+
+
+@needs_mosaic
+@pytest.mark.parametrize("lhs", ["int8", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("shape", "splits", "blocks"),
+    [
+        ((1, 2048, 1024), 8, 128),
+        ((1, 2048, 2048), 8, 256),
+        ((1, 4096, 1024), 16, 256),
+        ((1, 4096, 4096), 4, 256),
+        ((16, 4096, 4096), 4, 256),
+        ((1, 2048, 6144), 2, 192),
+        ((1, 1024, 1024), 1, 16),  # too short to pay for another launch
+        ((1, 4096, 14336), 1, 224),  # the chip is full already
+        ((32, 4096, 4096), 1, 64),  # not few rows
+    ],
+    ids=str,
+)
+def test_few_rows_by_a_language_models_blocks_fill_an_h100(lhs, shape, splits, blocks):
+    from bnnjax.pallas.gpu._scaled import Scaled
+
+    (rows, depth, columns), stage = shape, Sums(np.dtype(np.float32))
+    problem = Matmul(lhs=np.dtype(lhs), rhs=Code(4, "signed"), depth=depth, stage=stage)
+    footprint = Scaled.of(problem, Blocks(32, 32, ("rhs_scale",))).footprint
+    tiles = _tiles.choose(H100, footprint, rows, 1, 1, depth // 32, columns)
+    assert (tiles.splits, rows <= tiles.rows) == (splits, True)
+    assert tiles.splits * columns // tiles.columns == blocks

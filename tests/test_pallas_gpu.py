@@ -154,6 +154,21 @@ def test_a_long_sum_of_blocks_is_split(plans):
 
 
 @needs_mosaic
+@pytest.mark.parametrize(
+    ("implementation", "shape", "case"),
+    [
+        ("pallas_gpu", (1, 1100), {"lhs_size": 32, "parts": ["offset"], "exact": True}),
+        ("pallas_gpu", (3, 1210), {"lhs": "bfloat16", "size": 96, "dtype": "bfloat16"}),
+        ("pallas_gpu_mma", (9, 550), {"size": 16, "parts": ["zero_point"], "dtype": "float32"}),
+    ],
+    ids=kind_id,
+)
+def test_few_rows_by_many_runs_are_split(plans, implementation, shape, case):
+    blocks.check("matmul", implementation, shape, (shape[1], 70), **case)
+    assert [plan.tiles.splits > 1 for plan in plans] == [True]
+
+
+@needs_mosaic
 def test_scales_of_pixels_are_cut_into_strips(plans):
     case = {"lhs_size": 32, "parts": ["offset"], "strides": 2, "dilation": 3}
     with jax.enable_x64():

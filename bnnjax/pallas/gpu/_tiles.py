@@ -19,6 +19,9 @@ _MOST_SLOTS = 9
 _RESERVED_BYTES = 3584  # of a block's shared memory: for the driver, barriers and alignment
 # A block that reads up to this many words per column ends before another kernel could start.
 _SHORT_SUM = 512
+# So does one with up to this many runs of block scales, each of which ends in a wait for its sums.
+_FEW_RUNS = 32
+_LEAST_RUNS = 8  # of a split: enough to pay for starting a block and for storing its sums
 
 
 @dataclass(frozen=True)
@@ -119,11 +122,19 @@ def choose(
     step_words = min(fitting, key=lambda n: ceil_div(words, n) * (n + least))
     steps = ceil_div(words, step_words)
 
-    # Splitting costs another launch, so it is for a long sum that leaves half the chip idle.
-    splits = 1
-    is_long = taps * words * footprint.weight_planes > _SHORT_SUM
-    if is_long and positions == 1 and 2 * blocks() <= gpu.multiprocessors:
-        splits = max(1, min(2 * gpu.multiprocessors // blocks(), steps // 4))
+    def most_splits() -> int:
+        """Splitting costs another launch, so it is for a long sum that leaves the chip idle."""
+        if positions > 1 or blocks() >= gpu.multiprocessors:
+            return 1
+        # Few rows spend their time waiting for each run, which only other blocks can fill.
+        if footprint.runs and tile_rows <= FEW_ROWS:
+            run = footprint.runs.length
+            if taps * words * WORD_BITS > _FEW_RUNS * run:
+                return steps // ceil_div(_LEAST_RUNS * run, taps * step_words * WORD_BITS)
+        is_long = taps * words * footprint.weight_planes > _SHORT_SUM
+        return steps // 4 if is_long and 2 * blocks() <= gpu.multiprocessors else 1
+
+    splits = max(1, min(2 * gpu.multiprocessors // blocks(), most_splits()))
     steps, splits = ceil_div(steps, splits), ceil_div(steps, ceil_div(steps, splits))
     slots = min(taps * steps, max(2, room(step_words)), _MOST_SLOTS)
 

@@ -219,6 +219,21 @@ def test_blocks(named, passed, rows, depth, case, operands):
     passed(named(DEFAULT), operands)
 
 
+@pytest.mark.parametrize(
+    ("case", "operands"),
+    [
+        ({"lhs_size": 32, "parts": ["float16", "offset"], "exact": True}, "integers"),
+        ({"lhs": "bfloat16", "parts": ALL[:2], "dtype": "bfloat16"}, "floats"),
+    ],
+    ids=kind_id,
+)
+def test_one_row_by_many_runs_is_split(gpu, named, passed, monkeypatch, case, operands):
+    monkeypatch.setattr(backend, "_ASSUMED", Gpu(gpu.capability, 8, gpu.shared_memory))
+    blocks.check("matmul", named(DEFAULT), (1, 1250), (1250, 70), **case)
+    tiles = passed(named(DEFAULT), operands).tiles
+    assert (tiles.splits, tiles.steps) == (5, 1)
+
+
 def test_blocks_in_a_convolution(named, passed):
     case = {"lhs": "uint8", "rhs": BINARY, "size": 16, "lhs_size": 16} | CENTRED
     with jax.enable_x64():
