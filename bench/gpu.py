@@ -97,6 +97,12 @@ class Workload:
         return (ours == (expected if self.packed_output else theirs.astype(ours.dtype))).all()
 
 
+# One token through a language model's layers. These fill a GPU only if their sums are split.
+DECODING = tuple(
+    Workload(lhs, "4-bit", (1, depth), (depth, columns), "bfloat16", block_size=32)
+    for depth, columns in [(2048, 1024), (2048, 2048), (4096, 1024), (4096, 4096)]
+    for lhs in ("int8", "bfloat16")
+)
 WORKLOADS = (
     Workload("1-bit", "1-bit", (8192, 8192), (8192, 8192), "int8", True, target=4),
     Workload("1-bit", "1-bit", (256, 14, 14, 256), (3, 3, 256, 256), "bfloat16", True, target=4),
@@ -108,6 +114,7 @@ WORKLOADS = (
     Workload("int8", "4-bit", (8, 16384), (16384, 16384), "bfloat16", block_size=32),
     Workload("bfloat16", "4-bit", (8, 16384), (16384, 16384), "bfloat16", block_size=32),
     Workload("int8", "ternary", (4096, 4096), (4096, 4096), "int8", block_size=256),
+    *DECODING,
 )
 
 
@@ -196,9 +203,9 @@ def main() -> None:
     header = ["Work", "Back end", "Device, us", "Wall, us", "Device speed-up", "Wall speed-up"]
     both_families = small or jax.devices()[0].compute_capability.startswith("9.")
     table, all_right = [], True
-    for work in WORKLOADS:
+    for work in dict.fromkeys(map(Workload.shrunk, WORKLOADS)) if small else WORKLOADS:
         if small:
-            rows, right = _measure(work.shrunk(), both_families, 0, 1)
+            rows, right = _measure(work, both_families, 0, 1)
         else:
             rows, right = _measure(work, both_families, ROTATED_BYTES, ROUNDS)
         for row in rows:  # as they come, in case a later one fails

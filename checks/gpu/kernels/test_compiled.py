@@ -12,7 +12,7 @@ from soundness import assert_sound, instruction_for
 
 import bnnjax as bnn
 from bench import gpu_estimate
-from bench.gpu import CODES, WORKLOADS
+from bench.gpu import CODES, DECODING, WORKLOADS
 from bench.gpu_compiler import compile_for
 
 
@@ -31,7 +31,7 @@ def test_benchmark_shapes(gpu, tally, work, implementation):
     operands, _ = jax.eval_shape(work.operands, jax.random.key(0))
     hlo, (kernel,) = compile_for(gpu, functools.partial(work.packed, implementation), *operands)
     assert_sound(gpu, kernel, instruction_for(gpu, implementation, operands_of(work)), tally)
-    assert gpu_estimate.launches(hlo) <= 2
+    assert gpu_estimate.launches(hlo) <= (3 if work in DECODING else 2)  # one adds the splits
 
 
 @pytest.mark.parametrize("limit", gpu_estimate.LIMITS, ids=lambda limit: limit.name)
@@ -83,16 +83,17 @@ def test_a_fused_layer_takes_two_kernels(gpu, implementation, batch, channels, w
     assert 0 < launches(3) - launches(2) <= 2
 
 
-def test_weights_in_blocks_are_not_copied(gpu):
+@pytest.mark.parametrize("columns", [2048, 16384], ids=["split", "whole"])
+def test_weights_in_blocks_are_not_copied(gpu, columns):
     def weights():
-        part = jnp.ones((4096 // 32, 8192), jnp.float16)
-        codes = bnn.pack(jnp.ones((4096, 8192)), 4, "unsigned", -2)
+        part = jnp.ones((4096 // 32, columns), jnp.float16)
+        codes = bnn.pack(jnp.ones((4096, columns)), 4, "unsigned", -2)
         return bnn.QuantizedArray(codes, part, part.astype(jnp.int8), 32, part)
 
     x = jax.ShapeDtypeStruct((8, 4096), jnp.bfloat16)
     hlo, _ = compile_for(gpu, bnn.matmul, x, jax.eval_shape(weights))
     arrays = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", hlo)
-    smallest_part = 4096 // 32 * 8192
+    smallest_part = 4096 // 32 * columns
     large = {op for shape, op in arrays if math.prod(map(int, shape.split(","))) >= smallest_part}
     assert large == {"parameter", "bitcast"}
 
