@@ -11,6 +11,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from bnnjax._core._bits import WORD_BITS, unpack_values, word_count
 from bnnjax._core._blocks import block_count, cut, repeated
@@ -152,7 +153,7 @@ def _ranges(problem: Product) -> list[tuple[int, int]]:
     ]
 
 
-def _dot_dtype(problem: Product, target: Target) -> type:
+def _dot_dtype(problem: Product, target: Target) -> DTypeLike:
     """The narrowest that holds both operands, if the device gains by it."""
     if target.platform not in _WITH_MATRIX_UNITS:
         return jnp.float32

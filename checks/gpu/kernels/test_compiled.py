@@ -107,3 +107,16 @@ def test_under_x64(gpu, tally, implementation):
     with jax.enable_x64():
         _, (kernel,) = compile_for(gpu, function, *jax.eval_shape(operands))
     assert_sound(gpu, kernel, instruction_for(gpu, implementation, "bits"), tally)
+
+
+@pytest.mark.parametrize(("lhs", "types"), [("int8", "s32 s8 s8"), ("bfloat16", "f32 bf16 bf16")])
+def test_xla_keeps_its_dots_of_blocks_narrow(gpu, lhs, types):
+    def weights():
+        codes = bnn.pack(jnp.ones((2048, 1024)), 4, "signed", -2)
+        return bnn.QuantizedArray(codes, jnp.ones((2048 // 32, 1024), jnp.float16), block_size=32)
+
+    x, function = jax.ShapeDtypeStruct((16, 2048), lhs), lambda x, w: bnn.matmul(x, w, "xla")
+    hlo, _ = compile_for(gpu, function, x, jax.eval_shape(weights))
+    type_of = dict(re.findall(r"(%\S+) = (\w+)\[", hlo))
+    dots = re.findall(r"(%\S+) = \S+ dot\((%\S+), (%\S+)\)", hlo)
+    assert {" ".join(map(type_of.get, dot)) for dot in dots} == {types}
