@@ -169,6 +169,17 @@ def test_few_rows_by_many_runs_are_split(plans, implementation, shape, case):
 
 
 @needs_mosaic
+def test_each_item_of_a_stack_adds_its_own_splits(plans):
+    rng = np.random.default_rng(0)
+    x, codes = rng.integers(-128, 128, (2, 1, 1100), np.int8), rng.integers(-8, 8, (2, 1100, 9))
+    scale = rng.integers(-2, 3, (2, 35, 9)).astype(np.float32)
+    weights = bnn.QuantizedArray(bnn.pack(codes, 4, "signed", -2), scale, block_size=32)
+    y = jax.jit(jax.vmap(lambda x, w: bnn.matmul(x, w, "pallas_gpu")))(x, weights)
+    np.testing.assert_array_equal(y, x @ (codes * scale.repeat(32, 1)[:, :1100]))
+    assert [plan.tiles.splits > 1 for plan in plans] == [True]
+
+
+@needs_mosaic
 def test_scales_of_pixels_are_cut_into_strips(plans):
     case = {"lhs_size": 32, "parts": ["offset"], "strides": 2, "dilation": 3}
     with jax.enable_x64():

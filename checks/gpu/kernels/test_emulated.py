@@ -231,7 +231,7 @@ def test_one_row_by_many_runs_is_split(gpu, named, passed, monkeypatch, case, op
     monkeypatch.setattr(backend, "_ASSUMED", Gpu(gpu.capability, 8, gpu.shared_memory))
     blocks.check("matmul", named(DEFAULT), (1, 1250), (1250, 70), **case)
     tiles = passed(named(DEFAULT), operands).tiles
-    assert (tiles.splits, tiles.steps) == (5, 1)
+    assert (tiles.splits, tiles.steps * tiles.words) == (5, 8)
 
 
 def test_blocks_in_a_convolution(named, passed):
