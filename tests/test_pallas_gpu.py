@@ -159,7 +159,7 @@ def test_a_long_sum_of_blocks_is_split(plans):
     [
         ("pallas_gpu", (1, 1100), {"lhs_size": 32, "parts": ["offset"], "exact": True}),
         ("pallas_gpu", (3, 1210), {"lhs": "bfloat16", "size": 96, "dtype": "bfloat16"}),
-        ("pallas_gpu_mma", (9, 550), {"size": 16, "parts": ["zero_point"], "dtype": "float32"}),
+        ("pallas_gpu:mma", (9, 550), {"size": 16, "parts": ["zero_point"], "dtype": "float32"}),
     ],
     ids=kind_id,
 )

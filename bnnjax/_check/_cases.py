@@ -87,6 +87,7 @@ CASES = (
     Case((2, 2100, 300), "float32", _UINT4, block_size=96, parts=("zero_point", "offset")),
     Case((150, 1100, 270), "bfloat16", INT4, block_size=32),
     Case((2, 9, 10, 70, 40), "int8", INT4, stride=2, pad_value=-3, block_size=32),
+    Case((1, 2100, 300), "bfloat16", INT4, "floats", block_size=32),
     Case((37, 70, 50), stack=(3,)),
     Case((37, 70, 50), "int8", TERNARY, stack=(3,)),
 )
