@@ -113,22 +113,22 @@ def _per_16_products(counts: Counts) -> float:
 
 
 _BINARY, _CONVOLUTION, _FEW_ROWS, _, _FLOAT_ROWS, _MANY_ROWS = WORKLOADS[:6]
-_DEFAULT, _B1 = "pallas_gpu", "pallas_gpu:b1"
+_UNPACKED, _B1 = "pallas_gpu:unpacked", "pallas_gpu:b1"
 LIMITS = (
     Limit(
         "Instructions per 16 IGMMAs, int8 by ternary, 4096 cubed",
         400,
-        lambda gpu: _per_16_products(count(gpu, _MANY_ROWS, _DEFAULT)),
+        lambda gpu: _per_16_products(count(gpu, _MANY_ROWS, _UNPACKED)),
     ),
     Limit(
         "Instructions per 16 IGMMAs, 1-bit by 1-bit, 8192 cubed",
         400,
-        lambda gpu: _per_16_products(count(gpu, _BINARY, _DEFAULT)),
+        lambda gpu: _per_16_products(count(gpu, _BINARY, _UNPACKED)),
     ),
     Limit(
         "Instructions per step of 32 HGMMAs, bfloat16 by ternary, M = 8",
         700,
-        lambda gpu: 2 * _per_16_products(count(gpu, _FLOAT_ROWS, _DEFAULT)),
+        lambda gpu: 2 * _per_16_products(count(gpu, _FLOAT_ROWS, _UNPACKED)),
     ),
     Limit(
         "GB through L2, 1-bit instructions, 8192 cubed",
@@ -136,7 +136,7 @@ LIMITS = (
         lambda gpu: count(gpu, _BINARY, _B1).cache_bytes / 1e9,
     ),
     Limit("Kernels, 1-bit convolution", 2, lambda gpu: count(gpu, _CONVOLUTION, _B1).kernels),
-    Limit("Kernels, few rows", 2, lambda gpu: count(gpu, _FEW_ROWS, _DEFAULT).kernels),
+    Limit("Kernels, few rows", 2, lambda gpu: count(gpu, _FEW_ROWS, _UNPACKED).kernels),
 )
 
 

@@ -60,7 +60,7 @@ def test_frozen_model_reaches_the_kernels_by_default(gpu, tally, fused):
     tally.frozen_models += 1
 
 
-@pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu:b1"])
+@pytest.mark.parametrize("implementation", ["pallas_gpu:unpacked", "pallas_gpu:b1"])
 @pytest.mark.parametrize(
     ("batch", "channels", "window"),
     [((64, 8, 8), 256, 3), ((64, 8, 8), 72, 3), ((1, 28, 28), 128, 3), ((1,), 1000, None)],
@@ -98,7 +98,7 @@ def test_weights_in_blocks_are_not_copied(gpu, columns):
     assert large == {"parameter", "bitcast"}
 
 
-@pytest.mark.parametrize("implementation", ["pallas_gpu", "pallas_gpu:b1"])
+@pytest.mark.parametrize("implementation", ["pallas_gpu:unpacked", "pallas_gpu:b1"])
 def test_under_x64(gpu, tally, implementation):
     def operands():
         return bnn.pack(jnp.ones((30, 5, 5, 64))), bnn.pack(jnp.ones((3, 3, 64, 64)), axis=-2)

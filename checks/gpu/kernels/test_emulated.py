@@ -26,7 +26,7 @@ from bnnjax.pallas import gpu as backend
 from bnnjax.pallas.gpu import _call, _kernel
 
 WIDEST, FOUR_BITS = (8, "bipolar"), (4, "unsigned")
-DEFAULT, B1 = "pallas_gpu:unpacked", "pallas_gpu:b1"
+UNPACKED, B1 = "pallas_gpu:unpacked", "pallas_gpu:b1"
 
 
 @dataclass
@@ -61,7 +61,7 @@ def launches(gpu, monkeypatch):
 @pytest.fixture(params=["own", "mma"])
 def named(request):
     """Gives a back end's name for the GPU's own family of instructions, and for mma."""
-    with_mma = {DEFAULT: "pallas_gpu:mma", B1: "pallas_gpu:mma_b1"}
+    with_mma = {UNPACKED: "pallas_gpu:mma", B1: "pallas_gpu:mma_b1"}
     return lambda name: name if request.param == "own" else with_mma[name]
 
 
@@ -86,11 +86,11 @@ def operands_of(lhs):
     ("implementation", "shape", "lhs", "rhs", "stage"),
     [
         # The most registers that each inner step takes.
-        (DEFAULT, (130, 900, 161), BINARY, BINARY, "threshold"),
-        (DEFAULT, (130, 700, 132), "uint8", WIDEST, "sums"),
-        (DEFAULT, (130, 500, 131), "bfloat16", (8, "signed"), "bfloat16"),
-        (DEFAULT, (130, 500, 200), "float16", (4, "signed"), "float16"),
-        (DEFAULT, (35, 900, 97), "float32", TERNARY, "threshold"),
+        (UNPACKED, (130, 900, 161), BINARY, BINARY, "threshold"),
+        (UNPACKED, (130, 700, 132), "uint8", WIDEST, "sums"),
+        (UNPACKED, (130, 500, 131), "bfloat16", (8, "signed"), "bfloat16"),
+        (UNPACKED, (130, 500, 200), "float16", (4, "signed"), "float16"),
+        (UNPACKED, (35, 900, 97), "float32", TERNARY, "threshold"),
         (B1, (130, 5100, 161), BINARY, BINARY, "threshold"),
         (B1, (130, 3100, 130), (2, "unsigned"), TERNARY, "scale"),
         (B1, (130, 1100, 130), BINARY, WIDEST, "sums"),
@@ -108,11 +108,11 @@ def test_several_tiles_and_steps(named, passed, implementation, shape, lhs, rhs,
 @pytest.mark.parametrize(
     ("implementation", "shape", "lhs", "rhs", "stage"),
     [
-        (DEFAULT, (1, 1, 1), BINARY, (1, "unsigned"), "sums"),
-        (DEFAULT, (8, 3100, 390), "int8", TERNARY, "scale"),
+        (UNPACKED, (1, 1, 1), BINARY, (1, "unsigned"), "sums"),
+        (UNPACKED, (8, 3100, 390), "int8", TERNARY, "scale"),
         (B1, (9, 1100, 257), BINARY, BINARY, "threshold"),
-        (DEFAULT, (3, 1100, 41), "bfloat16", TERNARY, "threshold"),
-        (DEFAULT, (13, 150, 37), "int8", (5, "bipolar"), "threshold"),
+        (UNPACKED, (3, 1100, 41), "bfloat16", TERNARY, "threshold"),
+        (UNPACKED, (13, 150, 37), "int8", (5, "bipolar"), "threshold"),
         (B1, (5, 300, 70), WIDEST, (3, "bipolar"), "threshold"),
     ],
     ids=kind_id,
@@ -124,16 +124,16 @@ def test_few_rows(named, passed, implementation, shape, lhs, rhs, stage):
 
 def test_a_long_sum_is_split(gpu, passed, monkeypatch):
     monkeypatch.setattr(backend, "_ASSUMED", Gpu(gpu.capability, 2, gpu.shared_memory))
-    check_matmul(DEFAULT, (2, 9000, 9), "uint8", TERNARY, "threshold")
-    assert passed(DEFAULT, "integers").tiles.splits > 1
+    check_matmul(UNPACKED, (2, 9000, 9), "uint8", TERNARY, "threshold")
+    assert passed(UNPACKED, "integers").tiles.splits > 1
 
 
 @pytest.mark.parametrize(("depth", "magnification"), [(2**17 - 1, 6), (2**17, 0)])
 def test_weights_are_magnified_only_while_the_sums_fit(passed, depth, magnification):
     x, weights = np.full((1, depth), -128, np.int8), np.full((depth, 1), -2)
-    y = jax.jit(lambda x, w: bnn.matmul(x, w, DEFAULT))(x, bnn.pack(weights, *TERNARY, axis=-2))
+    y = jax.jit(lambda x, w: bnn.matmul(x, w, UNPACKED))(x, bnn.pack(weights, *TERNARY, axis=-2))
     np.testing.assert_array_equal(y, x @ weights)
-    assert passed(DEFAULT, "integers").method.unpacker.magnification == magnification
+    assert passed(UNPACKED, "integers").method.unpacker.magnification == magnification
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_weights_are_magnified_only_while_the_sums_fit(passed, depth, magnificat
     [
         (B1, (400, 7300, 130), BINARY, (2, 2)),
         (B1, (130, 7300, 260), BINARY, (2, 1)),
-        (DEFAULT, (300, 1300, 130), (3, "signed"), (1, 2)),
+        (UNPACKED, (300, 1300, 130), (3, "signed"), (1, 2)),
     ],
     ids=kind_id,
 )
@@ -159,8 +159,8 @@ def test_blocks_share_their_loads_on_hopper(gpu, passed, implementation, shape, 
     [
         (B1, (130, 2, 1, 260), (3, 3, 260, 130), BINARY, "threshold", {}),
         (B1, (1, 1, 1, 32), (3, 3, 32, 1), BINARY, "sums", {"pad_value": 1}),
-        (DEFAULT, (2, 261, 35), (3, 35, 9), "float32", "scale", {"strides": 2, "dilation": 3}),
-        (DEFAULT, (3, 2, 3, 2, 33), (2, 2, 2, 33, 5), WIDEST, "sums", {"strides": 2}),
+        (UNPACKED, (2, 261, 35), (3, 35, 9), "float32", "scale", {"strides": 2, "dilation": 3}),
+        (UNPACKED, (3, 2, 3, 2, 33), (2, 2, 2, 33, 5), WIDEST, "sums", {"strides": 2}),
     ],
     ids=kind_id,
 )
@@ -171,7 +171,7 @@ def test_convolutions(named, passed, implementation, image, kernel, lhs, stage, 
 
 @pytest.mark.parametrize(
     ("implementation", "items", "stage"),
-    [(DEFAULT, (2,), Scale(np.dtype(np.float32))), (B1, (2, 2), Threshold())],
+    [(UNPACKED, (2,), Scale(np.dtype(np.float32))), (B1, (2, 2), Threshold())],
     ids=["scale", "threshold"],
 )
 def test_a_stack_is_one_kernel(gpu, tally, named, implementation, items, stage):
@@ -215,8 +215,8 @@ CENTRED = {"lhs_parts": ["zero_point"], "parts": ALL}
     ids=kind_id,
 )
 def test_blocks(named, passed, rows, depth, case, operands):
-    blocks.check("matmul", named(DEFAULT), (rows, depth), (depth, 70), **case)
-    passed(named(DEFAULT), operands)
+    blocks.check("matmul", named(UNPACKED), (rows, depth), (depth, 70), **case)
+    passed(named(UNPACKED), operands)
 
 
 @pytest.mark.parametrize(
@@ -229,16 +229,16 @@ def test_blocks(named, passed, rows, depth, case, operands):
 )
 def test_one_row_by_many_runs_is_split(gpu, named, passed, monkeypatch, case, operands):
     monkeypatch.setattr(backend, "_ASSUMED", Gpu(gpu.capability, 8, gpu.shared_memory))
-    blocks.check("matmul", named(DEFAULT), (1, 1250), (1250, 70), **case)
-    tiles = passed(named(DEFAULT), operands).tiles
+    blocks.check("matmul", named(UNPACKED), (1, 1250), (1250, 70), **case)
+    tiles = passed(named(UNPACKED), operands).tiles
     assert (tiles.splits, tiles.steps * tiles.words) == (5, 8)
 
 
 def test_blocks_in_a_convolution(named, passed):
     case = {"lhs": "uint8", "rhs": BINARY, "size": 16, "lhs_size": 16} | CENTRED
     with jax.enable_x64():
-        blocks.check("conv", named(DEFAULT), (2, 1, 1, 35), (3, 3, 35, 67), **case)
-    passed(named(DEFAULT), "floats")
+        blocks.check("conv", named(UNPACKED), (2, 1, 1, 35), (3, 3, 35, 67), **case)
+    passed(named(UNPACKED), "floats")
 
 
 @pytest.mark.parametrize(
@@ -253,4 +253,4 @@ def test_blocks_in_a_convolution(named, passed):
 def test_a_planted_bug_is_found(launches, old, new):
     launches.edit = functools.partial(re.sub, old, new)
     with pytest.raises(Exception, match=r"Arrays are not equal|Fault"):
-        check_matmul(DEFAULT, (130, 900, 161), BINARY, BINARY, "threshold")
+        check_matmul(UNPACKED, (130, 900, 161), BINARY, BINARY, "threshold")
