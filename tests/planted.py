@@ -28,6 +28,8 @@ def with_fault(fault):
         calls.append(operands["rhs"].shape)
         if fault == "does not lower":
             raise RuntimeError("no such instruction")
+        if fault == "no memory":
+            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate")
         y = tpu.BACKEND.compute(problem, target, operands)
         if fault == "ragged edge" and operands["rhs"].shape[-1] % COLUMN_TILE:
             return y.at[..., -1].add(2)

@@ -168,6 +168,46 @@ def test_tiles_cover_the_sum_and_fit(properties, footprint, lengths):
 
 
 @needs_mosaic
+@pytest.mark.parametrize("family", ["bits", "bytes", "floats", "blocks"])
+def test_each_family_is_checked_with_a_split_sum_and_a_cluster(monkeypatch, family):
+    from bnnjax.pallas.gpu import _kernel
+
+    class PlannedError(Exception):
+        pass
+
+    def launch(plan, *_):
+        tiles.append(plan.tiles)
+        raise PlannedError
+
+    def operands(rows, depth, columns, case):
+        a = jnp.ones((rows, depth), np.int8 if isinstance(case.lhs, Code) else case.lhs)
+        b = bnn.pack(jnp.ones((depth, columns)), case.rhs.bits, case.rhs.encoding, -2)
+        if size := case.block_size:
+            b = bnn.QuantizedArray(b, jnp.ones((-(-depth // size), columns)), block_size=size)
+        is_packed = isinstance(case.lhs, Code)
+        return bnn.pack(a, case.lhs.bits, case.lhs.encoding) if is_packed else a, b
+
+    tiles, name = [], "pallas_gpu:b1" if family == "bits" else "pallas_gpu:unpacked"
+    monkeypatch.setattr(_kernel, "launch", launch)
+    for case in _cases.of_family(name, family, Target("cuda", "")):
+        if len(case.shape) == 3:
+            shapes = jax.eval_shape(lambda case=case: operands(*case.shape, case))
+            traced = jax.jit(lambda a, b: bnn.matmul(a, b, name)).trace(*shapes)
+            with pytest.raises(PlannedError):
+                traced.lower(lowering_platforms=("cuda",))
+    assert any(own.splits > 1 for own in tiles)
+    assert any(own.cluster != (1, 1) for own in tiles) == (family != "blocks")
+
+
+@needs_mosaic
+def test_named_it_runs_though_no_check_can_start(failing, monkeypatch):
+    tried = []
+    monkeypatch.setattr(_trial, "run", lambda name, *_: tried.append(name) or _trust.NO_VERDICT)
+    assert chosen(at_hand(H100), "pallas_gpu") == "unpacked"
+    assert tried == ["pallas_gpu:b1"]
+
+
+@needs_mosaic
 @pytest.mark.parametrize(("name", "cluster"), [("pallas_gpu", (1, 2)), ("pallas_gpu:b1", (2, 2))])
 def test_the_self_check_refills_slots_in_a_cluster(monkeypatch, name, cluster):
     from bnnjax.pallas.gpu import _kernel

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import bnnjax as bnn
 from bnnjax._check import _report, _timing, _trial
 from bnnjax._check._cases import Case
-from bnnjax._dispatch import _cache, _trust
+from bnnjax._dispatch import _backends, _cache, _trust
 
 RNG = np.random.default_rng(0)
 X, W = (RNG.choice(np.float32([-1, 1]), shape) for shape in [(2, 3, 70), (70, 9)])
@@ -187,6 +187,14 @@ def test_a_trial_that_cannot_start_is_not_remembered(plant, trials, monkeypatch)
         with pytest.warns(RuntimeWarning, match="could not be checked.*no_such_module"):
             assert not uses_the_kernel()
     assert len(trials) == 2
+
+
+def test_a_crowded_device_leaves_the_kept_verdict_alone(plant):
+    plant("no memory")
+    target, question = _backends.local_target(), _trust.verdict_question(planted.KERNEL, "matmul")
+    _trust.record(target, question, _trust.PASSED)
+    assert _trial.run(planted.KERNEL, "matmul", target).startswith("could not be checked in matmul")
+    assert _cache.read(target, question) == _trust.PASSED
 
 
 @pytest.mark.parametrize(

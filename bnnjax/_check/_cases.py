@@ -94,15 +94,18 @@ CASES = (
 # Only these fill a GPU or a TPU, and so get its largest tiles. They are too slow to interpret.
 LARGE_CASES = (
     Case((2000, 8400, 2300), stage="bits"),  # even numbers of tiles, which Hopper runs in clusters
-    Case((2100, 1100, 2100), "int8", TERNARY, "floats"),
-    Case((2100, 1100, 2100), "bfloat16", TERNARY),
+    Case((2000, 1100, 2300), "int8", TERNARY, "floats"),
+    Case((2000, 1100, 2300), "bfloat16", TERNARY),
     Case((16, 5000, 8500), stage="bits"),
     Case((8, 5000, 8500), "int8", TERNARY),
     Case((130, 9, 9, 256, 256), stage="bits"),
     Case((2, 70, 45, 140, 270), "int8"),
-    Case((2100, 1100, 2100), "int8", INT4, block_size=128),
+    Case((2000, 1100, 2300), "int8", INT4, block_size=128),
     Case((8, 5000, 8500), "bfloat16", _UINT4, block_size=32, parts=("zero_point",)),
     Case((8, 5000, 8500), "bfloat16", TERNARY),
+    Case((130, 9, 9, 256, 256), "bfloat16", TERNARY),
+    Case((1, 33000, 300), stage="floats"),  # long and thin, so that a GPU splits the sum
+    Case((1, 14400, 300), "bfloat16", INT4),
     Case((130, 9, 9, 256, 256), "int8", INT4, block_size=32),
 )
 

@@ -88,7 +88,7 @@ def _print_choices(kernels: Mapping[str, Backend], target: Target) -> None:
         _print("chosen", choice.kernel, f"{work}: {choice.reason}")
         if choice.kernel != _trust.by_rules(backend, kernels, work, target):
             rules.append(f"{work}={choice.kernel}")
-    if not os.environ.get(_trust.VARIABLE):
+    if not os.environ.get(_trust.VARIABLE) and jax.process_count() == 1:
         print(f"For a job on several such hosts: {_trust.VARIABLE}={','.join([*rules, backend])}")
 
 

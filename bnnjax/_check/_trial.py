@@ -5,6 +5,9 @@ A trial leaves a note before each case, so its last note is its verdict however 
 
 import contextlib
 import os
+import re
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +23,7 @@ import jax.numpy as jnp
 from bnnjax._check import _cases
 from bnnjax._core._problem import Target
 from bnnjax._dispatch import _backends, _cache, _trust
+from bnnjax._dispatch._trust import NO_VERDICT
 
 # A device of these belongs to one process, so its trial has to be a thread.
 _EXCLUSIVE_PLATFORMS = ("tpu",)
@@ -27,18 +31,18 @@ _MODULE = "bnnjax._check._trial"  # that a new process runs
 # A trial counts as hung after so many seconds on one case, or before its first.
 _PATIENCE, _PATIENCE_TO_START = 45, 120
 _UNFINISHED = "did not finish"
-# This says nothing of the kernel, so it is not kept for later processes.
-_NO_VERDICT = "could not be checked"
+# Memory that other work has taken. A TPU's VMEM belongs to the kernel alone.
+_CROWDED = re.compile(r"(?is)(?!.*vmem).*(RESOURCE_EXHAUSTED|out.of.memory|MemoryError)")
+_KILLED = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT)  # by the system or by a person
 
 
 def run(kernel: str, family: str, target: Target) -> str:
     """Records the verdict, and returns it."""
     apart = _in_thread if target.platform in _EXCLUSIVE_PLATFORMS else _in_process
     note, end = apart(kernel, family, target)
-    is_cut_short = note == _NO_VERDICT or note.startswith(_UNFINISHED)
+    is_cut_short = note == NO_VERDICT or note.startswith(_UNFINISHED)
     verdict = textwrap.shorten(f"{note}: {end}" if is_cut_short else note, 500)
-    question = _trust.verdict_question(kernel, family)
-    _trust.record(target, question, verdict, lasts=not verdict.startswith(_NO_VERDICT))
+    _trust.record(target, _trust.verdict_question(kernel, family), verdict)
     return verdict
 
 
@@ -52,9 +56,8 @@ def _compare(kernel: str, family: str, target: Target, note: Callable[[str], obj
                     note(f"differs from NumPy in {case}")
                     return
         except Exception as error:
-            is_crowded = "RESOURCE_EXHAUSTED" in str(error) and target.platform == "cuda"
-            cause = _NO_VERDICT if is_crowded or isinstance(error, MemoryError) else "fails"
-            note(f"{cause} in {case}: {type(error).__name__}: {error}")
+            text = f"{type(error).__name__}: {error}"
+            note(f"{NO_VERDICT if _CROWDED.match(text) else 'fails'} in {case}: {text}")
             return
     note(_trust.PASSED)
 
@@ -65,7 +68,7 @@ def _ends(has_ended: Callable[[float], bool], last_note: Callable[[], str]) -> b
     while not has_ended(0.2):
         if (note := last_note()) != seen:
             seen, since = note, time.monotonic()
-        elif time.monotonic() - since > (_PATIENCE_TO_START if note == _NO_VERDICT else _PATIENCE):
+        elif time.monotonic() - since > (_PATIENCE_TO_START if note == NO_VERDICT else _PATIENCE):
             return False
     return True
 
@@ -81,7 +84,7 @@ def _in_process(kernel: str, family: str, target: Target) -> tuple[str, str]:
     try:
         with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+b") as log:
             notes = Path(folder, "notes")
-            notes.write_text(_NO_VERDICT)
+            notes.write_text(NO_VERDICT)
             command = [sys.executable, "-P", "-m", _MODULE, kernel, family, str(notes), *device]
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
@@ -100,18 +103,26 @@ def _in_process(kernel: str, family: str, target: Target) -> tuple[str, str]:
             log.seek(0)
             last_line = b"".join(log.read().splitlines()[-1:]).decode(errors="replace")
             crash = f"its process ended with status {process.returncode}. {last_line}"
-            return notes.read_text() or _NO_VERDICT, "it hung" if is_hung else crash.strip(". ")
+            note = notes.read_text() or NO_VERDICT
+            if note.startswith(_UNFINISHED) and process.returncode in _KILLED and not is_hung:
+                note = NO_VERDICT
+            return note, "it hung" if is_hung else crash.strip(". ")
     except OSError as error:
-        return _NO_VERDICT, str(error)
+        return NO_VERDICT, str(error)
 
 
 def _in_thread(kernel: str, family: str, target: Target) -> tuple[str, str]:
     """A new thread is outside the caller's transforms and mesh.
 
-    Its notes go to the cache at once. If it takes this process down, the next one knows.
+    Its notes go to the cache at once, so if it takes this process down, the next one knows. They
+    name the chips, which no other living process can have.
     """
-    question, notes = _trust.verdict_question(kernel, family), [_NO_VERDICT]
-    is_wanted = threading.Event()
+    chips = socket.gethostname(), os.environ.get("TPU_VISIBLE_CHIPS")
+    question = f"How far is {kernel} with {family} on {chips}?"
+    if left_over := _cache.read(target, question):
+        _cache.write(target, question, None)
+        return left_over, "its process ended"
+    notes, is_wanted = [NO_VERDICT], threading.Event()
 
     def note(text: str) -> None:
         notes.append(text)
@@ -138,7 +149,12 @@ def main(kernel: str, family: str, notes: str, platform: str, number: str, kind:
     device = jax.local_devices(backend=platform)[0]
     if device.device_kind != kind:
         sys.exit(f"A new process finds a {device.device_kind}, not the {kind}.")
-    _compare(kernel, family, _backends.target_of(platform, kind, device), Path(notes).write_text)
+
+    def note(text: str) -> None:
+        signal.alarm(2 * _PATIENCE)  # or it could hang on after its parent was killed
+        Path(notes).write_text(text)
+
+    _compare(kernel, family, _backends.target_of(platform, kind, device), note)
 
 
 if __name__ == "__main__":

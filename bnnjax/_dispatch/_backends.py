@@ -50,7 +50,7 @@ def choose(
         return Choice(kernel)
     own = tuple(name for name in PREFERRED.get(target.platform, ()) if name in gpu.KERNELS)
     best = _best(own, problem, target, operands, is_named=True)
-    if best.kernel == "xla" and best.failures:
+    if best.kernel == "xla" and any(_trust.NO_VERDICT not in text for text in best.failures):
         raise refused(implementation, "; ".join(best.failures))
     return Choice(kernel, "it is named, and unchecked") if best.kernel == "xla" else best
 
@@ -87,7 +87,9 @@ def usable(target: Target) -> list[str]:
 
 def local_target() -> Target:
     """JAX's default device."""
-    device = jax.local_devices()[0]
+    device = jax.default_device.value
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
     platform = "cuda" if _internals.is_cuda(device) else device.platform
     return target_of(platform, device.device_kind, device)
 

@@ -31,8 +31,12 @@ def read(target: Target, question: str) -> str | None:
 
 
 def write(target: Target, question: str, answer: str | None) -> None:
+    """None forgets the answer."""
     path = _path(target, question)
     with contextlib.suppress(OSError):
+        if answer is None:
+            path.unlink()
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as private:
             partial = Path(private, "fact")

@@ -16,6 +16,8 @@ from bnnjax._dispatch import _cache
 
 VARIABLE = "BNNJAX_KERNELS"
 PASSED = "passed"
+# Such a verdict says nothing of the kernel, so it is not kept for later processes.
+NO_VERDICT = "could not be checked"
 
 # A jitted function never asks again, so an answer must not change while the process runs.
 _answers: dict[tuple[str, str], str | None] = {}
@@ -54,7 +56,7 @@ def choose(kernels: Mapping[str, Backend], work: Work, target: Target, is_named:
         return Choice("xla", "there is no device at hand to check a kernel on")
     if jax.process_count() > 1:  # hosts whose verdicts differ would compile different programs
         reason = f"on several hosts, only {VARIABLE} can choose a kernel"
-        _say_once(f"{reason}. To find its value, run `python -m bnnjax check` on one.")
+        _say_once(f"{reason}. To find its value, run `python -m bnnjax check` on one alone.")
         return Choice("xla", reason)
 
     with _lock:
@@ -70,6 +72,8 @@ def choose(kernels: Mapping[str, Backend], work: Work, target: Target, is_named:
                 timed = ", and was timed as the fastest" * (name == fastest)
                 return _warned(Choice(name, f"it passed its check{timed}", failures))
             failures += (f"{name} {verdict}",)
+            if verdict.startswith(NO_VERDICT):  # nor could the next
+                break
         reason = "no kernel passed its check" if failures else "no kernel has been timed as faster"
         choice = Choice("xla", reason, failures)
         return choice if is_named else _warned(choice)
@@ -92,9 +96,10 @@ def by_rules(rules: str, kernels: Mapping[str, Backend], work: Work, target: Tar
     return next(found, "xla")
 
 
-def record(target: Target, question: str, answer: str, lasts: bool = True) -> None:
+def record(target: Target, question: str, answer: str) -> None:
     _answers[target.device_kind, question] = answer
-    _cache.write(target, question, answer if lasts else None)
+    if not answer.startswith(NO_VERDICT):
+        _cache.write(target, question, answer)
 
 
 def _recalled(target: Target, question: str) -> str | None:
@@ -108,7 +113,7 @@ def _verdict(kernel: str, family: str, target: Target) -> str:
 
     if verdict := _recalled(target, verdict_question(kernel, family)):
         return verdict
-    _say_once(f"checking its kernels against NumPy on this {target.device_kind}, this time only.")
+    _say_once(f"checking its kernels against NumPy on this {target.device_kind}.")
     return _trial.run(kernel, family, target)
 
 
