@@ -224,7 +224,7 @@ def test_nans_pass_calibrated_layers_whose_activations_stay_packed():
         def __init__(self, rngs):
             self.convs = nnx.List(nnx.Conv(8, 8, (2, 2), rngs=rngs) for _ in range(3))
 
-        def __call__(self, x):
+        def __call__(self, x, pool=pool):
             x = nnx.relu(self.convs[1](pool(nnx.relu(self.convs[0](x)))))
             return x + self.convs[2](x)
 
@@ -232,8 +232,17 @@ def test_nans_pass_calibrated_layers_whose_activations_stay_packed():
     model = bnn.convert(Residual(nnx.Rngs(0)), input_quantizer=quant.Uniform(3))
     frozen = bnn.freeze(bnn.calibrate(model, list(x)))
     x[1, 2, 9, 9, 3] = np.nan
-    for function, images in [(frozen, x[1]), (frozen, x), (jax.vmap(frozen, 1), x)]:
-        expected = jax.jit(function)(images)
+
+    def reference(x):  # the max-pool of jax 0.10 drops NaNs
+        def by_maxima(x):
+            x = jnp.maximum(x[..., ::2, :], x[..., 1::2, :])
+            return jnp.maximum(x[..., ::2, :, :], x[..., 1::2, :, :])
+
+        return frozen(x, by_maxima)
+
+    cases = [(frozen, reference, x[1]), (reference, reference, x)]
+    for function, wanted, images in [*cases, (*[jax.vmap(reference, 1)] * 2, x)]:
+        expected = jax.jit(wanted)(images)
         assert 0 < np.isnan(expected).mean() < 1 / 16
         np.testing.assert_allclose(bnn.fuse(function)(images), expected, atol=1e-5)
     assert separate_passes(bnn.fuse(frozen), x[1]) == 2  # all but the second layer's

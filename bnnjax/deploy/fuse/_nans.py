@@ -5,6 +5,7 @@ from writing the next layer's codes. So a value is split into a finite part, whi
 on, and a number for each row that is NaN or 0. The two are added where anything else reads them.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -55,7 +56,7 @@ class _Splitter:
             rows = (*inputs[0].shape[:-1], 1)
             node.inputs = nans or [self._graph.append(lambda: jnp.zeros(rows, np.float32))]
         elif is_split and nans and pools_positions(node, inputs[0].shape[-1]):
-            node.inputs, pooled = parts, self._graph.append(lambda x: node.run(x)[0], *nans)
+            node.inputs, pooled = parts, self._graph.append(lambda x: _pooled(node, x), *nans)
             self._split(node.outputs[0], node.outputs[0], [pooled])
         elif is_split and _keeps_finite(node, has_nans=bool(nans)):
             node.inputs = parts
@@ -73,6 +74,12 @@ class _Splitter:
         if value in self._parts or not is_float(value.aval):
             return value.aval.sharding.mesh.empty
         return value.constant is not None and bool(np.isfinite(on_host(value)).all())
+
+
+def _pooled(pool: Node, nans: jax.Array) -> jax.Array:
+    """On a CPU, the max-pool of jax 0.10 drops NaNs."""
+    (found,) = pool.run(jnp.isnan(nans).astype(nans.dtype))
+    return jnp.where(found > 0, np.nan, np.float32(0))
 
 
 def _name(node: Node | None) -> str | None:
