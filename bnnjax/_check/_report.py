@@ -21,7 +21,7 @@ def check(implementation: str | None = None, tune: bool = False) -> bool:
     usable = _backends.usable(target)
     versions = ", ".join(f"{x.__name__} {x.__version__}" for x in (bnnjax, jax, jaxlib))
     isa = f" ({_library.load().isa})" if "native" in usable else ""
-    print(f"Device: {target.device_kind}{isa}, {target.device.client.platform_version}")
+    print(f"Device: {target.device_kind}, on {target.device.client.platform_version}")
     print(f"Versions: {versions}")
     names = [name for name in usable if implementation in (None, _trust.backend_of(name))]
     names = names[::-1] or [str(implementation)]
@@ -38,7 +38,7 @@ def check(implementation: str | None = None, tune: bool = False) -> bool:
             _tune(work, [name for name, family in candidates if passed[name, family]], target)
         _print_choices(kernels, target)
     elif not implementation:
-        print(f"Chosen: {usable[0]}{', with nothing to time beside it' * tune}")
+        print(f"Default back end: {usable[0]}{isa}{', with nothing to time beside it' * tune}")
     return all(results)
 
 
