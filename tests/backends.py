@@ -10,8 +10,9 @@ needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="the GPU kernels need j
 COMPLETE = ["xla", "native"]
 # These leave grouped and 3-D convolutions to "xla", and are interpreted on a CPU.
 PALLAS = [
-    # In the interpreter, this is "pallas_gpu:unpacked".
-    pytest.param("pallas_gpu", marks=needs_mosaic),
+    # In the interpreter this is "pallas_gpu:unpacked", which differs from the next only for packed
+    # activations.
+    pytest.param("pallas_gpu", marks=[needs_mosaic, pytest.mark.slow]),
     pytest.param("pallas_gpu:b1", marks=needs_mosaic),
     # With plain activations this is "pallas_gpu:mma". With packed ones, that differs from
     # "pallas_gpu" only in the instructions which the plain ones test.

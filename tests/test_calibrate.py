@@ -280,6 +280,7 @@ def test_a_file_keeps_what_was_chosen(kind, tmp_path):
         assert error(run(bnn.load(tmp_path / "zoo", like), TOKENS), chosen) < 1e-5
 
 
+@pytest.mark.slow
 def test_each_layer_of_a_stack_gets_its_own():
     x = correlated(300, 32)
     for model in (Stack(), (LinenStack(), LinenStack().init(jax.random.key(0), x))):
@@ -342,6 +343,7 @@ def test_a_cached_trace_reports_to_a_later_calibration():
 
 
 @pytest.mark.parametrize("spec", [jax.P(None, "model"), jax.P("model", None)], ids=str)
+@pytest.mark.slow
 def test_on_an_explicit_mesh(spec):
     layer, x = nnx.Linear(64, 8, use_bias=False, rngs=nnx.Rngs(0)), correlated(40, 64)
     expected = run(calibrate(bnn.convert(layer, Uniform(4, 16, "minmax")), [x]), x)

@@ -208,6 +208,7 @@ def test_a_changed_header_is_refused(frozen, path, key, change, message):
         bnn.load(path, like=frozen)
 
 
+@pytest.mark.slow
 def test_no_mutation_gives_a_wrong_number(frozen, path):
     data, rng = path.read_bytes(), np.random.default_rng(0)
     for length in (0, 5, 8, 100, len(data) - 1):

@@ -110,6 +110,7 @@ def test_a_faulty_kernel_ends_on_xla(plant, trials, fault, message):
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.slow
 def test_a_thread_checks_from_inside_any_transform(plant, transform):
     plant("ragged edge")
     with pytest.warns(RuntimeWarning, match=r"differs from NumPy in matmul \(21, 70, 131\)"):
@@ -179,6 +180,7 @@ def test_a_verdict_ends_with_the_source(plant, trials, monkeypatch):
     assert len(trials) == 2
 
 
+@pytest.mark.slow
 def test_a_trial_that_cannot_start_is_not_remembered(plant, trials, monkeypatch):
     plant(in_thread=False)
     monkeypatch.setattr(_trial, "_MODULE", "no_such_module")
