@@ -168,7 +168,7 @@ class Comparison:
             a_values, a = _in_blocks(rng, a_values, a, -1, case.lhs_block_size)
         if case.block_size:
             b_values, b = _in_blocks(rng, b_values, b, -2, case.block_size, case.parts)
-        self.product: Any = _stacked_matmul if case.stack else staged_matmul
+        self.product: Any = staged_matmul
         expect: Any = np.matmul
         if is_conv:
             self.product = functools.partial(
@@ -201,10 +201,6 @@ class Comparison:
         if result.shape != expected.shape:
             return False
         return bool((abs(result.astype(np.float64) - expected) <= self._slack).all())
-
-
-def _stacked_matmul(a: Any, b: Any, _: None, implementation: Any) -> jax.Array:
-    return ops.matmul(a, b, implementation)
 
 
 def _random(

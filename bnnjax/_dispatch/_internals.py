@@ -75,9 +75,9 @@ def is_export(ctx: mlir.LoweringRuleContext) -> bool:
 def device(ctx: mlir.LoweringRuleContext) -> tuple[str, Any]:
     """The kind of device that a call is lowered for, and one of that kind; or "" and None."""
     client = ctx.module_context.backend
-    devices = client.devices() if client else []
+    devices, own = (client.devices(), jax.process_index()) if client else ([], None)
     # This process's own come last, so they stand for their kind.
-    devices = sorted(devices, key=lambda device: device.process_index == jax.process_index())
+    devices = sorted(devices, key=lambda device: device.process_index == own)
     at_hand = {str(device.device_kind): device for device in devices}
     if abstract := jax.sharding.get_abstract_mesh().abstract_device:
         return str(abstract.device_kind), at_hand.get(abstract.device_kind)
