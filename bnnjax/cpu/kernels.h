@@ -9,6 +9,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "serving.h"
+
 namespace bnnjax {
 
 constexpr int kWordBits = 32;
@@ -271,6 +273,7 @@ struct Kernels {
   // rows[lane][first + c] += sums[c][lane], for each row that is not null
   void (*add_to_rows)(const float* sums, int64_t columns, float* const* rows, int64_t first);
   void (*transpose_bits)(uint32_t* squares, int64_t count);  // of 32 words each, in place
+  ServingKernels serving;
 };
 
 extern const Kernels kPortable, kAvx2, kAvx2Vnni, kAvx512Bw, kAvx512Vnni, kAvx512, kNeon, kNeonDot;

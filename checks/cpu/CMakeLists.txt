@@ -1,5 +1,5 @@
 find_package(Threads REQUIRED)
-add_executable(ragged ragged.cc binarize.cc gradients.cc products.cc search.cc)
+add_executable(ragged ragged.cc attention.cc binarize.cc dense.cc gradients.cc products.cc search.cc)
 target_link_libraries(ragged PRIVATE kernels Threads::Threads)
 
 if(BNNJAX_EMULATE)

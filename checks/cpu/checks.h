@@ -7,7 +7,9 @@ namespace bnnjax {
 
 constexpr uint32_t kUnwritten = 0xDEADBEEF;
 
+bool check_attention(const Kernels&);
 bool check_binarize(const Kernels&);
+bool check_dense(const Kernels&);
 bool check_gradient(const Kernels&);
 bool check_product(const Kernels&);
 bool check_search(const Kernels&);

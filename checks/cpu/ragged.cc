@@ -18,7 +18,8 @@ namespace {
 
 // Of every 16 problems, the rest are products.
 constexpr bool (*kOthers[])(const Kernels&) = {check_binarize, check_binarize, check_gradient,
-                                               check_search,   check_search,   check_stack};
+                                               check_search,   check_search,   check_stack,
+                                               check_dense,    check_dense,    check_attention};
 
 // An exception from the pool or from a task must reach the caller, after the last use of the work.
 bool check_failure(bool in_pool) {

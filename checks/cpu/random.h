@@ -22,6 +22,12 @@ To bits_as(From value) {
   return result;
 }
 
+inline std::vector<float> any_floats(int64_t count) {
+  std::vector<float> floats(count);
+  for (float& x : floats) x = between(-4096, 4096) / 2048.0f;
+  return floats;
+}
+
 inline int value_of(Code code, int bits) {
   const int levels = 1 << code.bits;
   if (code.encoding == Encoding::kBipolar) return 2 * bits - (levels - 1);

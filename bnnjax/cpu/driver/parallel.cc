@@ -68,6 +68,10 @@ int Threads::worth_using(double steps) const {
 void share(const Threads& threads, int workers, int64_t tasks,
            const std::function<void(const NextTask&)>& work) {
   workers = int(std::min<int64_t>(workers, tasks));
+  if (workers <= 1) {
+    int64_t next = 0;
+    return work([&] { return next < tasks ? next++ : -1; });
+  }
   const auto job = std::make_shared<Job>();
   job->ranges = std::vector<Range>(workers);
   for (int i = 0; i < workers; ++i) {

@@ -3,6 +3,7 @@
 
 #include "checks.h"
 #include "product.h"
+#include "serving.h"
 
 namespace bnnjax {
 namespace {
@@ -95,6 +96,25 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
   });
 }
 
+ffi::Error dense(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                 Numbers settings, Numbers matrices, float epsilon) {
+  auto first = results.get<ffi::AnyBuffer>(0);
+  if (!first.has_value()) return first.error();
+  return run_checked(pool, **first,
+                     [&] { return read_dense(arguments, results, settings, matrices, epsilon); });
+}
+
+ffi::Error attention(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                     bool has_norms, float epsilon) {
+  auto first = results.get<ffi::AnyBuffer>(0);
+  if (!first.has_value()) return first.error();
+  return run_checked(pool, **first,
+                     [&] { return read_attention(arguments, results, has_norms, epsilon); });
+}
+
+// Writes nothing, so the system backs a large result with memory only where it comes to be used.
+ffi::Error reserve(ffi::RemainingRets) { return ffi::Error::Success(); }
+
 }  // namespace
 }  // namespace bnnjax
 
@@ -102,6 +122,15 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
 
 // Null if BNNJAX_MAX_ISA names no instruction set.
 extern "C" const char* bnnjax_isa() { return bnnjax::kKernels ? bnnjax::kKernels->name : nullptr; }
+
+// Called from Python. `format` has the fields of a TileFormat in order. False if they are unknown.
+extern "C" int bnnjax_write_codes(const int64_t* format, const uint8_t* codes, int64_t columns,
+                                  int64_t depth, uint8_t flip, std::byte* tiles) try {
+  bnnjax::write_codes(bnnjax::read_tile_format(format), codes, columns, depth, flip, tiles);
+  return true;
+} catch (const std::invalid_argument&) {
+  return false;
+}
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     bnnjax_product, bnnjax::product,
@@ -121,5 +150,25 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_gradient, bnnjax::gradient,
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .Attrs());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_dense, bnnjax::dense,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<bnnjax::Numbers>("settings")
+                                  .Attr<bnnjax::Numbers>("matrices")
+                                  .Attr<float>("epsilon"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_attention, bnnjax::attention,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<bool>("has_norms")
+                                  .Attr<float>("epsilon"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_reserve, bnnjax::reserve,
+                              xla::ffi::Ffi::Bind().RemainingRets());
 
 #pragma GCC visibility pop

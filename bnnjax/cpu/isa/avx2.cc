@@ -24,6 +24,13 @@ BNNJAX_INLINE Words shuffle_bytes(Words table, Words index) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
 
+BNNJAX_INLINE LaneBytes low_bytes(Ints v) {
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
+  const __m128i bytes = _mm_packs_epi16(shorts, shorts);
+  return load<LaneBytes>(&bytes);
+}
+
 #include "x86_counts.h"
 
 BNNJAX_INLINE Words add_halves(Shorts v) {

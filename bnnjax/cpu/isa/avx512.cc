@@ -32,6 +32,8 @@ BNNJAX_INLINE Words shuffle_bytes(Words table, Words index) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
 
+BNNJAX_INLINE LaneBytes low_bytes(Ints v) { return __builtin_convertvector(v, LaneBytes); }
+
 BNNJAX_INLINE Words add_halves(Shorts v) {
   return Words(_mm512_madd_epi16(__m512i(v), _mm512_set1_epi16(1)));
 }

@@ -16,6 +16,14 @@ BNNJAX_INLINE Vector in_register(Vector v) {
   return v;
 }
 
+BNNJAX_INLINE Words repeat_16_bytes(const void* at) { return load<Words>(at); }
+
+BNNJAX_INLINE Words shuffle_bytes(Words table, Words index) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
+}
+
+BNNJAX_INLINE LaneBytes low_bytes(Ints v) { return __builtin_convertvector(v, LaneBytes); }
+
 constexpr int64_t kMostCountSteps = 31;  // a byte gains at most 8 per step
 
 BNNJAX_INLINE Words count_bits(Words v) { return Words(vcntq_u8(uint8x16_t(v))); }

@@ -13,6 +13,17 @@ BNNJAX_INLINE Vector in_register(Vector v) {
   return v;
 }
 
+BNNJAX_INLINE Words repeat_16_bytes(const void* at) { return load<Words>(at); }
+
+inline Words shuffle_bytes(Words table, Words index) {
+  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  Bytes found = {};
+  for (int i = 0; i < kVectorBytes; ++i) found[i] = Bytes(table)[Bytes(index)[i]];
+  return Words(found);
+}
+
+BNNJAX_INLINE LaneBytes low_bytes(Ints v) { return __builtin_convertvector(v, LaneBytes); }
+
 constexpr int64_t kMostCountSteps = 31;  // a byte gains at most 8 per step
 
 BNNJAX_INLINE Words count_bits(Words v) {

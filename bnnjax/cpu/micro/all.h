@@ -9,6 +9,9 @@
 //   multiply_add(a, b, c)         a * b + c
 //   load_float16(at)              a vector of them, as floats
 //   select_bits(mask, a, b)       a where the mask is set, else b; with BNNJAX_HAS_SELECT_BITS
+//   repeat_16_bytes(at)           a table for the next
+//   shuffle_bytes(table, index)   the entry for each byte of the index, which is below 16
+//   low_bytes(v)                  LaneBytes, from lanes that fit a signed byte
 //   lane_bits(mask)               one bit per lane
 //   Tables                        kIndexBits (0 for none), load_table(at), look_up(table, index)
 
@@ -26,6 +29,11 @@
 #include "depthwise.h"
 #include "finish.h"
 #include "signs.h"
+#include "floats.h"
+#include "prepared_rows.h"
+#include "prepared_tiles.h"
+#include "prepared_bits.h"
+#include "attention.h"
 // clang-format on
 
 // Multiply-adds need many sums in flight; the other ways need spare registers.
@@ -179,8 +187,12 @@ Method any_method(Request request) {
                                                   : row_table_method<FloatRows>(request.is_scaled);
 }
 
+constexpr ServingKernels kServing = {longest_run,    quantize_row, looks_up,
+                                     multiply_tiles, write_tile,   rotate_head,
+                                     store_in_cache, attend_span,  merge_spans};
+
 constexpr Kernels kernels(const char* name, int most_plane_pairs, Method (*method)(Request)) {
-  return {name,        kLanes,        most_plane_pairs, kDotBits,  method,       finish,
-          find_lowest, widen,         depthwise,        pack_rows, pack_columns, multiply_word,
-          add_to_rows, transpose_bits};
+  return {name,        kLanes,         most_plane_pairs, kDotBits,  method,       finish,
+          find_lowest, widen,          depthwise,        pack_rows, pack_columns, multiply_word,
+          add_to_rows, transpose_bits, kServing};
 }

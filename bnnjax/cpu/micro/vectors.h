@@ -20,6 +20,7 @@ using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes)));
+using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
 
 BNNJAX_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
