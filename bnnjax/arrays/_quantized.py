@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
-from bnnjax._core import _blocks, _indexing, _inputs, _scales, _vmap
+from bnnjax._core import _blocks, _codebook, _indexing, _inputs, _scales, _vmap
 from bnnjax._core._blocks import Blocking
-from bnnjax._core._code import range_of
+from bnnjax._core._code import INT8, range_of
 from bnnjax._core._custom_jvp import custom_jvp
-from bnnjax.arrays._packed import Array, PackedArray, kind_of, unpack
+from bnnjax.arrays._packed import Array, PackedArray, checked_code, kind_of, unpack
 
 _FIELDS = ("codes", "scale", "zero_point", "offset")
 
@@ -42,6 +42,8 @@ class QuantizedArray(Array):
             have one entry per block on that axis; for plain codes, that is how the axis is told.
             A block's scale may be zero or negative, and float16 stays float16.
         offset: A finite real number, static or a leaf, like `scale`.
+        codebook: None, or the int8 values that unsigned codes index: `2**bits` of them for packed
+            codes. `codebook[codes]` then takes the codes' place in the formula. It is static.
     """
 
     codes: PackedArray | jax.Array
@@ -49,6 +51,8 @@ class QuantizedArray(Array):
     zero_point: int | jax.Array
     block_size: int | None = None
     offset: float | jax.Array = 0
+    codebook: np.ndarray | None = None
+    _codebook: tuple[int, ...] | None = dataclasses.field(default=None, init=False)
     _blocking: Blocking | None = dataclasses.field(default=None, init=False)
     # The length of plain codes' axis of blocks, modulo the block size. See `_check_codes`.
     _remainder: int | None = dataclasses.field(default=None, init=False)
@@ -60,6 +64,7 @@ class QuantizedArray(Array):
         zero_point: _inputs.ArrayLike = 0,
         block_size: int | None = None,
         offset: _inputs.ArrayLike = 0,
+        codebook: _inputs.ArrayLike | None = None,
     ) -> None:
         if not isinstance(codes, PackedArray):
             codes = integer_array(codes, "codes")
@@ -68,8 +73,12 @@ class QuantizedArray(Array):
         if block_size is not None:
             axis = codes.axis if isinstance(codes, PackedArray) else None
             blocking = _blocks.blocking_of(block_size, codes.shape, axis, parts)
-        parts = _scales.checked_parts(codes.shape, range_of(kind_of(codes)), blocking, **parts)
-        vars(self).update(vars(unchecked_quantized(codes, **parts, blocking=blocking)))
+        book = None if codebook is None else _codebook.checked(codebook, kind_of(codes), codes)
+        limits = range_of(INT8 if book else kind_of(codes))
+        parts = _scales.checked_parts(codes.shape, limits, blocking, **parts)
+        vars(self).update(
+            vars(unchecked_quantized(codes, **parts, blocking=blocking, codebook=book))
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,6 +97,8 @@ class QuantizedArray(Array):
         shown = {name: getattr(self, name) for name in _FIELDS if name in _stored_fields(self)}
         if self._blocking:
             shown["block_size"] = self.block_size
+        if self._codebook:
+            shown["codebook"] = self._codebook
         return f"QuantizedArray({', '.join(f'{name}={x!r}' for name, x in shown.items())})"
 
     def _values(self) -> jax.Array:
@@ -115,7 +126,9 @@ class QuantizedArray(Array):
             part if _scales.is_static(part) else on_part(_scales.with_rank(part, self.ndim))
             for part in (self.scale, self.zero_point, self.offset)
         )
-        return unchecked_quantized(on_codes(self.codes), *parts, blocking=blocking)
+        return unchecked_quantized(
+            on_codes(self.codes), *parts, blocking=blocking, codebook=self._codebook
+        )
 
     def _check_codes(self) -> None:
         """Refuses plain codes that were split or joined inside a block, as by a `shard_map`.
@@ -144,6 +157,8 @@ class QuantizedArray(Array):
         leaves = zip(_leaf_names(static), children, strict=True)
         vars(self).update(leaves, **dict(static), _static=static)
         vars(self)["block_size"] = self._blocking and self._blocking.size
+        if self._codebook:
+            vars(self)["codebook"] = np.array(self._codebook, np.int8)
         return self
 
 
@@ -172,20 +187,38 @@ def unchecked_quantized(
     offset: Any = 0,
     *,
     blocking: Blocking | None = None,
+    codebook: _codebook.Codebook | None = None,
 ) -> QuantizedArray:
     """Skips the constructor's checks. A calibrated scale may be 0, for data that is all 0."""
     parts = dict(zip(_FIELDS, (codes, scale, zero_point, offset), strict=True))
     static = tuple((name, part) for name, part in parts.items() if _scales.is_static(part))
     leaves = [part for part in parts.values() if not _scales.is_static(part)]
     static += (("_blocking", blocking),)
+    if codebook:
+        static += (("_codebook", codebook),)
     if blocking and not isinstance(codes, PackedArray):
         static += (("_remainder", codes.shape[blocking.axis] % blocking.size),)
     return QuantizedArray.tree_unflatten(static, leaves)
 
 
+def without_codebook(q: Any) -> Any:
+    """The same numbers, with the codebook's values for codes. Anything else stays as it is."""
+    if not isinstance(q, QuantizedArray) or not (book := q._codebook):
+        return q
+    q._check_codes()
+    if isinstance(codes := q.codes, PackedArray):
+        checked_code(codes, "codes")
+        words = _codebook.look_up_words(book, jnp.asarray(codes.words), codes.size, codes.axis)
+        codes = PackedArray(words, codes.size, INT8.bits, INT8.encoding, codes.axis)
+    else:
+        codes = _codebook.look_up(book, jnp.asarray(codes))
+    return unchecked_quantized(codes, q.scale, q.zero_point, q.offset, blocking=q._blocking)
+
+
 def centred_codes(q: QuantizedArray) -> jax.Array:
     """`codes - zero_point`, in int32."""
     codes = unpack(q.codes) if isinstance(q.codes, PackedArray) else jnp.asarray(q.codes)
+    codes = _codebook.look_up(q._codebook, codes) if q._codebook else codes
     return codes.astype(jnp.int32) - _per_element(q, q.zero_point, np.int32)
 
 
@@ -220,7 +253,10 @@ def _stored_fields(q: QuantizedArray) -> tuple[str, ...]:
 
 def _to_state(q: QuantizedArray) -> dict[str, Any]:
     """Static parts are stored too, so that a checkpoint cannot come back under another scale."""
-    state = {name: serialization.to_state_dict(getattr(q, name)) for name in _stored_fields(q)}
+    state: dict[str, Any] = {
+        name: serialization.to_state_dict(getattr(q, name)) for name in _stored_fields(q)
+    }
+    state |= {"codebook": q.codebook} if q._codebook else {}
     return state | ({"block_size": q.block_size} if q._blocking else {})
 
 
@@ -236,9 +272,14 @@ def _from_state(q: QuantizedArray, state: dict[str, Any]) -> QuantizedArray:
             f"The checkpoint's QuantizedArray has block_size={block_size}, but the target's has "
             f"block_size={q.block_size}. Restore it into an array that is quantized as it was."
         )
+    if not np.array_equal(codebook := state.get("codebook"), q.codebook):  # type: ignore[arg-type]
+        raise ValueError(
+            f"The checkpoint's QuantizedArray has codebook={codebook}, but the target's has "
+            f"codebook={q.codebook}. Restore it into an array that is quantized as it was."
+        )
     state = {"offset": 0} | state
     parts = (serialization.from_state_dict(getattr(q, name), state[name], name) for name in _FIELDS)
-    return unchecked_quantized(*parts, blocking=q._blocking)
+    return unchecked_quantized(*parts, blocking=q._blocking, codebook=q._codebook)
 
 
 serialization.register_serialization_state(QuantizedArray, _to_state, _from_state)

@@ -67,7 +67,8 @@ def _bits_and_scale(codes: Any, per_column: bool) -> tuple[PackedArray, jax.Arra
     """The bits and scale of 1-bit codes with one scale, or one `per_column`. Otherwise None."""
     scale = jnp.ones(1, np.float32)
     if isinstance(codes, QuantizedArray):
-        if codes.block_size or not (is_zero(codes.zero_point) and is_zero(codes.offset)):
+        is_linear = is_zero(codes.zero_point) and is_zero(codes.offset) and not codes._codebook
+        if codes.block_size or not is_linear:
             return None
         scale = with_rank(jnp.asarray(codes.scale, np.float32), codes.ndim)
         if any(length != 1 for length in scale.shape[: -1 if per_column else None]):

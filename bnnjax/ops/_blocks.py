@@ -13,7 +13,7 @@ from bnnjax._core._problem import MOST_RUN, Blocks, Conv, Product
 from bnnjax._core._scales import is_static, is_zero, with_rank
 from bnnjax._core._stages import Sums
 from bnnjax.arrays import QuantizedArray
-from bnnjax.arrays._quantized import real_values
+from bnnjax.arrays._quantized import real_values, without_codebook
 from bnnjax.ops._product import Call
 
 
@@ -34,7 +34,7 @@ def as_kernel_takes(x: Any, groups: int = 1) -> Any:
     if not isinstance(x, QuantizedArray):
         return x
     straddles = x.block_size and groups > 1 and (x.shape[-1] // groups) % x.block_size
-    return real_values(x) if straddles or not is_zero(x.offset) else x
+    return real_values(x) if straddles or not is_zero(x.offset) else without_codebook(x)
 
 
 def with_blocks(

@@ -13,7 +13,12 @@ from bnnjax._core._code import range_of
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax.arrays import QuantizedArray
 from bnnjax.arrays._packed import kind_of
-from bnnjax.arrays._quantized import centred_codes, integer_array, unchecked_quantized
+from bnnjax.arrays._quantized import (
+    centred_codes,
+    integer_array,
+    unchecked_quantized,
+    without_codebook,
+)
 from bnnjax.quant._numeric import dtype_among, floats
 from bnnjax.quant._quantize import PLAIN_DTYPES, checked_quantized
 
@@ -92,6 +97,7 @@ def requantize(
     >>> requantize(QuantizedArray(np.int8([-3, 3, 100]), 0.5), scale=1.0).codes.tolist()
     [-1, 2, 50]
     """
+    q = without_codebook(q)
     values = _centred(q, "q")
     output = _Output(q.shape, scale, zero_point, activation, _result_dtype(dtype, q))
     return output.of(values, _exact(q.scale, "q.scale"))
@@ -130,6 +136,7 @@ def _binary(
                 "arrays: wrap each as QuantizedArray(codes, scale, zero_point)."
             )
         return _plain_binary(op, a, b, activation)
+    a, b = without_codebook(a), without_codebook(b)
     x, y = _centred(a, "a"), _centred(b, "b")
     if scale is None:
         raise TypeError("scale is missing: quantized operands need the scale of the result.")
