@@ -31,6 +31,13 @@ _LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_TUNED = {
+    "attention_factor": 1.5,
+    "attn_factor": 0.5,
+    "beta_fast": 8,
+    "beta_slow": 2,
+    "truncate": False,
+}
 
 
 def _case(model_type, ternary=None, **settings):
@@ -46,6 +53,9 @@ CASES = {
         "qwen3", head_dim=32, rope_parameters={"rope_type": "default", "rope_theta": 50}
     ),
     "qwen3_yarn": _case("qwen3", head_dim=16, rope_theta=100.0, rope_scaling=_YARN),
+    "qwen3_yarn_tuned": _case("qwen3", head_dim=16, rope_theta=100.0, rope_scaling=_YARN | _TUNED),
+    "qwen2": _case("qwen2", tie_word_embeddings=True, sliding_window=4, use_sliding_window=False),
+    "llama_linear": _case("llama", rope_scaling={"type": "linear", "factor": 3.0}),
     "bitnet_float": _case("bitnet"),
     "bitnet_dividing": _case("bitnet", {"linear_class": "bitlinear"}, attention_bias=True),
     "bitnet_multiplying": _case("bitnet", {"linear_class": "autobitlinear"}, attention_bias=True),
@@ -58,6 +68,20 @@ CASES = {
     "llama_ternary": _case(
         "llama", {"use_rms_norm": True, "rms_norm_eps": 0.1}, is_bitnet_config=True
     ),
+}
+_GGUF_YARN = {"type": "yarn", "factor": 4.0, "original_context_length": 256}
+ROTARY_SETTINGS = {
+    name: {"context_length": 1024} | {f"rope.{key}": value for key, value in settings.items()}
+    for name, settings in {
+        "linear": {"scaling.type": "linear", "scaling.factor": 3.0},
+        "linear by default": {"scale_linear": 2.0, "scaling.attn_factor": 1.25},
+        "none": {"scaling.type": "none", "scaling.factor": 3.0},
+        "yarn": {f"scaling.{key}": x for key, x in (_GGUF_YARN | {"attn_factor": 0.75}).items()},
+        "yarn with betas": {
+            f"scaling.{key}": x
+            for key, x in (_GGUF_YARN | {"yarn_beta_fast": 8.0, "yarn_attn_factor": 1.5}).items()
+        },
+    }.items()
 }
 
 
@@ -77,7 +101,10 @@ def tensors_for(settings):
 
     def linear(name, outputs, inputs):
         matrix(name, outputs, inputs)
-        if settings.get("mlp_bias" if ".mlp." in name else "attention_bias"):
+        is_qwen2s = settings["model_type"] == "qwen2" and name.endswith(
+            ("q_proj", "k_proj", "v_proj")
+        )
+        if is_qwen2s or settings.get("mlp_bias" if ".mlp." in name else "attention_bias"):
             tensors[f"{name}.bias"] = rng.standard_normal(outputs)
         if ternary and ternary.get("use_rms_norm"):
             norm(f"{name}.rms_norm", inputs)
@@ -124,11 +151,11 @@ def write_folder(folder, settings, tensors, shards=1):
     return folder
 
 
-def write_gguf(path, case="llama", replaced={}, settings={}, architecture=None):  # noqa: B006
+def write_gguf(path, case="llama", replaced={}, settings={}, architecture=None, texts=(), **split):  # noqa: B006
     """One of `CASES`, as llama.cpp's converter writes it. `replaced` holds (array, type)."""
     config = CASES[case] if isinstance(case, str) else case
     architecture = architecture or config["model_type"]
-    file = gguf.GGUFWriter(path, architecture)
+    file = gguf.GGUFWriter(path, architecture, **split)
     heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
     values = {
         "embedding_length": config["hidden_size"],
@@ -140,9 +167,12 @@ def write_gguf(path, case="llama", replaced={}, settings={}, architecture=None):
         "rope.freq_base": config.get("rope_theta", 1e4),
     }
     for name, value in (values | settings).items():
-        file.add_key_value(f"{architecture}.{name}", value, gguf.GGUFValueType.get_type(value))
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+        file.add_key_value(f"{architecture}.{name}", value, kind)
     file.add_tokenizer_model("gpt2")
-    file.add_token_list(VOCABULARY)
+    file.add_token_list([*texts, *VOCABULARY[len(texts) :]])
     file.add_token_merges(["a b"])
     file.add_eos_token_id(2)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config["model_type"].upper()], 2)

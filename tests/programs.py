@@ -29,5 +29,11 @@ def products(function, *args):
     ]
 
 
+def prepared(function, *args):
+    """The description of each call on prepared weights, in order."""
+    found = equations(function, *args)
+    return [own.params["problem"] for own in found if own.primitive.name == "bnn_dense"]
+
+
 def nbytes(tree):
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

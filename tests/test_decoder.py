@@ -1,5 +1,6 @@
 """`Decoder` and its `generate`, against a NumPy decoder that keeps no cache."""
 
+import copy
 import dataclasses
 from pathlib import Path
 
@@ -9,13 +10,13 @@ import pytest
 from flax import nnx
 
 import bnnjax as bnn
-from bnnjax.models._decoder import _generation
+from bnnjax.models._decoder import _cache, _generation
 from bnnjax.models._decoder._sampling import Sampling
 from tests import decoders
 from tests.backends import every_backend
 from tests.decoders import TOKENS, distance
 
-SETTINGS = decoders.CASES["llama"] | {"tie_word_embeddings": False}
+SETTINGS = decoders.CASES["llama"] | {"tie_word_embeddings": False, "eos_token_id": None}
 TENSORS = decoders.tensors_for(SETTINGS)
 PROMPTS = [TOKENS[:7].tolist(), [5], TOKENS[4:].tolist()]
 
@@ -26,6 +27,20 @@ def model(tmp_path_factory):
     return bnn.compat.huggingface.load(folder)
 
 
+@pytest.fixture(params=["native", "xla"])
+def attending(request, model, monkeypatch):
+    """The model, with each back end's attention."""
+    monkeypatch.setattr(
+        "bnnjax.models._decoder._served.can_prepare", lambda: request.param == "native"
+    )
+    return nnx.clone(model)
+
+
+@pytest.fixture(scope="module")
+def packed():
+    return bnn.compat.gguf.load(Path(__file__).parent / "language_models/llama-Q2_K.gguf")
+
+
 def assert_greedy(prompt, answer, tensors=TENSORS, settings=SETTINGS):
     """Each token has the highest logit after those before it, to within rounding."""
     answer = np.asarray(answer)
@@ -33,8 +48,8 @@ def assert_greedy(prompt, answer, tensors=TENSORS, settings=SETTINGS):
     np.testing.assert_allclose(logits[np.arange(len(answer)), answer], logits.max(-1), atol=1e-4)
 
 
-def test_prompts_of_unequal_length_are_continued_as_if_alone(model):
-    answers = model.generate(PROMPTS, 20)
+def test_prompts_of_unequal_length_are_continued_as_if_alone(attending):
+    answers = attending.generate(PROMPTS, 20)
     assert (answers.shape, answers.dtype) == ((3, 20), np.int32)
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         assert_greedy(prompt, answer)
@@ -65,10 +80,92 @@ def test_one_nan_among_the_logits_is_noticed(temperature, top_p):
     assert jax.jit(Sampling.choose)(sampling, logits, 0).tolist() == [-1, -1, -1, -1, 7, -1]
 
 
-def test_a_long_prompt_and_a_cache_that_grows(model, monkeypatch):
+def test_a_long_prompt_beside_a_short_one_and_a_cache_that_grows(attending, monkeypatch):
     monkeypatch.setattr(_generation, "_STEPS_RESERVED", 8)
-    prompt = np.random.default_rng(0).integers(96, size=440)
-    assert_greedy(prompt, model.generate(prompt, 80))
+    monkeypatch.setattr(_cache, "_NATIVE_PAGES", 8)
+    prompts, cache = [np.random.default_rng(0).integers(96, size=440), [5]], attending.cache()
+    monkeypatch.setattr(_cache, "_CONVERSATION_PAGES", 8)
+    for prompt, answer in zip(prompts, attending.generate(prompts, 80, cache=cache), strict=True):
+        assert_greedy(prompt, answer)
+    assert len(cache._past.pools[0].keys) == 32  # 600 tokens; two rows of 520 would need more
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "key": 3}], ids=str)
+def test_a_conversation_gives_the_same_tokens_and_compiles_once(packed, options, caplog):
+    rng, cache, turns = np.random.default_rng(0), packed.cache(), []
+    tokens = [5]
+    for turn, (kept, added) in enumerate(
+        [(None, 0), (None, 3), (None, 600), (300, 40), (310, 0), (0, 9)]
+    ):
+        tokens = [*tokens[:kept], *rng.integers(90, size=added).tolist()]
+        with jax.log_compiles(turn > 0):
+            turns.append((tokens, packed.generate(tokens, 40, cache=cache, **options).tolist()))
+        tokens = tokens + turns[-1][1]
+    assert "Compiling" not in caplog.text
+    for tokens, answer in turns:
+        assert packed.generate(tokens, 40, **options).tolist() == answer
+
+
+def test_a_later_turn_computes_only_what_is_new(packed, monkeypatch):
+    cache, prompt, counts = packed.cache(), list(range(90)), []
+    answer = packed.generate(prompt, 5, cache=cache).tolist()
+    embedded = _generation._embedded
+    monkeypatch.setattr(
+        _generation, "_embedded", lambda *x: counts.append(x[-1].count.sum()) or embedded(*x)
+    )
+    for own in (copy.deepcopy(cache), cache):
+        packed.generate([*prompt, *answer, 7, 8], 5, cache=own)
+    assert [count for count in counts if isinstance(count, np.integer)] == [2, 2]
+
+
+def test_a_cache_follows_other_rows_other_weights_and_an_interruption(model):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    cache, other = model.cache(), nnx.clone(model)
+    for prompts in (PROMPTS[:1], [[*row, 3] for row in PROMPTS], PROMPTS[::-1], PROMPTS[:1]):
+        assert (
+            other.generate(prompts, 9, cache=cache).tolist() == model.generate(prompts, 9).tolist()
+        )
+    with pytest.raises(KeyboardInterrupt):
+        other.generate(PROMPTS[0], 9, cache=cache, on_token=interrupt)
+    assert_greedy(PROMPTS[0], other.generate(PROMPTS[0], 9, cache=cache))
+    other.blocks[0].value.kernel[...] *= -1
+    name = "model.layers.0.self_attn.v_proj.weight"
+    assert_greedy(
+        PROMPTS[0], other.generate(PROMPTS[0], 9, cache=cache), TENSORS | {name: -TENSORS[name]}
+    )
+
+
+def test_numpy_weights_may_be_changed_in_place(model):
+    own, cache, name = (
+        jax.tree.map(np.array, model),
+        model.cache(),
+        "model.layers.0.input_layernorm.weight",
+    )
+    own.generate(PROMPTS[0], 1, cache=cache)
+    own.blocks[0].attention_norm.scale.get_raw_value()[:] *= -3
+    assert_greedy(
+        PROMPTS[0], own.generate(PROMPTS[0], 4, cache=cache), TENSORS | {name: -3 * TENSORS[name]}
+    )
+
+
+def test_the_cache_is_float16_only_if_inputs_are_rounded(model, packed):
+    for own, dtype in ((model, np.uint32), (packed, np.uint16)):
+        own.generate([5], 1, cache=(cache := own.cache()))
+        assert cache._past.pools[0].keys.dtype == dtype
+
+
+def test_a_model_keeps_to_its_own_end_tokens_and_context(model):
+    free, own = model.generate(PROMPTS[0], 9).tolist(), nnx.clone(model)
+    own.config = dataclasses.replace(model.config, end_tokens=[free[2], 500], context=16)
+    assert own.generate(PROMPTS[0], 9).tolist() == free[:2] + [free[2]] * 7 != free
+    assert own.generate(PROMPTS[0], 9, end_token=()).tolist() == free
+    with pytest.raises(
+        ValueError, match=r"7 tokens and steps=10 exceed the context of 16.*context=17"
+    ):
+        own.generate(PROMPTS[0], 10)
+    assert own.generate(PROMPTS[0], 10, end_token=(), context=17).tolist()[:9] == free
 
 
 def test_other_lengths_and_settings_do_not_compile_again(model, caplog):
@@ -80,8 +177,9 @@ def test_other_lengths_and_settings_do_not_compile_again(model, caplog):
     with jax.log_compiles():
         generate(20, 9, temperature=0.5, top_p=0.5, key=1, end_token=3)
         generate(40, 2, temperature=2, top_p=0.1, key=2, on_token=print)
-        assert "Compiling" not in caplog.text
         generate(3, 100, temperature=1.0, top_p=0.9, key=0)
+        assert "Compiling" not in caplog.text
+        model.generate([[1]] * 7, 1)
         assert "Compiling" in caplog.text
 
 
@@ -100,7 +198,7 @@ def test_a_key_decides_the_sample_whether_or_not_it_is_streamed(model):
         return model.generate(PROMPTS, 20, 1.0, top_p=0.9, key=key, **options).tolist()
 
     assert sample(0) == sample(jax.random.key(0), on_token=id) == sample(jax.random.PRNGKey(0))
-    assert sample(0) != sample(1)
+    assert len({str(sample(seed)) for seed in (3, 4, 2**32 + 3, 3 - 2**32)}) == 4
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 1), (2, 0.6), (1, 1e-9)])
@@ -198,6 +296,8 @@ def test_tokens_come_in_any_integer_form(model):
         ({"top_p": 0}, ValueError, "top_p must be above 0"),
         ({"key": "0"}, TypeError, "key must be an int or one key"),
         ({"end_token": 96}, ValueError, "end_token must be from 0 to 95"),
+        ({"cache": {}}, TypeError, "cache must be None or from model.cache"),
+        ({"context": 0}, ValueError, "context must be at least 1"),
         ({"on_token": 1}, TypeError, "on_token must be a function"),
     ],
 )

@@ -19,8 +19,9 @@ from bnnjax.compat.gguf._layouts import LAYOUTS
 from tests import decoders, programs
 from tests.decoders import CASES, HOSTILE, TOKENS, distance, write_gguf
 
+Q2_0 = 42  # which gguf 0.19 does not know
 FOLDER = Path(__file__).parent / "language_models"
-FILES = ["qwen3-Q1_0", "llama-TQ1_0", "llama-Q2_K"]
+FILES = ["qwen3-Q1_0", "llama-TQ1_0", "llama-Q2_K", "qwen2-IQ4_XS", "llama-IQ4_NL", "qwen3-Q2_0"]
 logits_of = jax.jit(lambda model, tokens: model(tokens))
 
 
@@ -32,8 +33,48 @@ def test_logits_are_those_of_llama_cpp(name):
     assert distance(logits_of(exact, case["tokens"]), case["logits"]) < 1e-5
     theirs = distance(case["llama_cpp_logits"], case["logits"])
     assert 1e-4 < distance(logits_of(rounded, case["tokens"]), case["logits"]) < 1.5 * theirs
-    assert len(programs.products(rounded, case["tokens"])) == 15
-    assert programs.nbytes(rounded) < 2 * path.stat().st_size
+    assert len(programs.prepared(rounded, case["tokens"])) == 9
+    assert programs.nbytes(rounded) < (1.3 if "TQ1_0" in name else 1.1) * path.stat().st_size
+    assert "PreparedKernel" in repr(rounded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama-Q2_K", "qwen2-IQ4_XS"])
+def test_a_device_without_the_native_kernels_gets_the_stored_layout(name, monkeypatch):
+    case, path = np.load(FOLDER / f"{name}.npz"), FOLDER / f"{name}.gguf"
+    unprepared = bnn.freeze(load(path, activation_bits=None), implementation="xla")
+    monkeypatch.setattr("bnnjax.compat._planes.can_prepare", lambda: False)
+    stored = load(path, activation_bits=None)
+    chex.assert_trees_all_equal(*map(jax.tree.leaves, (stored, unprepared)), strict=True)
+    assert distance(logits_of(stored, case["tokens"]), case["logits"]) < 1e-5
+
+
+@pytest.mark.parametrize("name", decoders.ROTARY_SETTINGS)
+def test_rotary_scaling_gives_the_logits_of_llama_cpp(name, tmp_path):
+    model = load(write_gguf(tmp_path / "model.gguf", settings=decoders.ROTARY_SETTINGS[name]))
+    assert distance(logits_of(model, TOKENS), np.load(FOLDER / "llama_cpp.npz")[name]) < 1e-5
+
+
+def test_end_tokens_are_also_known_by_their_text(tmp_path):
+    texts = ["<|im_start|>", "<|im_end|>", "</s>", "<|endoftext|>", "<|file_sep|>", "<|end|>"]
+    assert load(write_gguf(tmp_path / "a.gguf", texts=texts)).config.end_tokens == (2, 4, 1, 3, 5)
+    texts = ["<|end|>", "<|call|>", "<|return|>"]  # where the first ends only a part of an answer
+    assert load(write_gguf(tmp_path / "a.gguf", texts=texts)).config.end_tokens == (2, 1)
+
+
+def test_a_file_in_parts_loads_from_any_of_them(tmp_path):
+    whole = load(write_gguf(tmp_path / "whole.gguf"))
+    write_gguf(tmp_path / "model.gguf", split_max_tensors=8)
+    first, second, third = sorted(tmp_path.glob("model-*"))
+    for part in (first, third):
+        chex.assert_trees_all_equal(load(part), whole, strict=True)
+    with pytest.raises(ValueError, match="one of 3 parts, which need the names"):
+        load(second.rename(tmp_path / "other.gguf"))
+    with pytest.raises(FileNotFoundError, match=f"there is no {second}"):
+        load(first)
+    second.write_bytes(third.read_bytes())
+    with pytest.raises(ValueError, match="is not part 2 of the same model"):
+        load(first)
 
 
 def test_biases_and_rotary_divisors_give_the_logits_of_transformers(tmp_path):
@@ -65,6 +106,12 @@ def test_bitnet_has_its_norms_and_a_scale_per_tensor(tmp_path):
 
 
 def dequantized(data, kind):
+    if kind == Q2_0:
+        records = data.reshape(-1, 18)  # a scale, and then pairs of bits from the lowest up
+        pairs = np.stack([records[:, 2:] >> shift & 3 for shift in (0, 2, 4, 6)], -1).reshape(
+            -1, 64
+        )
+        return (records[:, :2].view(np.float16) * (pairs - np.float32(1))).reshape(len(data), -1)
     if kind != Type.Q1_0:
         return gguf.dequantize(data, kind)
     records = data.reshape(-1, 18)  # a scale, and then signs from the lowest bit up
@@ -72,9 +119,10 @@ def dequantized(data, kind):
     return (records[:, :2].view(np.float16) * signs).reshape(len(data), -1)
 
 
-@pytest.mark.parametrize("name", [*(name for name in LAYOUTS if name != "Q2_0"), "F16", "BF16"])
-def test_every_type_loads_without_loss(name, tmp_path):
-    kind, rng = Type[name], np.random.default_rng(0)
+@pytest.mark.parametrize("name", [*LAYOUTS, "F16", "BF16"])
+def test_every_type_loads_without_loss(name, tmp_path, monkeypatch):
+    monkeypatch.setitem(gguf.quants.GGML_QUANT_SIZES, Q2_0, (64, 18))
+    kind, rng = getattr(Type, name, Q2_0), np.random.default_rng(0)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     # Any bytes are a valid record, unless a float among them is not finite.
     data = rng.integers(256, size=(64 * 512 // weights, size), dtype=np.uint8)
@@ -85,7 +133,9 @@ def test_every_type_loads_without_loss(name, tmp_path):
     layer = load(path).blocks[0].down
     if name in LAYOUTS:
         kernel = layer.kernel.get_value()
-        blocks = np.asarray(kernel.codes).reshape(-1, kernel.block_size, 64).astype(np.float32)
+        codes = np.asarray(kernel.codes)
+        codes = codes if kernel.codebook is None else kernel.codebook[codes]
+        blocks = codes.reshape(-1, kernel.block_size, 64).astype(np.float32)
         scale, offset = (
             np.float32(x) * np.ones_like(blocks[:, 0]) for x in (kernel.scale, kernel.offset)
         )
@@ -95,16 +145,11 @@ def test_every_type_loads_without_loss(name, tmp_path):
     np.testing.assert_array_equal(values.T, dequantized(data, kind))
 
 
-def test_q2_0_is_ready_for_a_package_that_opens_it():
-    record = np.hstack([np.float16([0.5]).view(np.uint8), np.uint8([0b11100100] * 16)])[None]
-    codes = (LAYOUTS["Q2_0"].codes(record) << 6).view(np.int8) >> 6
-    assert (codes * LAYOUTS["Q2_0"].scales(record)).tolist() == [[-0.5, 0, 0.5, 1] * 16]
-
-
-@pytest.mark.parametrize("name", ["qwen3-Q1_0", "llama-Q2_K"])
+@pytest.mark.parametrize("name", ["qwen2-IQ4_XS", "llama-Q2_K"])
 def test_a_loaded_model_saves_and_reloads(name, tmp_path):
     model = load(FOLDER / f"{name}.gguf")
     bnn.save(model, tmp_path / "model.safetensors")
+    assert (tmp_path / "model.safetensors").stat().st_size < 1.3 * programs.nbytes(model)
     again = bnn.load(tmp_path / "model.safetensors", like=nnx.eval_shape(lambda: model))
     chex.assert_trees_all_equal(again, model, strict=True)
     alone = bnn.load(tmp_path / "model.safetensors")
@@ -115,10 +160,10 @@ def test_a_loaded_model_saves_and_reloads(name, tmp_path):
     ("change", "message"),
     [
         ({"architecture": "gemma"}, "general.architecture='gemma'"),
-        ({"settings": {"rope.scaling.type": "yarn"}}, "'yarn', but it lacks"),
+        ({"settings": {"rope.scaling.type": "yarn"}}, "lacks the setting llama.rope.scaling.orig"),
         ({"settings": {"rope.scaling.type": "longrope"}}, "rope.scaling.type='longrope'"),
         ({"replaced": {"output.scale": (np.float32([np.nan]), None)}}, "scale is not finite"),
-        ({"settings": {"rope.scaling.factor": 4.0}}, "rope.scaling.factor=4"),
+        ({"settings": {"rope.scaling.factor": -4.0}}, "rope.scaling.factor must be a positive"),
         ({"settings": {"rope.dimension_count": 8}}, "rope.dimension_count=8"),
         ({"settings": {"expert_count": 8}}, "expert_count=8"),
         ({"settings": {"logit_scale": 0.5}}, "llama.logit_scale=0.5"),
@@ -126,7 +171,7 @@ def test_a_loaded_model_saves_and_reloads(name, tmp_path):
         ({"settings": {"embedding_length": 2**30}}, "embedding_length must be at most"),
         ({"settings": {"feed_forward_length": 32}}, "but the settings call for"),
         ({"replaced": {"blk.0.extra": (np.ones(4, np.float32), None)}}, "not known: blk.0.extra"),
-        ({"replaced": {"output.weight": (np.ones((96, 36), np.uint8), Type.IQ4_NL)}}, "IQ4_NL"),
+        ({"replaced": {"output.weight": (np.ones((96, 34), np.uint8), Type.MXFP4)}}, "MXFP4"),
         ({"replaced": {"output.weight": (np.full((96, 36), 255, np.uint8), Type.Q4_0)}}, "finite"),
     ],
 )
@@ -209,7 +254,7 @@ DAMAGED = {
     "uint32 power of two": header(setting(b"general.alignment", Value.UINT8, b"\4")),
     "5 axes for w": header(tensor(b"w", [1] * 5), tensors=1),
     "w is empty": header(tensor(b"w", [4, 0]), tensors=1),
-    "w has the type Q2_0": header(tensor(b"w", [64], 42), tensors=1),
+    "w has the type I2_S": header(tensor(b"w", [64], 36), tensors=1),
     "rows of 48, but Q4_0": header(tensor(b"w", [48, 2], Type.Q4_0), tensors=1),
 }
 

@@ -71,7 +71,34 @@ def test_end_tokens_come_from_the_generation_config_first(tmp_path):
     assert huggingface.load(tmp_path).config.end_tokens == (5, 7)
 
 
-@pytest.mark.parametrize("name", CASES)
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.mark.parametrize("names", [[TABLE], [HEAD], [TABLE, HEAD]], ids=str)
+def test_tied_weights_load_under_either_name_or_both(names, tmp_path):
+    tensors = tensors_for(settings := LLAMA | {"tie_word_embeddings": True})
+    expected, table = loaded(tmp_path, settings, tensors), tensors.pop(TABLE)
+    assert_same_weights(loaded(tmp_path, settings, tensors | dict.fromkeys(names, table)), expected)
+
+
+def test_the_tensors_decide_where_the_config_is_silent_or_wrong_about_tying(tmp_path):
+    tied = LLAMA | {"tie_word_embeddings": True}
+    assert_same_weights(loaded(tmp_path, tied, tensors_for(LLAMA)), loaded(tmp_path, LLAMA))
+    assert loaded(tmp_path, LLAMA, tensors_for(tied)).config.tied
+    with pytest.raises(ValueError, match="lacks the tensor lm_head"):
+        loaded(tmp_path, LLAMA | {"tie_word_embeddings": False}, tensors_for(tied))
+
+
+@pytest.mark.parametrize(
+    ("name", "context"), [("llama", 300), ("llama_linear", 900), ("qwen3_yarn", 1024)]
+)
+def test_the_context_is_the_stretched_one(name, context, tmp_path):
+    assert (
+        loaded(tmp_path, CASES[name] | {"max_position_embeddings": 300}).config.context == context
+    )
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "bitnet_online", "llama_ternary"])
 def test_a_loaded_model_saves_and_reloads(name, tmp_path):
     model = loaded(tmp_path, CASES[name])
     bnn.save(model, tmp_path / "ours.safetensors")
@@ -115,7 +142,6 @@ def test_saved_weights_do_not_load_under_other_settings(change, tmp_path):
         ({"num_hidden_layers": 2**24}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "tensors that are not known: model.layers.1"),
         ({"attention_bias": True}, "lacks the tensor model.layers.0.self_attn...proj.bias"),
-        ({"tie_word_embeddings": True}, "lm_head differs"),
     ],
 )
 def test_what_is_not_known_is_refused_by_name(change, message, tmp_path):

@@ -7,7 +7,7 @@ channels, so that one problem serves every slice that `vmap` or a mesh makes of 
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ MOST_RUN = 256  # float32 holds the sum of so many products of two bytes exactly
 
 
 class Problem(abc.ABC):
+    unsplit: ClassVar[Axes] = ()  # the axes that are gathered, wherever a mesh has split them
+
     @property
     @abc.abstractmethod
     def operands(self) -> dict[str, Axes]:

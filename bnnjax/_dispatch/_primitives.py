@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
 
 from bnnjax._core._axes import batch_rank, is_batched
+from bnnjax._core._dense import Dense
 from bnnjax._core._gradient import Gradient
 from bnnjax._core._problem import (
     Binarize,
@@ -39,6 +40,7 @@ _PRIMITIVES: dict[type[Problem], Primitive] = {
     Binarize: Primitive("bnn_binarize"),
     Matmul: Primitive("bnn_matmul"),
     Conv: Primitive("bnn_conv"),
+    Dense: Primitive("bnn_dense"),
     FloatConv: Primitive("bnn_float_conv"),
     Gradient: Primitive("bnn_gradient"),
     Stack: Primitive("bnn_stack"),
@@ -116,7 +118,7 @@ def _batch(
     }
     if isinstance(item, Product | TopK):
         results = bind(Stack(item, rank + 1), implementation, stacked)
-    else:  # XLA convolves with a batch of float kernels at once
+    else:  # XLA takes a batch of float or prepared kernels at once
         results = over_items(functools.partial(_run, "xla", _ANY_DEVICE, item), 1, stacked)
     return results, [0] * len(results)
 

@@ -124,11 +124,11 @@ def per_shard(
 
 def _mesh_axes(problem: Problem, avals: Shaped) -> MeshAxesByLabel:
     """The weights and the batched operands decide. The small ones are resharded to match."""
-    by_label: MeshAxesByLabel = {}
+    by_label: MeshAxesByLabel = {_DEPTH: (), _COLUMNS: ()}
     for name, axes in problem.operands.items():
         aval, decides = avals[name], name == "rhs" or is_batched(axes)
         for label, entry in zip(labels(axes, aval.ndim), aval.sharding.spec, strict=True):
-            if not decides and label[0] != Axis.ITEM:
+            if label[0] in problem.unsplit or not (decides or label[0] == Axis.ITEM):
                 continue
             known, own = by_label.get(label, ()), _names(entry)
             if known and own and known != own:

@@ -6,6 +6,7 @@ on a TPU into a convolution.
 
 import jax
 
+from bnnjax._core._dense import Dense
 from bnnjax._core._gradient import Gradient
 from bnnjax._core._problem import (
     Backend,
@@ -17,13 +18,15 @@ from bnnjax._core._problem import (
     Product,
     Target,
 )
-from bnnjax._xla import _blocks, _floats, _integers, _matrix_unit, _popcounts
+from bnnjax._xla import _blocks, _dense, _floats, _integers, _matrix_unit, _popcounts
 
 
-def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array:
+def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array | list[jax.Array]:
     lhs = operands["lhs"]
     if isinstance(problem, Binarize):
         return problem.apply(lhs)
+    if isinstance(problem, Dense):
+        return _dense.results(problem, operands)
     if isinstance(problem, Gradient):
         return problem.apply(operands)
     if isinstance(problem, FloatConv):

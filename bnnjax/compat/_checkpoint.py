@@ -15,11 +15,12 @@ from flax import nnx
 
 from bnnjax._core import _inputs
 from bnnjax._core._inputs import shown
-from bnnjax.deploy.files._container import aligned_empty
+from bnnjax._core._memory import aligned_empty
+from bnnjax.deploy._walk import cloned
 from bnnjax.models import Decoder, DecoderConfig
 from bnnjax.models._decoder._config import LARGEST_HEAD, checked_size, positive
 
-ARCHITECTURES = ("llama", "qwen3", "bitnet")
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "bitnet")
 _LONGEST_MESSAGE = 700
 _TRANSPOSED_AT_ONCE = 64  # rows, which then stay in cache
 
@@ -122,16 +123,16 @@ def decoder_of(checkpoint: Checkpoint) -> Decoder:
             name = prefix + checkpoint.names.get(attribute, "")
             if isinstance(layer, nnx.RMSNorm):
                 scale = checkpoint.floats(f"{name}.weight", (layer.num_features,))
-                layer.scale = nnx.Param(on_device(scale))
+                layer.scale.set_raw_value(on_device(scale))  # type: ignore[union-attr]
             elif isinstance(layer, nnx.Linear):
                 shape = layer.out_features, layer.in_features
-                setattr(module, attribute, checkpoint.linear(name, shape))
+                vars(module)[attribute] = checkpoint.linear(name, shape)
             elif isinstance(layer, nnx.Embed):
                 module.embed = checkpoint.embed(name, (layer.num_embeddings, layer.features))
         return module
 
     prefixes = (f"{checkpoint.names['blocks']}.{index}." for index in range(config.layers))
-    model.blocks = nnx.List(filled(nnx.clone(model.blocks[0]), prefix) for prefix in prefixes)
+    model.blocks = nnx.List(filled(cloned(model.blocks[0], {}), prefix) for prefix in prefixes)
     model.config = config
     filled(model, "")
     if unknown := list(checkpoint.unread):

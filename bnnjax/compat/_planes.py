@@ -1,29 +1,15 @@
 """Packs a checkpoint's codes [outputs, inputs] into a kernel, on the host and a slab at a time."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from bnnjax._core._bits import word_count
-from bnnjax._core._blocks import Blocking
-from bnnjax._core._code import Code
-from bnnjax.arrays import PackedArray, QuantizedArray
-from bnnjax.arrays._quantized import unchecked_quantized
-from bnnjax.deploy.files._container import aligned_empty
-
-_SLAB_WEIGHTS = 2**19  # a slab's codes stay in the L2 cache while its planes are taken
-_THREADS = 4
-
-
-class Rows(NamedTuple):
-    """Some outputs' weights."""
-
-    codes: np.ndarray  # uint8 [outputs, inputs], whose low bits are the planes
-    scale: np.ndarray  # [outputs, blocks]
-    offset: np.ndarray | None = None
+from bnnjax._core._memory import aligned_empty
+from bnnjax._core._tiles import Columns
+from bnnjax.layers._packed_kernel import Format, PackedKernel
+from bnnjax.layers._prepared_kernel import PreparedKernel, can_prepare, in_slabs
 
 
 def words_of(codes: np.ndarray, bits: int) -> np.ndarray:
@@ -36,26 +22,21 @@ def words_of(codes: np.ndarray, bits: int) -> np.ndarray:
     return planes.view("<u4").reshape(outputs, bits * word_count(inputs))
 
 
-def kernel_of(
-    read: Callable[[slice], Rows], shape: tuple[int, int], code: Code, block_size: int
-) -> QuantizedArray:
-    """The kernel [inputs, outputs] of a matrix of `shape` [outputs, inputs]."""
-    outputs, inputs = shape
+def kernel_of(read: Callable[[slice], Columns], own: Format) -> PackedKernel:
+    """Prepared if it will run on the native kernels, and otherwise in the stored layout."""
+    if can_prepare() and (prepared := PreparedKernel.from_columns(read, own)):
+        return prepared
+    inputs, outputs = own.arrangement.arranged
 
-    def packed(rows: slice) -> list[np.ndarray]:
-        codes, *parts = read(rows)
-        return [words_of(codes, code.bits), *(part for part in parts if part is not None)]
+    def packed(some: slice) -> list[np.ndarray]:
+        codes, *parts = read(some).multiplied_out()
+        return [words_of(codes, own.code.bits), *(part for part in parts if part is not None)]
 
     wholes = [aligned_empty((x.shape[1], outputs), x.dtype) for x in packed(slice(1))]
-    step = max(_SLAB_WEIGHTS // inputs, 1)
 
-    def fill(first: int) -> None:
-        rows = slice(first, first + step)
-        for whole, slab in zip(wholes, packed(rows), strict=True):
-            whole[:, rows] = slab.T
+    def fill(some: slice) -> None:
+        for whole, slab in zip(wholes, packed(some), strict=True):
+            whole[:, some] = slab.T
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        list(pool.map(fill, range(0, outputs, step)))
-    arrays: Any = jax.device_put(wholes)
-    codes = PackedArray(arrays[0], inputs, code.bits, code.encoding, -2)
-    return unchecked_quantized(codes, arrays[1], 0, *arrays[2:], blocking=Blocking(block_size, -2))
+    in_slabs(fill, inputs, outputs)
+    return PackedKernel.tree_unflatten(own, jax.device_put(wholes))

@@ -1,38 +1,57 @@
-"""The ways in which checkpoints stretch rotary positions over a longer context.
-
-Both leave the pairs that turn often within the first context as they are, slow the others down by
-`factor`, and blend those in between. They return fields of `DecoderConfig`.
-"""
+"""The ways in which checkpoints stretch rotary positions over a longer context."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-YARN_TURNS = {"beta_fast": (32,), "beta_slow": (1,)}  # the only bounds of the blend that are known
 
+class Rotary:
+    """Each method slows some pairs of features down by `factor`.
 
-def llama3(
-    base: float, head_size: int, context: float, factor: float, few: float, many: float
-) -> dict[str, Any]:
-    if few > many:
-        raise ValueError(f"its low_freq_factor, {few}, exceeds its high_freq_factor, {many}.")
-    turns = context * base ** (-np.arange(0, head_size, 2) / head_size) / math.tau
-    return _slowed(np.interp(turns, [few, many], [0, 1]), factor)
+    Llama 3 and YaRN keep those that turn often within the `first` context, and blend in between.
+    """
 
+    def __init__(self, base: float, head_size: int, context: int | None) -> None:
+        self._base, self._head_size, self._context = base, head_size, context
+        self._divisors, self.gain = np.ones(head_size // 2), 1.0
 
-def yarn(base: float, head_size: int, context: float, factor: float) -> dict[str, Any]:
-    """YaRN (Peng et al., 2023) blends by a pair's index, and sharpens the attention."""
-    if base <= 1 or factor < 1:
-        raise ValueError(f"yarn needs a base above 1 and a factor from 1, got {base} and {factor}.")
-    fast, slow = (
-        head_size / 2 * math.log(context / math.tau / turns, base)
-        for (turns,) in YARN_TURNS.values()
-    )
-    first, last = max(math.floor(fast), 0), min(math.ceil(slow), head_size - 1)
-    kept = 1 - np.clip((np.arange(head_size // 2) - first) / max(last - first, 1e-3), 0, 1)
-    return _slowed(kept, factor) | {"rope_gain": 1 + math.log(factor) / 10}
+    def divide(self, divisors: np.ndarray) -> None:
+        self._divisors *= divisors
 
+    def linear(self, factor: float) -> None:
+        self._slow_down(0, factor, self._context or 0)
 
-def _slowed(kept: np.ndarray, factor: float) -> dict[str, Any]:
-    return {"rope_divisors": (1 / (kept + (1 - kept) / factor)).tolist()}
+    def llama3(self, first: float, factor: float, few: float, many: float) -> None:
+        if few > many:
+            raise ValueError(f"its low_freq_factor, {few}, exceeds its high_freq_factor, {many}.")
+        speeds = self._base ** (-np.arange(0, self._head_size, 2) / self._head_size)
+        self._slow_down(np.interp(first * speeds / math.tau, [few, many], [0, 1]), factor, first)
+
+    def yarn(
+        self, first: float, factor: float, turns: tuple[float, float] = (32, 1), rounds: bool = True
+    ) -> None:
+        """YaRN (Peng et al., 2023) blends by a pair's index, and sharpens the attention."""
+        base, size = self._base, self._head_size
+        if base <= 1 or factor < 1:
+            raise ValueError(
+                f"yarn needs a base above 1 and a factor from 1, got {base} and {factor}."
+            )
+        fast, slow = (size / 2 * math.log(first / math.tau / count, base) for count in turns)
+        if rounds:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, size - 1)
+        kept = 1 - np.clip((np.arange(size // 2) - fast) / max(slow - fast, 1e-3), 0, 1)
+        self._slow_down(kept, factor, first)
+        self.gain *= 1 + math.log(factor) / 10
+
+    def fields(self) -> dict[str, Any]:
+        """Those of `DecoderConfig`."""
+        divisors = None if (self._divisors == 1).all() else self._divisors.tolist()
+        rope = {"rope_base": self._base, "rope_divisors": divisors, "rope_gain": self.gain}
+        return rope | {"context": self._context}
+
+    def _slow_down(self, kept: Any, factor: float, first: float) -> None:
+        self.divide(1 / (kept + (1 - kept) / factor))
+        if self._context:  # a checkpoint may state the first context, or the stretched one
+            self._context = max(self._context, int(min(first * factor, 2**24)))

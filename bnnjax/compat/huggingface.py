@@ -1,5 +1,6 @@
 """Language models from Hugging Face's folders of safetensors."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -19,11 +20,13 @@ from bnnjax.models import Decoder, DecoderConfig
 __all__ = ["load"]
 
 _INDEX = "model.safetensors.index.json"
+_TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MOST_JSON_BYTES = 2**26
 _DTYPES = ("F64", "F32", "F16", "BF16", "U8")
 # What `transformers` assumes where a config is silent, if that differs between architectures.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"class": "LlamaForCausalLM", "act": "silu", "eps": 1e-6, "theta": 1e4},
+    "qwen2": {"class": "Qwen2ForCausalLM", "act": "silu", "eps": 1e-6, "theta": 1e4},
     "qwen3": {"class": "Qwen3ForCausalLM", "act": "silu", "eps": 1e-6, "theta": 1e4, "head": 128},
     "bitnet": {"class": "BitNetForCausalLM", "act": "relu2", "eps": 1e-5, "theta": 5e5},
 }
@@ -35,20 +38,21 @@ _NEUTRAL = {
     "partial_rotary_factor": (1,),
     "pruned_heads": ({},),
     "rope_interleaved": (False,),
+    "use_mrope": (False,),
     "use_sliding_window": (False,),
 }
 # These concern training, tokenizing, sampling or the library that wrote the file.
 _WITHOUT_EFFECT = """
     attention_dropout auto_map bos_token_id chunk_size_feed_forward do_sample dtype id2label
     initializer_range is_bitnet_config is_decoder is_llama_config label2id max_length
-    max_position_embeddings max_sequence_length max_window_layers output_attentions
+    max_sequence_length max_window_layers output_attentions
     output_hidden_states pad_token_id pretraining_tp return_dict temperature top_k top_p torch_dtype
     transformers.js_config transformers_version unk_token_id unsloth_fixed unsloth_version use_cache
 """.split()  # noqa: SIM905
 
 
 def load(folder: str | os.PathLike[str], activation_bits: int | None = 8) -> Decoder:
-    """A `llama`, `qwen3` or `bitnet` model, from its `config.json` and safetensors.
+    """A `llama`, `qwen2`, `qwen3` or `bitnet` model, from its `config.json` and safetensors.
 
     Float weights become Flax's layers in float32, ready for `convert`. BitNet's become frozen
     ternary layers. No code in the folder is run.
@@ -127,13 +131,26 @@ class _Folder(_checkpoint.Checkpoint):
             f".{half}.": settings.choice(name, [False, True], False)
             for half, name in (("self_attn", "attention_bias"), ("mlp", "mlp_bias"))
         }
+        if values.get("model_type") == "qwen2":
+            self._has_bias = dict.fromkeys([".q_proj", ".k_proj", ".v_proj"], True)
         quantization = settings.get("quantization_config", {})
         self._bitnet = quantization and _BitNet.of(Settings(quantization, "quantization_config."))
         self.config = _config_of(settings, folder)
         self._files, self.unread = _tensors_in(folder)
+        if values.get("tie_word_embeddings", _HEAD not in self.unread):
+            self.config = dataclasses.replace(self.config, tied=self._is_one_table())
         for name in [name for name in self.unread if name.endswith(".rotary_emb.inv_freq")]:
             # Old files hold this table, and `transformers` computes it anew.
             self.floats(name, self.shape(name))
+
+    def _is_one_table(self) -> bool:
+        """Tied weights are stored under either name or both. Two that differ are untied."""
+        if _TABLE not in self.unread or _HEAD not in self.unread:
+            return True
+        shape = self.shape(_TABLE)
+        is_copy = np.array_equal(self.floats(_TABLE, shape), self.floats(_HEAD, shape))
+        self.unread |= dict.fromkeys([_TABLE] if is_copy else [_TABLE, _HEAD], shape)
+        return is_copy
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         self.take(name, shape)
@@ -150,11 +167,8 @@ class _Folder(_checkpoint.Checkpoint):
         return _checkpoint.finite(tensor, name)
 
     def embed(self, name: str, shape: tuple[int, int]) -> nnx.Module:
-        table = self.floats(f"{name}.weight", shape)
-        has_copy = self.config.tied and "lm_head.weight" in self.unread
-        if has_copy and not np.array_equal(self.floats("lm_head.weight", shape), table):
-            raise ValueError(f"it has tie_word_embeddings=True, but lm_head differs from {name}.")
-        return _checkpoint.float_embed(table)
+        is_under_head = self.config.tied and _HEAD in self.unread
+        return _checkpoint.float_embed(self.floats(_HEAD if is_under_head else _TABLE, shape))
 
     def linear(self, name: str, shape: tuple[int, int]) -> nnx.Module:
         has_bias = any(has for half, has in self._has_bias.items() if half in name)
@@ -210,35 +224,44 @@ def _config_of(settings: Settings, folder: Path) -> DecoderConfig:
         head_norms=architecture == "qwen3",
         output_norms=architecture == "bitnet",
         epsilon=settings.number("rms_norm_eps", default["eps"]),
-        **_rope(settings, default["theta"], head_size),
+        **_positions(settings, default["theta"], head_size),
         end_tokens=ends,
     )
     if other := set(settings.strings("layer_types")) - {"full_attention"}:
         raise ValueError(
             f"its layer_types has {min(other)!r:.80}, but only 'full_attention' is known."
         )
-    # Qwen3 reads its sliding_window only with use_sliding_window.
-    unused = ["sliding_window"] if architecture == "qwen3" else []
+    # Qwen reads its sliding_window only with use_sliding_window.
+    unused = ["sliding_window"] if architecture.startswith("qwen") else []
     settings.finish(_NEUTRAL | {"architectures": ([default["class"]],)}, _WITHOUT_EFFECT + unused)
     return config
 
 
-def _rope(settings: Settings, base: float, head_size: int) -> dict[str, Any]:
+def _positions(settings: Settings, base: float, head_size: int) -> dict[str, Any]:
     """`transformers` 5 has moved the base and the scaling into `rope_parameters`."""
     name, values = "rope_scaling", settings.get("rope_scaling", {})
     if not values:
         name, values = "rope_parameters", settings.get("rope_parameters", {})
     own = Settings(values, f"{name}.")
     base = own.number("rope_theta", settings.number("rope_theta", base))
-    kinds, scaling = ("default", "llama3", "yarn"), {}
+    name = "max_position_embeddings"
+    context = settings.size(name) if settings.has(name) else None
+    rotary = _rotary.Rotary(base, head_size, context)
+    kinds = "default", "linear", "llama3", "yarn"
     names = "original_max_position_embeddings", "factor"
-    if (kind := own.choice("rope_type", kinds, own.choice("type", kinds, "default"))) == "llama3":
-        numbers = own.numbers_for(kind, *names, "low_freq_factor", "high_freq_factor")
-        scaling = _rotary.llama3(base, head_size, *numbers)
+    if (kind := own.choice("rope_type", kinds, own.choice("type", kinds, "default"))) == "linear":
+        rotary.linear(*own.numbers_for(kind, "factor"))
+    elif kind == "llama3":
+        rotary.llama3(*own.numbers_for(kind, *names, "low_freq_factor", "high_freq_factor"))
     elif kind == "yarn":
-        scaling = _rotary.yarn(base, head_size, *own.numbers_for(kind, *names))
-    own.finish({"partial_rotary_factor": (1,), "truncate": (True,), **_rotary.YARN_TURNS})
-    return {"rope_base": base, **scaling}
+        first = own.number(names[0], context) if context else own.numbers_for(kind, names[0])[0]
+        turns = own.number("beta_fast", 32), own.number("beta_slow", 1)
+        (factor,) = own.numbers_for(kind, "factor")
+        rotary.yarn(first, factor, turns, own.choice("truncate", [False, True], True))
+        rotary.gain = own.number("attention_factor", rotary.gain)
+    # Some published configs have an attn_factor, which `transformers` does not read.
+    own.finish({"partial_rotary_factor": (1,)}, ["attn_factor"])
+    return rotary.fields()
 
 
 def _tensors_in(folder: Path) -> tuple[dict[str, Path], dict[str, tuple[int, ...]]]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from bnnjax._core import _bits
 from bnnjax._core._code import Code
+from bnnjax._core._dense import Dense
 from bnnjax._core._epilogue import Epilogue
 from bnnjax._core._gradient import Gradient
 from bnnjax._core._problem import (
@@ -31,7 +32,7 @@ from bnnjax._core._problem import (
 )
 from bnnjax._core._stages import Scale, Stage, Sums, Threshold
 from bnnjax._core._top_k import TopK
-from bnnjax.cpu import _attributes, _gradients, _library
+from bnnjax.cpu import _attributes, _gradients, _library, _serving
 
 _FEW_CHANNELS = 8
 _STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold, Epilogue)  # as in kernels.h
@@ -58,6 +59,8 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> Any:
     lhs = operands["lhs"]
     if isinstance(problem, Binarize):
         return _binarize(problem, lhs)
+    if isinstance(problem, Dense):
+        return _serving.dense(problem, operands)
     if isinstance(problem, Gradient):
         return _gradients.compute(problem, operands)
     if isinstance(problem, TopK):

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import jax
 
-_HANDLERS = ("bnnjax_binarize", "bnnjax_gradient", "bnnjax_product")
+_CALLS = ("attention", "binarize", "dense", "gradient", "product", "reserve")
 
 
 class Status(NamedTuple):
     isa: str | None  # the instruction set in use
     failure: str | None  # or why there is none
+    library: ctypes.CDLL | None = None
 
 
 @functools.cache
@@ -49,7 +50,7 @@ def _register() -> Status:
         # Registering before the back end starts would be deferred to its start, and a library that
         # does not fit this jaxlib would then take all of JAX down with it.
         jax.devices("cpu")
-        for name in _HANDLERS:
+        for name in (f"bnnjax_{call}" for call in _CALLS):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)))
     except (OSError, AttributeError, RuntimeError) as error:
         return Status(None, f"its native library does not load here: {error} ({advice})")
@@ -59,4 +60,4 @@ def _register() -> Status:
             "BNNJAX_MAX_ISA must be portable, avx2, avx2_vnni, avx512bw, avx512_vnni or avx512 on "
             f"x86, and portable, neon or neon_dot on Arm, got {os.environ.get('BNNJAX_MAX_ISA')!r}."
         )
-    return Status(isa.decode(), None)
+    return Status(isa.decode(), None, library)

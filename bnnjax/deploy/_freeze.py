@@ -20,6 +20,7 @@ from bnnjax.layers._arrangement import Arrangement
 from bnnjax.layers._freezing import frozen_kernel
 from bnnjax.layers._mark import MARK, Variables
 from bnnjax.layers._packed_kernel import PackedKernel
+from bnnjax.layers._prepared_kernel import PreparedKernel
 from bnnjax.layers._product import why_not_packed
 from bnnjax.quant import Lsq
 
@@ -74,6 +75,8 @@ def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any
         )
     for site in sites if implementation else ():
         site.set_implementation(implementation)
+        if isinstance(site.kernel, PreparedKernel) and implementation != "native":
+            site.freeze(site.kernel.stored)
     freeze_sites(sites, _checked_kernel)
     frozen = with_own_buffers(copy.tree(), tree)
     return frozen if module is None else (module, frozen)

@@ -78,6 +78,10 @@ class Site(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def implementation(self) -> Implementation | None: ...
+
+    @property
+    @abc.abstractmethod
     def settings(self) -> dict[str, Any] | None:
         """The `settings_of` the layer, if they are known."""
 
@@ -124,6 +128,10 @@ class NnxSite(Site):
     @property
     def is_frozen(self) -> bool:
         return self.layer._is_frozen
+
+    @property
+    def implementation(self) -> Implementation | None:
+        return self.layer.implementation
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -187,6 +195,10 @@ class LinenSite(Site):
     @property
     def is_frozen(self) -> bool:
         return self.mark.is_frozen
+
+    @property
+    def implementation(self) -> Implementation | None:
+        return self.mark.implementation
 
     @property
     def settings(self) -> dict[str, Any] | None:

@@ -16,6 +16,7 @@ from rich.table import Table
 
 from bnnjax._core import _inputs
 from bnnjax._core._code import Code
+from bnnjax._core._dense import Dense
 from bnnjax._core._problem import Product
 from bnnjax._core._stack import unstacked
 from bnnjax._dispatch import _backends, _internals, _primitives
@@ -24,6 +25,7 @@ from bnnjax.deploy._freeze import abstract_kernel, freeze_sites
 from bnnjax.deploy._walk import NOT_WEIGHTS, Path, dotted, path_of
 from bnnjax.deploy.fuse._boundaries import boundaries
 from bnnjax.deploy.fuse._graph import Graph
+from bnnjax.layers._prepared_kernel import can_prepare
 from bnnjax.layers._product import FLOAT_SCOPE
 
 _NO_LAYER = "(no weights)"
@@ -125,6 +127,9 @@ def _products(jaxpr: Any, inputs: Sequence[Owners], scope: str, repeats: int) ->
         weights = frozenset().union(*(owners for owners in operands if owners))
         known.update(dict.fromkeys(equation.outvars, None if None in operands else weights))
         inner_scope = f"{scope}/{_internals.scope_of(equation)}"
+        if isinstance(problem := equation.params.get("problem"), Dense):
+            yield from _prepared(equation, problem.named(operands), repeats)
+            continue
         if terms := _terms(equation):
             layer = ", ".join(sorted(operands[1] or operands[0] or ())) or _NO_LAYER
             yield _describe(equation, layer, terms * repeats, inner_scope)
@@ -132,6 +137,17 @@ def _products(jaxpr: Any, inputs: Sequence[Owners], scope: str, repeats: int) ->
         passes = equation.params["length"] if equation.primitive.name == "scan" else 1
         for body in jaxprs_in_params(equation.params):
             yield from _products(body, operands, inner_scope, repeats * passes)
+
+
+def _prepared(equation: Any, owners: dict[str, Owners], repeats: int) -> Iterator[_Product]:
+    problem, rows = equation.params["problem"], math.prod(equation.invars[0].aval.shape[:-1])
+    inputs = f"{problem.input_bits}-bit signed" if problem.input_bits else "float32"
+    for index, (own, _) in enumerate(problem.matrices):
+        layer = ", ".join(sorted(owners[f"tiles{index}"] or ())) or _NO_LAYER
+        kernel = f"{own.code}, blocks of {own.block_size}" if own.block_size else str(own.code)
+        count = repeats * rows * own.depth * own.columns
+        backend = "native" if can_prepare() else "xla"
+        yield _Product(layer, inputs, kernel, count, backend, "prepared weights", equation)
 
 
 def _terms(equation: Any) -> int:

@@ -13,6 +13,7 @@ from bnnjax._core import _inputs
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.layers import _functional, _quantizers
 from bnnjax.layers._arrangement import Arrangement
+from bnnjax.layers._prepared_kernel import PreparedKernel
 from bnnjax.layers._product import Observer, Parameters, resharded
 from bnnjax.ops._derivative import without_derivative
 from bnnjax.quant._protocol import Role
@@ -41,7 +42,10 @@ def look_up(
             return array
         return array.at[:, ids.reshape(-1)].get(mode="clip", out_sharding=_replicated(array, ids))
 
-    if parameters.is_frozen:
+    if isinstance(table, PreparedKernel):
+        rows = table.columns(ids.reshape(-1) % entries)
+        values = table.layout.values(rows).T
+    elif parameters.is_frozen:
         values = jax.tree.map(columns, without_derivative(table))
         values = values._values() if isinstance(values, PackedArray | QuantizedArray) else values
     elif isinstance(parameters.input_quantizer, Observer):

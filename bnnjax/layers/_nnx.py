@@ -169,11 +169,13 @@ def _renamed(sharding: Any, kernel: PackedKernel) -> Any:
 
 
 def frozen_layer(kind: type[Layer], kernel: QuantizedArray, *sizes: Any, **settings: Any) -> Layer:
-    """`kind(*sizes, **settings)`, frozen around packed weights [K, N] that never had floats."""
+    """`kind(*sizes, **settings)`, frozen around packed weights that never had floats."""
     init = "embedding_init" if kind._weight == "embedding" else "kernel_init"
     settings.update({init: no_weights, "rngs": nnx.Rngs(0)})
     layer = kind(*sizes, **settings)
-    layer._freeze(PackedKernel.of(kernel, layer._arrangement, np.float32))
+    if not isinstance(kernel, PackedKernel):
+        kernel = PackedKernel.of(kernel, layer._arrangement, np.float32)
+    layer._freeze(kernel)
     return layer
 
 

@@ -1,5 +1,6 @@
 """The one form of a frozen layer's packed weights, in NNX, in linen and in files."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,7 @@ from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code, code_of
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.arrays._packed import checked_code, pack_held
-from bnnjax.arrays._quantized import unchecked_quantized
+from bnnjax.arrays._quantized import unchecked_quantized, without_codebook
 from bnnjax.layers._arrangement import Arrangement
 
 PARTS = ("scale", "zero_point", "offset")
@@ -24,17 +25,29 @@ RESTORE_ADVICE = (
 )
 
 
-class _Format(NamedTuple):
+class Format(NamedTuple):
     code: Code
     block_size: int | None
     parts: tuple[str, ...]  # those that are arrays
     arrangement: Arrangement
     dtype: np.dtype  # of the latent weights
+    codebook: tuple[int, ...] | None = None
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Those of a `QuantizedArray` that are not arrays."""
+        size, book = self.block_size, self.codebook
+        blocks = {"block_size": size, "_blocking": size and Blocking(size, -2)}
+        books = {"_codebook": book, "codebook": book and np.array(book, np.int8)}
+        return {"_format": self, "zero_point": 0, **blocks, **books}
 
     def __str__(self) -> str:
         shape = "x".join(map(str, self.arrangement.arranged))
         blocks = [f"blocks{self.block_size}"] if self.block_size else []
-        return "_".join([f"{self.code.encoding}{self.code.bits}", shape, *blocks, *self.parts])
+        book = [f"codebook{zlib.crc32(np.int8(self.codebook)):08x}"] if self.codebook else []
+        return "_".join(
+            [f"{self.code.encoding}{self.code.bits}", shape, *blocks, *self.parts, *book]
+        )
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -47,13 +60,15 @@ class PackedKernel(QuantizedArray):
     """
 
     words: jax.Array
-    _format: _Format
+    _format: Format
 
     @classmethod
     def of(
         cls, encoded: PackedArray | QuantizedArray, arrangement: Arrangement, dtype: Any
     ) -> Self:
         """From an arranged kernel."""
+        if not isinstance(getattr(encoded, "codes", None), PackedArray):
+            encoded = without_codebook(encoded)
         codes = encoded.codes if isinstance(encoded, QuantizedArray) else encoded
         if not isinstance(codes, PackedArray):
             if (code := code_of(codes.dtype)) is None:
@@ -76,7 +91,8 @@ class PackedKernel(QuantizedArray):
                 part = _scales.with_rank(part, codes.ndim)
                 part = jnp.broadcast_to(part, (*part.shape[:-1], codes.shape[-1]))
             parts[name] = part
-        own = _Format(code, block_size, tuple(parts), arrangement, np.dtype(dtype))
+        codebook = getattr(encoded, "_codebook", None)
+        own = Format(code, block_size, tuple(parts), arrangement, np.dtype(dtype), codebook)
         return cls.tree_unflatten(own, [codes.words, *parts.values()])
 
     @property
@@ -85,7 +101,9 @@ class PackedKernel(QuantizedArray):
         if not self._format.parts:
             return self.codes
         parts = self.scale, self.zero_point, self.offset
-        return unchecked_quantized(self.codes, *parts, blocking=self._blocking)
+        return unchecked_quantized(
+            self.codes, *parts, blocking=self._blocking, codebook=self._codebook
+        )
 
     @property
     def arrangement(self) -> Arrangement:
@@ -170,7 +188,7 @@ class PackedKernel(QuantizedArray):
     def __repr__(self) -> str:
         return f"PackedKernel({self.arranged!r}, shape={self.arrangement.shape})"
 
-    def tree_flatten(self) -> tuple[list[Any], _Format]:
+    def tree_flatten(self) -> tuple[list[Any], Format]:
         words = _vmap.guarded(self.words, -2, "packed axis")
         return [words, *(getattr(self, name) for name in self._format.parts)], self._format
 
@@ -181,9 +199,8 @@ class PackedKernel(QuantizedArray):
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
-        self, size = object.__new__(cls), static.block_size
-        vars(self).update(_format=static, block_size=size, _blocking=size and Blocking(size, -2))
-        vars(self).update(scale=1.0, zero_point=0, offset=0)
+        self = object.__new__(cls)
+        vars(self).update(static.attributes, scale=1.0, offset=0)
         vars(self).update(zip(("words", *static.parts), children, strict=True))
         return self
 
@@ -200,19 +217,21 @@ for _name in [*_OPERATORS, *_BINARY, *(f"r{name}" for name in _BINARY)]:
 PackedKernel.transpose = _on_values("transpose")  # type: ignore[method-assign]
 
 
-def _to_state(kernel: PackedKernel) -> dict[str, Any]:
+def to_state(kernel: PackedKernel) -> dict[str, Any]:
     return {key.key: leaf for key, leaf in kernel.tree_flatten_with_keys()[0]}
 
 
-def _from_state(kernel: PackedKernel, state: Any) -> PackedKernel:
-    names = list(_to_state(kernel))
+def from_state(kernel: PackedKernel, state: Any) -> PackedKernel:
+    names = list(to_state(kernel))
     if not isinstance(state, dict) or set(state) != set(names):
         found = sorted(state) if isinstance(state, dict) else "a plain array"
         raise ValueError(
             f"The checkpoint has {found} at {serialization.current_path()}, but the frozen kernel "
             f"there has {names}. Restore it into a model that is frozen alike. {RESTORE_ADVICE}"
         )
-    return PackedKernel.tree_unflatten(kernel._format, [state[name] for name in names])
+    return kernel.tree_unflatten(
+        kernel.tree_flatten_with_keys()[1], [state[name] for name in names]
+    )
 
 
-serialization.register_serialization_state(PackedKernel, _to_state, _from_state)
+serialization.register_serialization_state(PackedKernel, to_state, from_state)

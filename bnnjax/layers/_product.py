@@ -19,9 +19,10 @@ from bnnjax._core._window import Window
 from bnnjax._dispatch import _primitives
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
-from bnnjax.layers import _nan, _quantizers, _transposed
+from bnnjax.layers import _nan, _prepared, _quantizers, _transposed
 from bnnjax.layers._arrangement import Arrangement
 from bnnjax.layers._packed_kernel import RESTORE_ADVICE, PackedKernel
+from bnnjax.layers._prepared_kernel import PreparedKernel
 from bnnjax.layers._quantizers import AnyQuantizer, Operand
 from bnnjax.ops._binarize import refuse_unsigned
 from bnnjax.ops._conv import staged_conv
@@ -56,11 +57,24 @@ class Parameters(NamedTuple):
         """With a kernel as the layer holds it, and the layer's own quantizers."""
         if is_frozen and (isinstance(kernel, Mapping) or kernel.dtype == np.uint32):
             raise ValueError(f"This layer's kernel was restored as bare words. {RESTORE_ADVICE}")
-        own = kernel.arranged if isinstance(kernel, PackedKernel) else arrangement.apply(kernel)
+        if isinstance(kernel, PreparedKernel):
+            own: Any = kernel.matrix
+        else:
+            own = kernel.arranged if isinstance(kernel, PackedKernel) else arrangement.apply(kernel)
         quantizers = layer.input_quantizer, layer.kernel_quantizer
         return cls(
             own, bias, *quantizers, is_frozen, layer.implementation, kernel.dtype, layer.dtype
         )
+
+    def result_dtype(self, x: jax.Array) -> np.dtype:
+        """Flax's rule: `dtype`, or else what the input and the parameters promote to."""
+        if self.dtype is None:
+            bias = [] if self.bias is None else [self.bias]
+            with jax.numpy_dtype_promotion("standard"):
+                return jnp.result_type(x, self.kernel_dtype, *bias)
+        if not jnp.issubdtype(self.dtype, jnp.floating):
+            raise ValueError(f"dtype must be a float dtype or None, got {self.dtype!r}.")
+        return jax.dtypes.canonicalize_dtype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -87,7 +101,11 @@ class Observer(Pytree):
 def multiply(product: FloatProduct, x: jax.Array, parameters: Parameters) -> jax.Array:
     """`product(input_quantizer(x), kernel_quantizer(kernel)) + bias`, and its derivative."""
     kernel, bias, input_quantizer, kernel_quantizer, is_frozen, implementation, *_ = parameters
-    dtype, rank = _result_dtype(x, parameters), kernel.ndim
+    if isinstance(kernel, PreparedKernel):
+        if results := _prepared.products(x, [parameters]):
+            return resharded(results[0], product.out_sharding)  # type: ignore[union-attr]
+        kernel = kernel.arranged
+    dtype, rank = parameters.result_dtype(x), kernel.ndim
     bias = None if bias is None else jnp.asarray(bias, dtype)
     if isinstance(input_quantizer, Observer):
         x = input_quantizer(x, product).astype(dtype)
@@ -211,14 +229,3 @@ def _in_float(
 
 def resharded(y: jax.Array, out_sharding: Any) -> jax.Array:
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
-
-
-def _result_dtype(x: jax.Array, parameters: Parameters) -> np.dtype:
-    """Flax's rule: `dtype`, or else what the input and the parameters promote to."""
-    if (dtype := parameters.dtype) is None:
-        bias = [] if parameters.bias is None else [parameters.bias]
-        with jax.numpy_dtype_promotion("standard"):
-            return jnp.result_type(x, parameters.kernel_dtype, *bias)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"dtype must be a float dtype or None, got {dtype!r}.")
-    return jax.dtypes.canonicalize_dtype(dtype)

@@ -10,13 +10,13 @@ __all__ = ["load"]
 
 
 def load(path: str | os.PathLike[str], activation_bits: int | None = 8) -> Decoder:
-    """A `llama`, `qwen3` or `bitnet` model, frozen, with exactly the file's weights.
+    """A `llama`, `qwen2`, `qwen3` or `bitnet` model, frozen, with exactly the file's weights.
 
     Quantized tensors stay packed, and float ones become Flax's layers in float32. This needs the
     extra `gguf`.
 
     Args:
-        path: The file.
+        path: The file, or any of its parts if it is split.
         activation_bits: The bits that the input of a packed layer is rounded to, with a scale for
             each block. None leaves it in float, which is exact and slower.
 

@@ -4,10 +4,12 @@ import itertools
 import math
 import mmap
 import struct
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
+import jax.numpy as jnp
 import numpy as np
 from gguf import GGUFValueType as ValueType
 
@@ -50,6 +52,7 @@ class Tensor(NamedTuple):
 
 class _Setting(NamedTuple):
     kind: int
+    start: int
     nbytes: int
     data: bytes | None  # None if it is too long to be read
 
@@ -70,11 +73,25 @@ class Header:
     def values(self, *prefixes: str) -> dict[str, Any]:
         """The settings whose names begin with one of these."""
         values = {}
-        for name, (kind, nbytes, data) in self._settings.items():
+        for name, (kind, _, nbytes, data) in self._settings.items():
             if name.startswith(prefixes):
                 _at_most(nbytes, _MOST_READ_BYTES, f"bytes for {shown(name)}")
                 values[name] = _Cursor(data, 0).value(kind)
         return values
+
+    def indices(self, name: str, texts: Collection[str]) -> dict[str, int]:
+        """Where those of `texts` lie that a setting's array of strings has."""
+        kind, start, nbytes, _ = self._settings.get(name, (None, 0, 0, None))
+        data = np.fromfile(self._path, np.uint8, nbytes, "", start).tobytes()
+        wanted = {text.encode() for text in texts}
+        if kind != ValueType.ARRAY or struct.unpack_from("<I", data)[0] != ValueType.STRING:
+            return {}
+        found, end = {}, struct.calcsize("<IQ")
+        for index in range(struct.unpack_from("<IQ", data)[1]):
+            first, end = end + 8, end + 8 + struct.unpack_from("<Q", data, end)[0]
+            if data[first:end] in wanted:
+                found[data[first:end].decode()] = index
+        return found
 
     def rows(self, name: str, first: int, count: int) -> np.ndarray:
         """The bytes of some rows of a tensor. A map of the file would keep them all in memory."""
@@ -172,7 +189,7 @@ class _Cursor:
             raise ValueError(f"it is damaged: {name} has the unknown type {item}.")
         nbytes = _at_most(self.place - start, _MOST_SKIPPED_BYTES, f"bytes for {name}")
         data = self._data[start : self.place] if nbytes <= _MOST_READ_BYTES else None
-        return _Setting(kind, nbytes, data)
+        return _Setting(kind, start, nbytes, data)
 
     def _skip_strings(self, count: int) -> None:
         """A vocabulary has so many that `number` and `skip` would be slow."""
@@ -189,11 +206,13 @@ class _Cursor:
         shape = tuple(self.number("Q") for _ in range(axes))[::-1]
         number, start = self.number("I"), self.number("Q")
         kind = (_NEWER_NAMES | _NAMES).get(number, f"number {number}")
-        if kind not in (known := [x for x in (*LAYOUTS, *FLOATS) if x in _NAMES.values()]):
+        if kind not in (known := [*LAYOUTS, *FLOATS]):
             raise ValueError(f"{name} has the type {kind}. These can be read: {', '.join(known)}.")
         if not shape or 0 in shape:
             raise ValueError(f"it is damaged: {name} is empty.")
-        weights, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        weights, nbytes = (
+            LAYOUTS[kind][:2] if kind in LAYOUTS else (1, jnp.dtype(FLOATS[kind]).itemsize)
+        )
         if shape[-1] % weights:
             raise ValueError(
                 f"it is damaged: {name} has rows of {shape[-1]}, but {kind} takes a multiple of "

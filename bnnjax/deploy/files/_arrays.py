@@ -8,31 +8,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bnnjax._core import _inputs, _scales
+from bnnjax._core import _codebook, _inputs, _scales
 from bnnjax._core._bits import WORD_BITS, clear_unused, with_length, word_count
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import Code
 from bnnjax._core._inputs import shown
+from bnnjax._core._tiles import Columns
 from bnnjax._dispatch import _internals
 from bnnjax.arrays import PackedArray, QuantizedArray
-from bnnjax.arrays._packed import checked_code
+from bnnjax.arrays._packed import checked_code, kind_of
 from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.deploy.files._container import DTYPES, File, Refused, as_bytes
 from bnnjax.layers._arrangement import Arrangement
 from bnnjax.layers._packed_kernel import PARTS, PackedKernel
+from bnnjax.layers._prepared_kernel import PreparedKernel, can_prepare
 
 Fields = dict[str, Any]  # as JSON has them
 
 # Words can be mostly unused bits: 31 of 32, in a depthwise kernel. Squeezing those out is slow, so
 # it is done for arrays of up to this many words.
 _MOST_SQUEEZED_WORDS = 2**13
+STORED_PARTS = (*PARTS, *Columns._fields[3:])  # of an array, beside its codes
+_HOW_STORED = ("stored_as", "dtype", "is_prepared")
 _STORED_AS_THEY_ARE = {np.dtype(name) for name in DTYPES.values()}
 
 
 def fields_of(name: str, array: Any) -> Fields:
     """All that two arrays must have in common for one to take the other's place."""
+    if isinstance(array, PreparedKernel):
+        array = array.stored_shapes
     if isinstance(array, QuantizedArray):
         fields = fields_of(name, array.codes) | {"kind": "quantized"}
+        if array._codebook:
+            fields["codebook"] = list(array._codebook)
         if blocking := array._blocking:
             fields |= {"block_size": blocking.size, "block_axis": blocking.axis}
         if isinstance(array, PackedKernel):
@@ -51,7 +59,7 @@ def are_alike(found: Fields, wanted: Fields, any_dtypes: bool = False) -> bool:
     """Without jax_enable_x64, an abstract `like` has 32 bits where the model has 64."""
 
     def compared(fields: Fields) -> Fields:
-        own = {key: x for key, x in fields.items() if key not in (*PARTS, "stored_as", "dtype")}
+        own = {key: x for key, x in fields.items() if key not in (*STORED_PARTS, *_HOW_STORED)}
         has_dtype = "dtype" in fields and not any_dtypes
         return own | {"dtype": has_dtype and jax.dtypes.canonicalize_dtype(fields["dtype"]).name}
 
@@ -83,6 +91,8 @@ def described(fields: Fields) -> str:
         words.append("with a scale")
     if fields["kind"] == "kernel" and fields["dtype"] != "float32":
         words.append(f"for {fields['dtype']}")
+    if "codebook" in fields:
+        words.append(f"codebook {fields['codebook']}")
     if "block_size" in fields:
         words.append(f"blocks of {fields['block_size']}")
     return shown(", ".join(words))
@@ -93,9 +103,12 @@ def stored(name: str, array: Any) -> tuple[Fields, dict[str, np.ndarray]]:
     fields = fields_of(name, array)
     if not isinstance(array, QuantizedArray):
         return fields, {name: _tensor(name, array, isinstance(array, PackedArray))}
+    narrow = {}
+    if isinstance(array, PreparedKernel):
+        fields["is_prepared"], narrow, array = True, array.factors, array.stored
     tensors = {name: _tensor(name, array.codes, are_codes=True)}
-    for part in PARTS:
-        if not _scales.is_static(value := getattr(array, part)):
+    for part, value in ({part: getattr(array, part) for part in PARTS} | narrow).items():
+        if not _scales.is_static(value):
             tensors[joined(name, part)] = _tensor(name, value, are_codes=part == "zero_point")
             fields[part] = fields_of(name, value)
         elif value != (1 if isinstance(array, PackedKernel) and part == "scale" else 0):
@@ -109,15 +122,27 @@ def restored(file: File, name: str, fields: Fields) -> Any:
         return codes
     parts = {
         part: read_plain(file, joined(name, part), own) if isinstance(own, dict) else own
-        for part in PARTS
+        for part in STORED_PARTS
         if (own := fields.get(part)) is not None
     }
     size = fields.get("block_size")
     blocking = size and Blocking(size, fields["block_axis"])
+    book = fields.get("codebook") and _codebook.checked(fields["codebook"], kind_of(codes), codes)
     if fields["kind"] == "quantized":
-        return unchecked_quantized(codes, **{"scale": 0.0} | parts, blocking=blocking)
-    encoded = unchecked_quantized(codes, **parts, blocking=blocking) if parts else codes
-    return PackedKernel.of(encoded, arrangement_of(fields), fields["dtype"])
+        return unchecked_quantized(
+            codes, **{"scale": 0.0} | parts, blocking=blocking, codebook=book
+        )
+    narrow = []
+    if "scale_factors" in parts:
+        narrow = [parts.get(part) for part in Columns._fields[1:]]
+        wide = Columns(None, *jax.tree.map(lambda x: np.asarray(x).T, narrow)).multiplied_out()
+        parts = {part: on_device(x.T) for part, x in wide._asdict().items() if x is not None}
+    encoded = (
+        unchecked_quantized(codes, **parts, blocking=blocking, codebook=book) if parts else codes
+    )
+    kernel = PackedKernel.of(encoded, arrangement_of(fields), fields["dtype"])
+    is_prepared = fields.get("is_prepared") and len(codes.shape) == 2 and can_prepare()
+    return (is_prepared and PreparedKernel.from_stored(kernel, *narrow)) or kernel
 
 
 def joined(name: str, part: str) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import shutil
 import tempfile
@@ -16,6 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from bnnjax._core._inputs import shown
+from bnnjax._core._memory import aligned_empty
 
 FORMAT, VERSION = "bnnjax", 3
 
@@ -36,7 +36,6 @@ _READABLE_DTYPES = DTYPES | {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
-_ALIGNMENT = 64  # JAX's CPU back end adopts a buffer that is aligned to this, and copies any other
 _CHECKSUM_ROW = 512  # words of 64 bits: a page
 
 
@@ -47,13 +46,6 @@ class Refused(ValueError):
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """The array's bytes in C order, without a copy where it has that order."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Memory that `jax.device_put` need not copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:

@@ -15,7 +15,6 @@ from bnnjax.deploy._walk import Path, dotted
 from bnnjax.deploy.files import _arrays, _layers
 from bnnjax.deploy.files._arrays import Fields, fields_of
 from bnnjax.deploy.files._container import File, Refused
-from bnnjax.layers._packed_kernel import PARTS
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 _INDEX = re.compile("0|[1-9][0-9]{,9}")
@@ -34,7 +33,9 @@ class Contents(NamedTuple):
             table = json.loads(file.metadata["contents"])
             rows = table["arrays"]
             parts = {
-                _arrays.joined(name, key) for name in rows for key in rows[name].keys() & PARTS
+                _arrays.joined(name, key)
+                for name in rows
+                for key in rows[name].keys() & _arrays.STORED_PARTS
             }
             for name in sorted(file.names - rows.keys() - parts):
                 dtype, shape = file.form(name)

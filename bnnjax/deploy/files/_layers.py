@@ -25,6 +25,7 @@ from bnnjax.models import Decoder
 from bnnjax.quant._protocol import Role
 
 _BY_NAME = {kind.__name__: kind for kind in _quantizers.FIELDS}
+_TAKEN_FROM_FILE = ("end_tokens", "context")  # of a config: they change no logit
 _PROBES = 16  # ranges of the input, for each of which a custom quantizer's mean result is kept
 
 
@@ -56,7 +57,7 @@ def differences(name: str, found: Fields, wanted: Fields) -> list[str]:
     """Between a file's row and `like`'s. A kernel's quantizer has done its work, and may differ."""
 
     def compared(row: Fields) -> Fields:
-        config = {k: x for k, x in row.get("config", {}).items() if k != "end_tokens"}
+        config = {k: x for k, x in row.get("config", {}).items() if k not in _TAKEN_FROM_FILE}
         are_known = wanted.get("settings", {}) is not None
         settings = (are_known and row.get("settings")) or {}
         return config | settings | {k: row.get(k) for k in (INPUT, "arrangement", "is_bitlinear")}

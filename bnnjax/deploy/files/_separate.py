@@ -26,6 +26,7 @@ from bnnjax.layers import _quantizers
 from bnnjax.layers._mark import CALIBRATED, COLLECTION, MARK
 from bnnjax.layers._nnx import IN_FLAX_SHAPE
 from bnnjax.layers._packed_kernel import PARTS, PackedKernel
+from bnnjax.layers._prepared_kernel import PreparedKernel, can_prepare, layouts_for
 from bnnjax.quant._uniform import is_chosen
 
 
@@ -135,7 +136,7 @@ def _array(stored: Stored, name: str, like: Any) -> Any:
         return stored.take(joined(name, "words"), like=like)
     if not isinstance(like, QuantizedArray):
         return stored.take(name, like=as_array(name, like))
-    _check_settings(stored, name, like, "block_size")
+    _check_settings(stored, name, like, "block_size", "codebook")
     parts = {part: getattr(like, part) for part in PARTS}
     for part, own in parts.items():
         if not _scales.is_static(own):
@@ -143,14 +144,14 @@ def _array(stored: Stored, name: str, like: Any) -> Any:
         elif stored.find(joined(name, part)):  # Orbax and version 1 leave out a number
             parts[part] = stored.take(joined(name, part)).item()
     codes = _array(stored, joined(name, "codes"), like.codes)
-    return unchecked_quantized(codes, **parts, blocking=like._blocking)
+    return unchecked_quantized(codes, **parts, blocking=like._blocking, codebook=like._codebook)
 
 
 def _check_settings(stored: Stored, name: str, like: Any, *settings: str) -> None:
     """Flax's serialization stores these beside the arrays."""
     for setting in settings:
         own, wanted = joined(name, setting), getattr(like, setting)
-        if stored.find(own) and (found := stored.take(own)) != wanted:
+        if stored.find(own) and not np.array_equal(found := stored.take(own), wanted):
             refuse(f"{shown(own)} was stored as {shown(found)}, but is {wanted} in like")
 
 
@@ -164,6 +165,13 @@ def _float_kernel(stored: Stored, name: str, site: Site) -> Any:
 
 
 def _packed_kernel(stored: Stored, name: str, like: PackedKernel) -> PackedKernel:
+    like = like.stored_shapes if isinstance(like, PreparedKernel) else like
+    for layout in layouts_for(like):
+        if found := stored.find(joined(name, f"{like._format}_{layout}")):
+            shape = *like.words.shape[:-2], 1, layout.tiles * layout.tile_words
+            tiles = stored.take(found, like=jax.ShapeDtypeStruct(shape, np.uint32))
+            prepared = PreparedKernel.tree_unflatten((like._format, layout), [tiles])
+            return prepared if can_prepare() else prepared.stored
     names = name, joined(name, "data"), joined(name, str(like._format))
     found = stored.find(*names)
     if found and like.is_signs and stored.holds_floats(stored.untaken[found]):
@@ -174,7 +182,11 @@ def _packed_kernel(stored: Stored, name: str, like: PackedKernel) -> PackedKerne
         return PackedKernel.of(pack(floats, axis=-2), like.arrangement, like.dtype)
     codes = stored.take(*names, like=like.codes)
     parts = {part: stored.take(f"{name}_{part}", joined(name, part)) for part in like._format.parts}
-    encoded = unchecked_quantized(codes, **parts, blocking=like._blocking) if parts else codes
+    encoded = (
+        unchecked_quantized(codes, **parts, blocking=like._blocking, codebook=like._codebook)
+        if parts
+        else codes
+    )
     kernel = PackedKernel.of(encoded, like.arrangement, like.dtype)
     if jax.tree.leaves(jax.tree.map(lambda a, b: a.shape != b.shape or None, kernel, like)):
         refuse(f"{shown(name)} was stored with other scales than like's")

@@ -19,6 +19,7 @@ from bnnjax.deploy.fuse._graph import Graph
 from bnnjax.deploy.fuse._joins import pack_before_joining
 from bnnjax.deploy.fuse._nans import carry_nans_aside
 from bnnjax.deploy.fuse._pools import unroll_pools
+from bnnjax.deploy.fuse._prepared import join_products, with_prepared_kernels
 from bnnjax.deploy.fuse._program import DeviceArrays, Program
 from bnnjax.deploy.fuse._signs import pack_in_kernels
 from bnnjax.deploy.fuse._snapshot import Snapshot, require_concrete
@@ -35,6 +36,8 @@ def fuse(
     alone, the kernel compares its sums with a threshold per channel, and the pools run on bits. On
     a CPU that extends to activations of up to four bits. Where the floats are needed too, as for a
     residual, the kernel there computes them, and writes them and their bits in one pass.
+    On a CPU, a module's dense layers whose inputs have an uncalibrated `Uniform` get their weights
+    in the kernels' own layout, and round their inputs inside the call.
     Whatever depends only on the weights is computed once. The rest runs as it was written.
     Called as it is, the function passes the weights to its program as arguments. An outer `jax.jit`
     makes them constants, which saves some microseconds a call, but compiles slowly if they are big.
@@ -79,6 +82,7 @@ def fuse(
         jaxpr, results = snapshot.jaxpr(static, arrays)
         graph = Graph(jaxpr)
         folder.fold(graph)
+        join_products(graph)
         carry_nans_aside(graph)
         tap_sums.add_to(graph)
         pack_before_joining(graph)
@@ -112,6 +116,7 @@ def _frozen(model: Any, variables: Variables | None) -> tuple[Callable[..., Any]
     # Were `fuse` called under jit, even copying concrete weights would make tracers of them.
     with jax.ensure_compile_time_eval():
         frozen: Any = freeze(model) if variables is None else freeze(model, variables)[1]
+        frozen = with_prepared_kernels(frozen)
     if variables is not None:
         return model.apply, _off_the_mesh(frozen)
     graph, state = nnx.split(frozen)

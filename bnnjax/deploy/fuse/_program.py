@@ -53,4 +53,4 @@ class Program:
 
 
 def _is_kernel(node: Node | None) -> bool:
-    return node is not None and (node.is_product or node.name == "rewritten")
+    return node is not None and (node.is_product or node.name in ("bnn_dense", "rewritten"))

@@ -1,4 +1,4 @@
-"""A decoder-only language model, for the `llama`, `qwen3` and `bitnet` architectures."""
+"""A decoder-only language model, for the `llama`, `qwen2`, `qwen3` and `bitnet` architectures."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,12 +10,13 @@ import numpy as np
 from flax import nnx
 
 from bnnjax._core import _inputs
+from bnnjax._core._attention import Pages
 from bnnjax.models._decoder import _generation, _prompts
-from bnnjax.models._decoder._attention import Cache, Place, attend, rotate
+from bnnjax.models._decoder._attention import Place, attend
+from bnnjax.models._decoder._cache import Cache
 from bnnjax.models._decoder._config import DecoderConfig
+from bnnjax.models._decoder._dense import apply, dense
 from bnnjax.models._decoder._sampling import Sampling
-
-_ACTIVATIONS = {"silu": jax.nn.silu, "relu2": lambda x: jnp.square(jax.nn.relu(x))}
 
 
 class Block(nnx.Module):
@@ -39,20 +40,13 @@ class Block(nnx.Module):
         self.gate, self.up = linear(width, hidden), linear(width, hidden)
         self.down_norm, self.down = norm(hidden, config.output_norms), linear(hidden, width)
 
-    def __call__(self, x: jax.Array, place: Place, cache: Cache | None) -> tuple[jax.Array, Cache]:
-        y = _apply(x, self.attention_norm)
-        queries, keys, values = (
-            _apply(y, layer).reshape(*x.shape[:2], -1, self.head_size)
-            for layer in (self.query, self.key, self.value)
-        )
-        queries = rotate(_apply(queries, self.query_norm), place)
-        keys = rotate(_apply(keys, self.key_norm), place)
-        y, cache = attend(queries, keys, values, place, cache)
-        x += _apply(y, self.out_norm, self.out)
-
-        y = _apply(x, self.feed_forward_norm)
-        y = _ACTIVATIONS[self.activation](_apply(y, self.gate)) * _apply(y, self.up)
-        return x + _apply(y, self.down_norm, self.down), cache
+    def __call__(self, x: jax.Array, place: Place, pages: Pages | None) -> tuple[jax.Array, Any]:
+        projections = dense(x, self.attention_norm, self.query, self.key, self.value)
+        y, pages = attend(projections, (self.query_norm, self.key_norm), place, pages)
+        (x,) = dense(y, self.out_norm, self.out, residual=x)
+        (y,) = dense(x, self.feed_forward_norm, self.gate, self.up, gate=self.activation)
+        (x,) = dense(y, self.down_norm, self.down, residual=x)
+        return x, pages
 
 
 class Decoder(nnx.Module):
@@ -93,10 +87,14 @@ class Decoder(nnx.Module):
         if tokens.ndim == 1:
             return self(tokens[None])[0]
         x = self._embedded(jnp.asarray(tokens))
-        place = Place.of(self.config, 0, tokens.shape[1], jnp.zeros(1, jnp.int32))
+        place = Place.of(self.config, jnp.arange(tokens.shape[1])[None])
         for block in self.blocks:
             x, _ = block(x, place, None)
         return self._logits(x)
+
+    def cache(self) -> Cache:
+        """An empty cache for `generate`, which keeps the past of one conversation between turns."""
+        return Cache()
 
     def generate(
         self,
@@ -108,6 +106,8 @@ class Decoder(nnx.Module):
         key: jax.Array | int | None = None,
         end_token: int | Sequence[int] | None = None,
         on_token: Callable[[np.ndarray], Any] | None = None,
+        cache: Cache | None = None,
+        context: int | None = None,
     ) -> jax.Array:
         """The next `steps` tokens of each prompt, as int32 [batch, steps].
 
@@ -121,32 +121,30 @@ class Decoder(nnx.Module):
             temperature: The logits are divided by it before sampling. 0 takes the likeliest token.
             top_p: Samples among the fewest likeliest tokens that hold this much probability.
             key: A JAX random key or a seed. Sampling needs one.
-            end_token: One or several, such as `config.end_tokens`. A row that has written one
-                repeats it, and the work stops once every row has.
+            end_token: One or several. A row that has written one repeats it, and the work stops
+                once every row has. None stands for `config.end_tokens`, and `()` runs on.
             on_token: Is called with each step's tokens, [batch], as soon as they are known.
+            cache: From `cache()`. `tokens` is still the whole conversation, but only what follows
+                the part that the cache already holds is computed. The result is the same.
+            context: The most tokens that a prompt and its steps may have. By default
+                `config.context`, beyond which a model tends to write nonsense.
 
         Raises:
             FloatingPointError: If the logits are NaN, or overflow.
         """
         prompts = _prompts.Prompts.of(tokens, self.config.vocabulary)
+        if end_token is None:
+            end_token = [n for n in self.config.end_tokens if n < self.config.vocabulary]
         sampling = Sampling.of(temperature, top_p, key, end_token, self.config.vocabulary)
-        return _generation.generate(self, prompts, steps, sampling, on_token)
+        steps = prompts.checked_steps(steps, self.config.context if context is None else context)
+        return _generation.generate(self, prompts, steps, sampling, on_token, cache)
 
     def _embedded(self, tokens: jax.Array) -> jax.Array:
         sharding = jax.typeof(tokens).sharding
         if not any(sharding.spec) or not isinstance(self.embed, nnx.Embed):
-            return _apply(tokens, self.embed)
+            return apply(tokens, self.embed)
         rows = sharding.update(spec=jax.P(*sharding.spec, None))  # Flax's table has to be told
         return self.embed(tokens, out_sharding=rows)
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        return _apply(x, self.norm, self.head)
-
-
-def _apply(x: jax.Array, *layers: Callable[[jax.Array], jax.Array] | None) -> jax.Array:
-    """Each layer that is there. On a mesh, the output channels of each are gathered again."""
-    for layer in layers:
-        x = x if layer is None else layer(x)
-        if (sharding := jax.typeof(x).sharding).spec[-1]:
-            x = jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:-1], None)))
-    return x
+        return apply(x, self.norm, self.head)

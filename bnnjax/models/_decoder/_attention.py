@@ -1,96 +1,69 @@
-"""Causal attention with rotary positions, over a cache of earlier keys and values."""
+"""Causal attention with rotary positions."""
 
-import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from bnnjax._core._attention import Pages, Pieces
+from bnnjax._xla import _attention as in_xla
+from bnnjax.cpu import _serving as native
 from bnnjax.models._decoder._config import DecoderConfig
-
-_UNSEEN = -1e30  # finite, because the padding before a prompt sees nothing at all
-
-
-class Cache(NamedTuple):
-    """One block's past, laid out exactly as the products read it.
-
-    With so much as a reshape in between, XLA would copy the whole cache for every token.
-    """
-
-    keys: jax.Array  # [batch * kv_heads, head_size, slots]
-    values: jax.Array  # [batch * kv_heads, slots, head_size]
-
-    @classmethod
-    def empty(cls, config: DecoderConfig, batch: int, slots: int) -> "Cache":
-        shapes = (config.head_size, slots), (slots, config.head_size)
-        return cls(*(jnp.zeros((batch * config.kv_heads, *shape), jnp.float32) for shape in shapes))
-
-    @property
-    def slots(self) -> int:
-        return self.values.shape[1]
-
-    def grown(self, slots: int) -> "Cache":
-        whole, more = (0, 0), (0, slots - self.slots)
-        keys = jnp.pad(self.keys, [whole, whole, more])
-        return Cache(keys, jnp.pad(self.values, [whole, more, whole]))
-
-    def written(self, new: "Cache", slot: jax.Array | int) -> "Cache":
-        write = functools.partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
-        return Cache(write(self.keys, new.keys, slot, 2), write(self.values, new.values, slot, 1))
+from bnnjax.models._decoder._dense import Layer, apply, plain_norm
 
 
 class Place(NamedTuple):
-    """Where some tokens lie. A batch's prompts end together, so shorter ones begin later."""
+    """Where some tokens lie."""
 
-    slot: jax.Array | int  # of the first of these tokens
-    begins: jax.Array  # [batch]: the slot of each row's very first token
-    cos: jax.Array  # [batch, tokens, 1, head_size / 2]
+    cos: jax.Array  # [batch, tokens, head_size / 2]
     sin: jax.Array
+    pieces: Pieces | None  # in a cache
 
     @classmethod
     def of(
-        cls, config: DecoderConfig, slot: jax.Array | int, count: int, begins: jax.Array
+        cls, config: DecoderConfig, positions: jax.Array, pieces: Pieces | None = None
     ) -> "Place":
         pairs = config.head_size // 2
         speeds = config.rope_base ** (-np.arange(pairs) / pairs) / (config.rope_divisors or 1)
-        positions = (slot + jnp.arange(count))[None] - begins[:, None]
-        angles = positions.astype(jnp.float32)[..., None, None] * np.array([[[speeds]]], np.float32)
-        gain = config.rope_gain
-        return cls(slot, begins, gain * jnp.cos(angles), gain * jnp.sin(angles))
-
-
-def rotate(x: jax.Array, place: Place) -> jax.Array:
-    """Turns the pairs of [batch, tokens, heads, head_size]. A pair has a feature in each half."""
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * place.cos - b * place.sin, b * place.cos + a * place.sin], -1)
+        angles = positions.astype(jnp.float32)[..., None] * np.array([[speeds]], np.float32)
+        return cls(config.rope_gain * jnp.cos(angles), config.rope_gain * jnp.sin(angles), pieces)
 
 
 def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, place: Place, cache: Cache | None
-) -> tuple[jax.Array, Cache]:
-    """Takes [batch, tokens, heads, head_size]. Returns the heads joined, and the new cache."""
-    batch, count, heads, size = queries.shape
-    kv_heads = keys.shape[2]
-    queries, keys, values = (  # each head of keys meets all the queries that share it at once
-        _reshape(x.astype(jnp.float32).swapaxes(1, 2), batch * kv_heads, -1, size)
-        for x in (queries * size**-0.5, keys, values)
-    )
-    new = Cache(keys.swapaxes(1, 2), values)
-    cache = new if cache is None else cache.written(new, place.slot)
+    projections: Sequence[jax.Array], norms: Sequence[Layer], place: Place, pages: Pages | None
+) -> tuple[jax.Array, Pages | None]:
+    """Takes queries, keys and values [batch, tokens, joined heads], and the first two's norms."""
+    plain = [own for own in map(plain_norm, norms) if own]
+    epsilons = {epsilon for _, epsilon in plain}
+    has_kernel = not any(norms) or (len(plain), len(epsilons)) == (2, 1)
+    if pages and pages.is_native and place.pieces and has_kernel:
+        floats, gains = [x.astype(np.float32) for x in projections], [own for own, _ in plain]
+        return native.attend(
+            floats, gains, max(epsilons, default=0), (place.cos, place.sin), place.pieces, pages
+        )
 
-    slots = jnp.arange(cache.slots)[None, None]
-    own = jnp.tile(place.slot + jnp.arange(count), heads // kv_heads)[None, :, None]
-    begins = jnp.repeat(jnp.broadcast_to(place.begins, batch), kv_heads)[:, None, None]
-    scores = jnp.where((begins <= slots) & (slots <= own), queries @ cache.keys, _UNSEEN)
-    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-    y = weights @ cache.values / weights.sum(-1, keepdims=True)
-    return _reshape(y, batch, heads, count, size).swapaxes(1, 2).reshape(batch, count, -1), cache
+    size = 2 * place.cos.shape[-1]
+    *turned, values = (x.reshape(*x.shape[:2], -1, size) for x in projections)
+    queries, keys = (_rotate(apply(x, n), place) for x, n in zip(turned, norms, strict=True))
+    if pages and place.pieces:
+        y, pages = in_xla.attend(queries, keys, values.astype(np.float32), place.pieces, pages)
+    else:
+        y = _causal(queries, keys, values.astype(np.float32))
+    return y.reshape(projections[0].shape), pages
 
 
-def _reshape(x: jax.Array, *shape: int) -> jax.Array:
-    """Keeps the sharding of the first axis, which JAX cannot infer when several axes change."""
-    sharding = jax.typeof(x).sharding
-    first = sharding.spec[0]
-    return x.reshape(shape, out_sharding=first and sharding.update(spec=jax.P(first)))
+def _rotate(x: jax.Array, place: Place) -> jax.Array:
+    """Turns the pairs of [batch, tokens, heads, head_size]. A pair has a feature in each half."""
+    a, b = jnp.split(x.astype(np.float32), 2, -1)
+    cos, sin = place.cos[:, :, None], place.sin[:, :, None]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _causal(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    batch, count, kv_heads, size = keys.shape
+    queries = queries.reshape(batch, count, kv_heads, -1, size) * size**-0.5
+    is_seen = jnp.tri(count, dtype=bool)[None, None, None]
+    scores = jnp.where(is_seen, jnp.einsum("nthgd,nshd->nhgts", queries, keys), -jnp.inf)
+    return jnp.einsum("nhgts,nshd->nthgd", jax.nn.softmax(scores), values)

@@ -31,7 +31,8 @@ class DecoderConfig:
         rope_base: Pair `i` of a head turns by `rope_base ** (-2 * i / head_size)` per token.
         rope_divisors: None, or what to divide each pair's angle by, as Llama 3 does.
         rope_gain: What the turned queries and keys are multiplied by, as YaRN does.
-        end_tokens: The tokens that end an answer, to be passed to `generate`.
+        end_tokens: The tokens that end an answer, at which `generate` stops.
+        context: None, or the most tokens in a row that the model was trained for.
     """
 
     vocabulary: int
@@ -50,6 +51,7 @@ class DecoderConfig:
     rope_divisors: tuple[float, ...] | None = None
     rope_gain: float = 1.0
     end_tokens: tuple[int, ...] = ()
+    context: int | None = None
 
     def __post_init__(self) -> None:
         tidy = vars(self)  # plain numbers and tuples, since a config must be hashable
@@ -60,6 +62,8 @@ class DecoderConfig:
         checked_size(self.head_size, "head_size", LARGEST_HEAD)
         tidy["activation"] = _inputs.one_of(self.activation, "activation", ("silu", "relu2"))
         tidy["end_tokens"] = as_tokens(self.end_tokens, "end_tokens")
+        if self.context is not None:
+            tidy["context"] = checked_size(self.context, "context")
         if self.heads % self.kv_heads or self.head_size % 2:
             raise ValueError(
                 "kv_heads must divide heads, and head_size must be even, got "

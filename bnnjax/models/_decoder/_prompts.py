@@ -1,4 +1,4 @@
-"""Checks tokens as users bring them, and lines up prompts of unequal length."""
+"""Checks tokens as users bring them."""
 
 from typing import Any, NamedTuple
 
@@ -8,10 +8,11 @@ import numpy as np
 
 from bnnjax._core import _inputs, _scales
 
+MOST_TOKENS = 2**20  # in a row, its prompt included
+
 
 class Prompts(NamedTuple):
-    tokens: np.ndarray  # [batch, the longest length], with the shorter rows padded in front
-    begins: np.ndarray  # [batch]: where each row's own tokens begin
+    rows: list[np.ndarray]
     is_batch: bool
 
     @classmethod
@@ -24,10 +25,22 @@ class Prompts(NamedTuple):
         else:
             array = np.asarray(checked_tokens(tokens, vocabulary))
             rows, is_batch = list(np.atleast_2d(array)), array.ndim == 2
-        longest = max(map(len, rows))
-        begins = [longest - len(row) for row in rows]
-        padded = [np.pad(row, (begin, 0)) for row, begin in zip(rows, begins, strict=True)]
-        return cls(np.array(padded, np.int32), np.array(begins, np.int32), is_batch)
+        return cls(rows, is_batch)
+
+    def checked_steps(self, steps: Any, context: Any) -> int:
+        length, steps = max(map(len, self.rows)), _inputs.as_int(steps, "steps", minimum=0)
+        if length + steps > MOST_TOKENS:
+            raise ValueError(
+                f"A prompt and its steps may have {MOST_TOKENS} tokens together, got {length} "
+                f"tokens and steps={steps}."
+            )
+        if context is not None and length + steps > _inputs.as_int(context, "context", minimum=1):
+            raise ValueError(
+                f"A prompt of {length} tokens and steps={steps} exceed the context of {context} "
+                f"tokens. Shorten them, or pass context={length + steps} to go beyond what the "
+                "model was trained for."
+            )
+        return steps
 
 
 def require_concrete(arrays: Any) -> None:

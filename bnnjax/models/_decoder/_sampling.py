@@ -94,7 +94,9 @@ def _as_key(key: Any) -> jax.Array:
     if isinstance(key, numbers.Integral):
         if not -(2**63) <= (seed := int(key)) < 2**63:
             raise ValueError(f"A seed for key must fit int64, got {seed}.")
-        return jax.random.key(seed)
+        high, low = (np.uint32(half) for half in divmod(seed % 2**64, 2**32))
+        # Without jax_enable_x64, `jax.random.key` drops the high half.
+        return jax.random.fold_in(jax.random.key(low), high) if high else jax.random.key(low)
     if isinstance(key, jax.Array | np.ndarray):  # through the host, as it may be on other devices
         if key.dtype == np.uint32 and key.shape == (2,):  # from jax.random.PRNGKey
             return jax.random.wrap_key_data(jnp.array(np.asarray(key)))

@@ -1,0 +1,81 @@
+"""The calls of a model that is being served, as ffi/serving.h reads them."""
+
+import ctypes
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from bnnjax._core._attention import Pages, Pieces
+from bnnjax._core._blocks import block_count
+from bnnjax._core._dense import GATES, Dense
+from bnnjax._core._problem import Operands
+from bnnjax._core._tiles import TILE_COLUMNS, TileFormat
+from bnnjax.cpu import _library
+
+
+def dense(problem: Dense, operands: Operands) -> Sequence[jax.Array]:
+    rounding = problem.input_bits or 0, problem.input_block or 0
+    gate, has_norm = [None, *GATES].index(problem.gate), problem.epsilon is not None
+    matrices = [(own.columns, has_bias, *_numbers(own)) for own, has_bias in problem.matrices]
+    return jax.ffi.ffi_call("bnnjax_dense", problem.results(operands))(
+        *(operands[name] for name in problem.operands),
+        settings=np.array([*rounding, gate, has_norm, problem.has_residual], np.int64),
+        matrices=np.array(matrices, np.int64).reshape(-1),
+        epsilon=np.float32(problem.epsilon or 0),
+    )
+
+
+def write_codes(own: TileFormat, codes: np.ndarray, words: np.ndarray) -> None:
+    """Fills in the rest of what `TileFormat.write_scales` has begun."""
+    library, numbers = _library.load().library, np.array(_numbers(own), np.int64)
+    codes = np.ascontiguousarray(codes, np.uint8)
+    assert library
+    assert words.flags.c_contiguous
+    assert (block_count(len(codes), TILE_COLUMNS), own.tile_words, own.depth) == (
+        *words.shape,
+        codes.shape[1],
+    )
+    sizes = map(ctypes.c_int64, codes.shape)
+    if not library.bnnjax_write_codes(numbers.ctypes, codes.ctypes, *sizes, own.flip, words.ctypes):
+        raise ValueError(f"Weights cannot be prepared as {own!r}.")
+
+
+def _numbers(own: TileFormat) -> tuple[int, ...]:
+    layout = own.code.bits, own.chunk, own.block, own.scale_bytes, own.offset_bytes, own.factor_bits
+    meaning = own.code.step, own.centre, bool(own.codebook), *(own.codebook or [0] * 16)
+    return *layout, *meaning
+
+
+def attend(
+    projections: Sequence[jax.Array],
+    gains: Sequence[jax.Array],
+    epsilon: float,
+    turns: Sequence[jax.Array],
+    pieces: Pieces,
+    cache: Pages,
+) -> tuple[jax.Array, Pages]:
+    """Normalizes and turns the heads of the queries and keys, writes to the cache, and attends.
+
+    Args:
+        projections: The queries, keys and values, as float32 [pieces, tokens, joined heads].
+        gains: Those of the queries' and the keys' RMS norms, or none.
+        turns: The cosines and sines, [pieces, tokens, head_size / 2].
+    """
+    pool = cache.keys, cache.values
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (projections[0], *pool)]
+    y, *pool = jax.ffi.ffi_call("bnnjax_attention", results, input_output_aliases={3: 1, 4: 2})(  # type: ignore[assignment]
+        *projections,
+        *pool,
+        *turns,
+        *pieces,
+        *gains,
+        has_norms=np.bool_(bool(gains)),
+        epsilon=np.float32(epsilon),
+    )
+    return y, Pages(*pool, is_native=True)
+
+
+def reserved(shapes: Sequence[jax.ShapeDtypeStruct]) -> Sequence[jax.Array]:
+    """Arrays that are not initialized, and take memory only where they are written."""
+    return jax.ffi.ffi_call("bnnjax_reserve", shapes)()
