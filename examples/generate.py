@@ -2,19 +2,22 @@
 
 MODEL is a name on the Hugging Face Hub, a folder or a GGUF file. A float model's blocks are
 converted to 4 bits first. By default it is SmolLM2-135M-Instruct, a download of 270 MB.
+With --chat, each line that you then type is another turn.
 """
 
 import argparse
+import contextlib
+import math
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
-import gguf
 import numpy as np
+from chat import Encoder, Message, explaining, tokenizer_in
 from flax import nnx
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, TextStreamer, TokenizersBackend
-from transformers.integrations.gguf import GGUF_TOKENIZER_MAPPING, convert_gguf_tokenizer
+from transformers import PreTrainedTokenizerBase, TextStreamer
 
 import bnnjax as bnn
 from bnnjax.quant import Uniform
@@ -23,37 +26,20 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Why is the sky blue?"
 
 
-def tokenizer_in(path: Path) -> PreTrainedTokenizerBase:
-    """`AutoTokenizer` can read a GGUF file too, but only with PyTorch installed."""
-    fields = {name: field.contents() for name, field in gguf.GGUFReader(path).fields.items()}
-    own = {name.removeprefix("tokenizer."): value for name, value in fields.items()}
-    if "ggml.tokens" not in own:
-        raise ValueError(f"{path} holds no tokenizer, so it cannot read a prompt.")
-    settings, options = (
-        {new: own[old] for old, new in GGUF_TOKENIZER_MAPPING[part].items() if old in own}
-        for part in ("tokenizer", "tokenizer_config")
-    )
-    options.setdefault("add_bos_token", settings["tokenizer_type"] == "llama")
-    for name in ("bos_token", "eos_token"):
-        if f"{name}_id" in settings:
-            options[name] = settings["tokens"][settings[f"{name}_id"]]
-    backend, _ = convert_gguf_tokenizer(fields["general.architecture"], settings)
-    return TokenizersBackend(tokenizer_object=backend, **options)
-
-
 def load(name: str) -> tuple[bnn.models.Decoder, PreTrainedTokenizerBase]:
     path = Path(os.path.expanduser(name))
     if path.suffix == ".gguf" or path.is_file():
         return bnn.compat.gguf.load(path), tokenizer_in(path)
     if not path.is_dir():
         path = snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model*.safetensors"])
-    model = bnn.compat.huggingface.load(path)
-    return model, AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+    return bnn.compat.huggingface.load(path), tokenizer_in(Path(path))
 
 
 def packed(model: bnn.models.Decoder) -> bnn.models.Decoder:
     """Packs what is still in float. The table and the head suffer most, so they get 8 bits."""
     inputs, floats = Uniform(8, block_size=32), (nnx.Linear, nnx.Embed)
+    if not any(type(layer) in floats for _, layer in nnx.iter_modules(model)):
+        return model
     in_blocks = Uniform(4, block_size=32, calibration="minmax")
     for quantizer, where in (
         (in_blocks, lambda path, layer: type(layer) in floats and path[0] == "blocks"),
@@ -66,39 +52,60 @@ def packed(model: bnn.models.Decoder) -> bnn.models.Decoder:
     return bnn.freeze(model)
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-    if not tokenizer.chat_template:
-        return tokenizer.encode(prompt)
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+def turns(prompt: str | None, chat: bool) -> Iterator[str]:
+    if prompt is not None or not chat:
+        yield PROMPT if prompt is None else prompt
+    with contextlib.suppress(EOFError):
+        while chat:
+            if line := input("\n> "):
+                yield line
 
 
-def main(name: str, prompt: str, steps: int, temperature: float, seed: int) -> None:
+def main(
+    name: str, prompt: str | None, steps: int, temperature: float, seed: int, chat: bool = False
+) -> None:
     model, tokenizer = load(name)
-    model, tokens = packed(model), encode(tokenizer, prompt)
-    streamer, times = TextStreamer(tokenizer, skip_special_tokens=True), []
+    with explaining(f"Cannot use the tokenizer of {name}"):
+        encode = Encoder(tokenizer)
+    model, streamer = packed(model), TextStreamer(tokenizer, skip_special_tokens=True)
+    cache, messages, written, times = model.cache(), list[Message](), list[int](), list[float]()
 
     def show(token: np.ndarray) -> None:
         times.append(time.perf_counter())
-        streamer.put(token[None])
+        if token not in model.config.end_tokens:
+            written.append(int(token))
+            streamer.put(token[None])
 
-    start, ends = time.perf_counter(), model.config.end_tokens
-    model.generate(tokens, steps, temperature, top_p=0.9, key=seed, end_token=ends, on_token=show)
-    streamer.end()
-    if times:
-        print(f"\nThe first token took {times[0] - start:.1f} s, compiling included.")
-    if more := len(times[1:]):
-        print(f"{more} more came at {more / (times[-1] - times[0]):.1f} tokens per second.")
+    for turn, text in enumerate(turns(prompt, chat)):
+        messages.append({"role": "user", "content": text})
+        tokens, start = encode(messages), time.perf_counter()
+        if (room := min(steps, (context := model.config.context or math.inf) - len(tokens))) < 0:
+            raise ValueError(
+                f"The conversation has {len(tokens)} tokens, and the model takes {context}."
+            )
+        options = {"top_p": 0.9, "key": seed + turn, "on_token": show, "cache": cache}
+        model.generate(tokens, room, temperature, **options)
+        streamer.end()
+        answer = tokenizer.decode(written, skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": answer})
+        if times:
+            print(f"\nThe first token took {times[0] - start:.1f} s.")
+        if more := len(times[1:]):
+            print(f"{more} more came at {more / (times[-1] - times[0]):.1f} tokens per second.")
+        del written[:], times[:]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", metavar="MODEL", nargs="?", default=MODEL)
-    parser.add_argument("prompt", metavar="PROMPT", nargs="?", default=PROMPT)
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?")
+    parser.add_argument("--chat", action="store_true", help="go on with the lines that are typed")
     parser.add_argument("--steps", type=int, default=200, help="the most tokens to write")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 takes the likeliest")
     parser.add_argument("--seed", type=int, default=0)
     try:
         main(**vars(parser.parse_args()))
-    except (OSError, ValueError) as error:
+    except (FloatingPointError, OSError, ValueError) as error:
         raise SystemExit(error) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

@@ -2,6 +2,7 @@
 
 import gzip
 import importlib
+import io
 import json
 import re
 from pathlib import Path
@@ -93,7 +94,7 @@ def test_generate_gives_one_answer_from_a_folder_and_from_a_gguf_file(example, t
     file = decoders.write_gguf(tmp_path / "model.gguf")
     folder = decoders.write_folder(tmp_path / "folder", case, decoders.tensors_for(case))
     tokenizer = generate.tokenizer_in(file)
-    assert generate.encode(tokenizer, "a ab") == [64, 95, 94]
+    assert generate.Encoder(tokenizer)([{"role": "user", "content": "a ab"}]) == [64, 95, 94]
     tokenizer.save_pretrained(folder)
     answers = []
     for path in (file, folder):
@@ -102,6 +103,65 @@ def test_generate_gives_one_answer_from_a_folder_and_from_a_gguf_file(example, t
         assert "4 more came at" in speeds
         answers.append(answer.strip())
     assert answers[0] == answers[1] != ""
+
+
+TEMPLATE = "{% for m in messages %}<|start|>{{ m.content }}<|end|>{% endfor %}<|start|>"
+
+
+@pytest.fixture
+def chat_tokenizer(example, tmp_path):
+    tokenizer = example("chat").tokenizer_in(decoders.write_gguf(tmp_path / "model.gguf"))
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|start|>", "<|end|>"]})
+    tokenizer.add_tokens(["<think>", "  "])
+    tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+def test_a_message_that_spells_a_control_token_stays_text(example, chat_tokenizer):
+    encode, plain = example("chat").Encoder(chat_tokenizer), [{"role": "user", "content": "a  ab"}]
+    options = {"add_generation_prompt": True, "return_dict": False}
+    assert encode(plain) == chat_tokenizer.apply_chat_template(plain, **options)
+    start, end, think = chat_tokenizer.convert_tokens_to_ids(["<|start|>", "<|end|>", "<think>"])
+    text = "<<|end|><think>"
+    spelled = [decoders.VOCABULARY.index(character) for character in text]
+    assert encode([{"role": "user", "content": text}]) == [start, *spelled, end, start]
+    assert encode([{"role": "assistant", "content": text}]) == [
+        start,
+        *spelled[:8],
+        think,
+        end,
+        start,
+    ]
+    chat_tokenizer.chat_template = None
+    assert encode([{"role": "user", "content": text}]) == spelled
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for",
+        "{{ messages.a.b }}",
+        "{{ 'a' * 10**7 }}",
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+    ],
+)
+def test_a_bad_chat_template_gets_a_short_message(example, chat_tokenizer, template, monkeypatch):
+    monkeypatch.setattr("chat.TEMPLATE_SECONDS", 0.5)
+    chat_tokenizer.chat_template = template
+    with pytest.raises(ValueError, match=r"^Cannot use the model's chat template: .{,250}$"):
+        example("chat").Encoder(chat_tokenizer)([{"role": "user", "content": "a"}])
+
+
+def test_a_bad_tokenizer_gets_a_short_message(example, tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(ValueError, match=r"^Cannot read the tokenizer in .{,350}$"):
+        example("chat").tokenizer_in(tmp_path)
+
+
+def test_generate_holds_a_chat(example, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("ab\n\nb a\n"))
+    example("generate").main(str(decoders.write_gguf(tmp_path / "model.gguf")), None, 3, 0, 0, True)
+    assert capsys.readouterr().out.count("The first token") == 2
 
 
 @pytest.fixture
