@@ -25,7 +25,7 @@ test: $(installed)
 	$(pytest) -m 'not slow'
 
 test-slow: $(installed)
-	$(pytest) -m slow
+	$(pytest) -m slow $(ARGS)
 
 lint: $(installed)
 	$(bin)/ruff check .
@@ -40,7 +40,7 @@ bench-big: $(installed)
 	$(bin)/python -m bench.big
 
 check-cpu: $(installed)
-	PYTHON=$(bin)/python .ci/$@
+	PYTHON=$(bin)/python .ci/$@ $(ARGS)
 
 # These need Python 3.12 or later. The variable lets pyenv's shim find one.
 check-gpu check-tpu: PYTHON = $(or $(shell PYENV_VERSION=3.12 python3.12 -c \
@@ -52,7 +52,9 @@ check-gpu check-tpu check-install:
 # What rarely breaks, and so is not part of .ci/run.
 check-release: $(installed)
 	PYTHON=$(PYTHON) .ci/check-install --release
-	$(MAKE) test-slow VENV=.venv-0.10.2 PINS='jax==0.10.2 jaxlib==0.10.2'
+	$(MAKE) test-slow
+	$(MAKE) check-cpu ARGS=--release
+	$(MAKE) test test-slow VENV=.venv-0.10.2 PINS='jax==0.10.2 jaxlib==0.10.2'
 	$(bin)/python checks/soak.py
 	$(MAKE) check-gpu ARGS=--release
 

@@ -17,6 +17,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """BNNJAX_TEST_EVERY=4 keeps every fourth test, where there is no time for all."""
+    items[:] = items[:: int(os.environ.pop("BNNJAX_TEST_EVERY", 1))]
+
+
 @pytest.fixture
 def xla_optimizer():
     """Compiles as users do. The optimizer fuses multiply-adds and reorders sums of floats."""

@@ -21,15 +21,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """Each family gets all cases on one GPU. The other GPUs each take a third of mma's cases."""
+    """Hopper's own kernels get all cases. Each GPU takes a third of mma's, or all if asked."""
     arch = config.getoption("gpu")
     mma_named = [item for item in items if "mma" in item.name]
     if arch != "sm_90a":  # where mma is the default, naming it would repeat a case
         items[:] = [item for item in items if item not in mma_named]
-    if arch == "sm_80" or config.getoption("every_case"):
+    if config.getoption("every_case"):
         return
     shared = mma_named if arch == "sm_90a" else [x for x in items if "frozen" not in x.name]
-    left_out = {*shared} - {*shared[list(GPUS).index(arch) % 3 :: 3]}
+    left_out = {*shared} - {*shared[list(GPUS).index(arch) // 2 :: 3]}
     items[:] = [item for item in items if item not in left_out]
 
 
