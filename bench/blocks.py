@@ -1,18 +1,20 @@
-"""Weights with block scales, as a language model has them: `python -m bench.blocks`."""
+"""Weights with block scales, as language models have them: `python -m bench.blocks`."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 import bnnjax as bnn
 from bench import harness, peers, workloads
+from bnnjax.deploy.fuse._prepared import with_prepared_kernels
 
 SIDE = 4096
 BYTES = 256 * 2**20  # of weights, so that they come from memory and not from a cache
-# The block size, and the share of the bandwidth that one row should reach.
-FORMATS = {"1-bit": (128, "60%"), "ternary": (256, "80%"), "4-bit": (32, "80%")}
+# The bits and the block size of weights that are prepared for serving.
+PREPARED = ((1, 128), (2, 256), (3, 32), (4, 32), (5, 32), (6, 32), (8, 32))
 ROWS = (1, 2, 4, 8, 16, 32)
 
 _rng = np.random.default_rng(0)
@@ -32,34 +34,39 @@ def with_blocks(codes: bnn.PackedArray, size: int) -> bnn.QuantizedArray:
     return weights
 
 
-def layers(kind: str) -> list[bnn.QuantizedArray]:
-    weights = with_blocks(workloads.operand(kind, (SIDE, SIDE), axis=-2)[1], FORMATS[kind][0])
-    return [jax.tree.map(jnp.copy, weights) for _ in range(BYTES // weights.nbytes)]
-
-
-def in_turn(x: jax.Array, layers: list[bnn.QuantizedArray]) -> jax.Array:
-    """Each product waits for the one before it, as in a decoder."""
-    for weights in layers:
-        x = jnp.where(_matmul(x, weights) > 0, x, -x)
-    return x
-
-
-def from_memory(kind: str) -> tuple[list[str], list[str]]:
-    """A row of the table of bandwidths, and one of the times per row."""
-    size, target = FORMATS[kind]
-    weights = layers(kind)
-    ours = {
-        str(rows): workloads.jitted(in_turn, workloads.operand("int8", (rows, SIDE))[1], weights)
-        for rows in ROWS
+def layers(bits: int, block_size: int) -> list[nnx.Module]:
+    """Prepared as `fuse` and `generate` do it, once the product is seen to be right."""
+    quantizers = {
+        "kernel_quantizer": bnn.quant.Uniform(bits, block_size, scale_dtype="float16"),
+        "input_quantizer": bnn.quant.Uniform(8, block_size),
     }
-    readers = peers.readers(weights)
-    times = harness.race(readers | ours, seconds=8)
-    read = min(times[name] for name in readers)
-    gigabytes = sum(w.nbytes for w in weights) / 1e9
-    name = f"{kind}, blocks of {size}"
+    frozen = bnn.freeze(
+        bnn.layers.Linear(SIDE, SIDE, **quantizers, use_bias=False, rngs=nnx.Rngs(0))
+    )
+    layer, x = with_prepared_kernels(frozen), workloads.operand("float32", (32, SIDE))[1]
+    contenders = {"stored": lambda: frozen(x), "prepared": lambda: layer(x)}
+    workloads.agreeing(contenders, tolerance=1e-5)
+    return [jax.tree.map(jnp.copy, layer) for _ in range(BYTES // layer.kernel.nbytes)]
+
+
+def from_memory(bits: int, block_size: int) -> tuple[list[str], list[str]]:
+    """A row of the table of bandwidths, and one of the times per row."""
+    weights, tree = jax.tree.flatten(layers(bits, block_size))
+
+    def in_turn(x: jax.Array, weights: list[jax.Array]) -> jax.Array:
+        """Each product waits for the one before it, as in a decoder."""
+        return functools.reduce(lambda x, layer: layer(x), jax.tree.unflatten(tree, weights), x)
+
+    inputs = {str(rows): workloads.operand("float32", (rows, SIDE))[1] for rows in ROWS}
+    ours = {name: workloads.jitted(in_turn, x, weights) for name, x in inputs.items()}
+    readers = peers.readers([x for x in weights if x.ndim == 2])
+    times = harness.race(readers | ours, seconds=4)
+    read, count = min(times[name] for name in readers), len(tree.children())
+    gigabytes = sum(x.nbytes for x in weights) / 1e9
+    name = f"{bits}-bit, blocks of {block_size}"
     speeds = (f"{gigabytes / seconds:.3g}" for seconds in (read, times["1"]))
-    per_row = (f"{1e6 * times[str(rows)] / len(weights) / rows:.3g}" for rows in ROWS)
-    return [name, *speeds, f"{read / times['1']:.0%}", target], [name, *per_row]
+    per_row = (f"{1e6 * times[str(rows)] / count / rows:.3g}" for rows in ROWS)
+    return [name, *speeds, f"{read / times['1']:.0%}"], [name, *per_row]
 
 
 def cost_of_blocks(lhs: str, rhs: str) -> list[str]:
@@ -71,13 +78,17 @@ def cost_of_blocks(lhs: str, rhs: str) -> list[str]:
 
 
 def report() -> None:
-    bandwidths, per_row = zip(*map(from_memory, FORMATS), strict=True)
-    header = ["Weights", "Reading, GB/s", "bnnjax, GB/s", "Share", "Target"]
-    harness.print_table("One int8 row by weights from memory", header, bandwidths)
+    bandwidths, per_row = zip(*(from_memory(*own) for own in PREPARED), strict=True)
+    header = ["Weights", "Reading, GB/s", "bnnjax, GB/s", "Share"]
+    harness.print_table("One row by prepared weights from memory", header, bandwidths)
     header = ["Weights", *(f"{rows} row{'s' * (rows > 1)}" for rows in ROWS)]
     harness.print_table("Microseconds per row and matrix, from memory", header, per_row)
-    header = ["Work", "Without, ms", "Blocks of 128 (at most 1.15)", "Of 32 (at most 1.4)"]
-    costs = [cost_of_blocks(lhs, rhs) for lhs in ("int8", "float32") for rhs in FORMATS]
+    header = ["Work", "Without, ms", "Blocks of 128", "Of 32"]
+    costs = [
+        cost_of_blocks(lhs, rhs)
+        for lhs in ("int8", "float32")
+        for rhs in ("1-bit", "ternary", "4-bit")
+    ]
     harness.print_table("256 rows: time with blocks over time without", header, costs)
 
 

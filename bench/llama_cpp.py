@@ -1,7 +1,6 @@
 """llama.cpp as a rival, and as the maker of the files that both sides run."""
 
 import ctypes
-import json
 import subprocess
 from pathlib import Path
 
@@ -10,18 +9,20 @@ import numpy as np
 
 from bench import peers
 
-WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY = 2048, 6144, 16, 8, 128, 32000
+HEADS, KV_HEADS, HEAD_SIZE = 16, 8, 128
 
 
-def write_random_model(path: Path, layers: int) -> None:
-    """A tied `qwen3` in float16, whose blocks have the shapes of Qwen3-1.7B's."""
+def write_random_model(
+    path: Path, layers: int, width: int = 1024, vocabulary: int = 151_936
+) -> None:
+    """A tied `qwen3` in float16, with Qwen3-0.6B's shapes; or at a width of 2048, Qwen3-1.7B's."""
     file, rng = gguf.GGUFWriter(path, "qwen3", use_temp_file=True), np.random.default_rng(0)
     sizes = {
-        "vocab_size": VOCABULARY,
+        "vocab_size": vocabulary,
         "context_length": 4096,
         "block_count": layers,
-        "embedding_length": WIDTH,
-        "feed_forward_length": HIDDEN,
+        "embedding_length": width,
+        "feed_forward_length": 3 * width,
         "attention.head_count": HEADS,
         "attention.head_count_kv": KV_HEADS,
         "attention.key_length": HEAD_SIZE,
@@ -33,12 +34,12 @@ def write_random_model(path: Path, layers: int) -> None:
     file.add_tokenizer_model("no_vocab")
 
     joined, shared = HEADS * HEAD_SIZE, KV_HEADS * HEAD_SIZE
-    block = {"attn_norm": (WIDTH,), "attn_q_norm": (HEAD_SIZE,), "attn_k_norm": (HEAD_SIZE,)}
-    block |= {"attn_q": (joined, WIDTH), "attn_k": (shared, WIDTH), "attn_v": (shared, WIDTH)}
-    block |= {"attn_output": (WIDTH, joined), "ffn_norm": (WIDTH,), "ffn_down": (WIDTH, HIDDEN)}
-    block |= {"ffn_gate": (HIDDEN, WIDTH), "ffn_up": (HIDDEN, WIDTH)}
+    block = {"attn_norm": (width,), "attn_q_norm": (HEAD_SIZE,), "attn_k_norm": (HEAD_SIZE,)}
+    block |= {"attn_q": (joined, width), "attn_k": (shared, width), "attn_v": (shared, width)}
+    block |= {"attn_output": (width, joined), "ffn_norm": (width,), "ffn_down": (width, 3 * width)}
+    block |= {"ffn_gate": (3 * width, width), "ffn_up": (3 * width, width)}
     shapes = {f"blk.{i}.{name}": shape for i in range(layers) for name, shape in block.items()}
-    shapes |= {"token_embd": (VOCABULARY, WIDTH), "output_norm": (WIDTH,)}
+    shapes |= {"token_embd": (vocabulary, width), "output_norm": (width,)}
     for name, shape in shapes.items():
         x = rng.standard_normal(shape, np.float32)
         file.add_tensor(
@@ -51,34 +52,48 @@ def write_random_model(path: Path, layers: int) -> None:
 
 
 class LlamaCpp:
-    """A source tree, with `llama-bench` and `llama-quantize` built in its folder `build`."""
+    """A source tree, with `llama-quantize` and its libraries built in the folder `build`."""
 
     def __init__(self, source: Path) -> None:
-        self.programs = source.resolve() / "build/bin"
-        if not (self.programs / "llama-bench").is_file():
-            raise SystemExit(f"There is no llama-bench in {self.programs}. Build it there first.")
+        self._programs = source.resolve() / "build/bin"
+        if not (self._programs / "llama-quantize").is_file():
+            raise SystemExit(
+                f"There is no llama-quantize in {self._programs}. Build it there first."
+            )
         options = "-w", f"-I{source}/include", f"-I{source}/ggml/include"
-        library = f"-L{self.programs}", f"-Wl,-rpath,{self.programs}", "-lllama"
-        self._last_logits = peers.built("llama_logits.cc", *options, *library).last_logits
-        self._last_logits.restype = ctypes.c_bool
-
-    def _run(self, program: str, *arguments: object) -> str:
-        command = [self.programs / program, *map(str, arguments)]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        linked = f"-L{self._programs}", f"-Wl,-rpath,{self._programs}", "-lllama"
+        self.library = peers.built("llama_session.cc", *options, *linked)
+        self.library.open_session.restype = ctypes.c_void_p
+        self.library.run_tokens.restype = ctypes.c_bool
 
     def quantized(self, source: Path, kind: str) -> Path:
-        path = source.with_name(f"{kind}.gguf")
-        self._run("llama-quantize", "--pure", source, path, kind)
+        """With llama.cpp's own mix of types. Published Q1_0 files have that type alone."""
+        path, pure = source.with_name(f"{kind}.gguf"), ["--pure"] * (kind == "Q1_0")
+        command = [self._programs / "llama-quantize", *pure, source, path, kind]
+        subprocess.run(command, check=True, capture_output=True)
         return path
 
-    def logits(self, path: Path, prompt: np.ndarray, vocabulary: int) -> np.ndarray:
-        tokens, logits = np.int32(prompt), np.empty(vocabulary, np.float32)
-        if not self._last_logits(bytes(path), tokens.ctypes, len(tokens), logits.ctypes):
-            raise SystemExit(f"llama.cpp cannot run {path}.")
+
+class Session:
+    """A model in llama.cpp, and its cache."""
+
+    def __init__(self, rival: LlamaCpp, path: Path, slots: int, flash_attention: bool) -> None:
+        self._library, self._path = rival.library, path
+        context = rival.library.open_session(bytes(path), peers.THREADS, slots, flash_attention)
+        if not context:
+            raise SystemExit(f"llama.cpp cannot open {path}.")
+        self._context = ctypes.c_void_p(context)
+
+    def run(self, tokens: np.ndarray, at_once: int, kept: int = 0) -> None:
+        """Adds tokens to the first `kept` that the cache has."""
+        own = np.int32(tokens)
+        if not self._library.run_tokens(self._context, kept, own.ctypes, len(own), at_once):
+            raise SystemExit(f"llama.cpp cannot run {self._path}.")
+
+    def logits(self, vocabulary: int) -> np.ndarray:
+        logits = np.empty(vocabulary, np.float32)
+        self._library.last_logits(self._context, logits.ctypes, vocabulary)
         return logits
 
-    def tokens_per_second(self, path: Path, prompt: int, steps: int, depth: int = 0) -> float:
-        """The best of three, with flash attention or without."""
-        work = "-p", prompt, "-n", steps, "-d", depth, "-fa", "0,1", "-r", 3
-        report = self._run("llama-bench", "-m", path, "-t", peers.THREADS, *work, "-o", "json")
-        return max(max(run["samples_ts"]) for run in json.loads(report))
+    def close(self) -> None:
+        self._library.close_session(self._context)
