@@ -22,26 +22,7 @@ from released.models import Net, X, waves
 import bnnjax as bnn
 from bnnjax import quant
 from bnnjax.layers import Linear, linen
-
-
-@pytest.fixture(scope="module")
-def frozen():
-    return bnn.freeze(Net())
-
-
-@pytest.fixture
-def path(frozen, tmp_path):
-    bnn.save(frozen, str(tmp_path / "model.safetensors"))
-    return tmp_path / "model.safetensors"
-
-
-def with_header(path, change):
-    data = path.read_bytes()
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:end])
-    change(header)
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+from tests.files.common import with_header
 
 
 def test_the_format_is_as_documented(path):

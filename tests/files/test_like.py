@@ -1,6 +1,5 @@
 """`load` refuses a `like` that would compute something else, and needs no more than it must."""
 
-import json
 import re
 
 import chex
@@ -15,30 +14,7 @@ from released.models import Affine, Net, X, waves
 import bnnjax as bnn
 from bnnjax import quant
 from bnnjax.layers import Conv, Linear, linen
-
-
-def weights(model):
-    return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngState)))
-
-
-@pytest.fixture(scope="module")
-def frozen():
-    return bnn.freeze(Net())
-
-
-@pytest.fixture
-def path(frozen, tmp_path):
-    bnn.save(frozen, str(tmp_path / "model.safetensors"))
-    return tmp_path / "model.safetensors"
-
-
-def with_header(path, change):
-    data = path.read_bytes()
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:end])
-    change(header)
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+from tests.files.common import weights, with_header
 
 
 @pytest.mark.parametrize(

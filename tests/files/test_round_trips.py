@@ -12,21 +12,7 @@ from released.models import Net, X, waves
 import bnnjax as bnn
 from bnnjax import quant
 from bnnjax.layers import Linear, linen
-
-
-def weights(model):
-    return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngState)))
-
-
-@pytest.fixture(scope="module")
-def frozen():
-    return bnn.freeze(Net())
-
-
-@pytest.fixture
-def path(frozen, tmp_path):
-    bnn.save(frozen, str(tmp_path / "model.safetensors"))
-    return tmp_path / "model.safetensors"
+from tests.files.common import weights
 
 
 @pytest.mark.parametrize("kind", ["trainable", "frozen", "abstract"])
