@@ -42,6 +42,7 @@ def calibrate(*arguments, **options):
         (lambda r: nnx.Einsum("bed,efd->bef", (2, 5, 40), rngs=r), (300, 2, 40), Uniform(3)),
     ],
 )
+@pytest.mark.slow
 def test_the_output_changes_much_less(make, shape, quantizer):
     layer = make(nnx.Rngs(0))
     low, unseen = bnn.convert(layer, quantizer), correlated(*shape, seed=1)

@@ -99,6 +99,7 @@ def test_the_context_is_the_stretched_one(name, context, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2", "bitnet_online", "llama_ternary"])
+@pytest.mark.slow
 def test_a_loaded_model_saves_and_reloads(name, tmp_path):
     model = loaded(tmp_path, CASES[name])
     bnn.save(model, tmp_path / "ours.safetensors")

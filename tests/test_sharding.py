@@ -142,6 +142,7 @@ class Network(nnx.Module):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("style", ["explicit", "shard_map", "auto", "output channels"])
+@pytest.mark.slow
 def test_a_whole_frozen_model(style, fused):
     frozen = bnn.freeze(Network(nnx.Rngs(0)))
     x = np.random.default_rng(0).standard_normal((4, 4, 4, 3), np.float32)

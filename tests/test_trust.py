@@ -140,6 +140,7 @@ def test_the_process_after_a_thread_that_aborted_runs_on_xla(plant):
 
 
 @pytest.mark.parametrize("in_thread", [True, False])
+@pytest.mark.slow
 def test_a_sound_kernel_is_checked_once(plant, trials, capsys, in_thread):
     plant(in_thread=in_thread)
     with warnings.catch_warnings(action="error"), ThreadPoolExecutor(2) as threads:
