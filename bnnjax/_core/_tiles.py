@@ -26,9 +26,9 @@ import numpy as np
 from jax import lax
 
 from bnnjax._core._bits import WORD_BITS
-from bnnjax._core._blocks import block_count
+from bnnjax._core._blocks import block_count, repeated
 from bnnjax._core._code import Code
-from bnnjax._core._codebook import Codebook
+from bnnjax._core._codebook import Codebook, look_up
 
 TILE_COLUMNS, MOST_CHUNK = 32, 256
 
@@ -180,13 +180,12 @@ class TileFormat:
         """The weights, as float32 [columns, depth]."""
         codes, scale, offset, *_ = some.multiplied_out()
         if self.codebook:
-            integers = jnp.array(self.codebook, np.float32)[codes]
+            integers = look_up(self.codebook, codes).astype(np.float32)
         else:
             integers = (codes ^ self.flip).astype(np.float32) * self.code.step + self.code.lowest
 
         def spread(x: jax.Array) -> jax.Array:
-            times = min(self._whole_block, self.depth)
-            return x.astype(np.float32).repeat(times, -1)[:, : self.depth]
+            return repeated(x.astype(np.float32), self._whole_block, self.depth, -1)
 
         values = integers * spread(scale)
         return values if offset is None else values + spread(offset)

@@ -26,7 +26,7 @@ def opened(path: Path) -> tuple[Header, dict[str, Header]]:
     headers, files = [], {}  # type: ignore[var-annotated]
     for number, own in enumerate(paths):
         try:
-            headers.append(header := Header(own))
+            headers.append(header := given if own == path else Header(own))
             if header.values("split.") != given.values("split.") | {"split.no": number}:
                 raise ValueError(f"it is not part {number + 1} of the same model.")
             if twice := header.tensors.keys() & files.keys():

@@ -23,17 +23,17 @@ class Block(nnx.Module):
     """Attention, and then a gated feed-forward network. Each is added to its input."""
 
     def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
-        self.head_size, self.activation = config.head_size, config.activation
-        width, hidden = config.width, config.hidden
-        joined, shared = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.activation = config.activation
+        width, hidden, head_size = config.width, config.hidden, config.head_size
+        joined, shared = config.heads * head_size, config.kv_heads * head_size
         linear = functools.partial(nnx.Linear, use_bias=False, rngs=rngs)
 
         def norm(features: int, is_there: bool = True) -> nnx.RMSNorm | None:
             return nnx.RMSNorm(features, epsilon=config.epsilon, rngs=rngs) if is_there else None
 
         self.attention_norm = norm(width)
-        self.query, self.query_norm = linear(width, joined), norm(self.head_size, config.head_norms)
-        self.key, self.key_norm = linear(width, shared), norm(self.head_size, config.head_norms)
+        self.query, self.query_norm = linear(width, joined), norm(head_size, config.head_norms)
+        self.key, self.key_norm = linear(width, shared), norm(head_size, config.head_norms)
         self.value = linear(width, shared)
         self.out_norm, self.out = norm(joined, config.output_norms), linear(joined, width)
         self.feed_forward_norm = norm(width)
