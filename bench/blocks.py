@@ -9,7 +9,8 @@ from flax import nnx
 
 import bnnjax as bnn
 from bench import harness, peers, workloads
-from bnnjax.deploy.fuse._prepared import with_prepared_kernels
+from bnnjax.deploy._copy import Copy
+from bnnjax.deploy.fuse._prepared import prepare_kernels
 
 SIDE = 4096
 BYTES = 256 * 2**20  # of weights, so that they come from memory and not from a cache
@@ -43,7 +44,8 @@ def layers(bits: int, block_size: int) -> list[nnx.Module]:
     frozen = bnn.freeze(
         bnn.layers.Linear(SIDE, SIDE, **quantizers, use_bias=False, rngs=nnx.Rngs(0))
     )
-    layer, x = with_prepared_kernels(frozen), workloads.operand("float32", (32, SIDE))[1]
+    prepare_kernels(copy := Copy(frozen))
+    layer, x = copy.tree(), workloads.operand("float32", (32, SIDE))[1]
     contenders = {"stored": lambda: frozen(x), "prepared": lambda: layer(x)}
     workloads.agreeing(contenders, tolerance=1e-5)
     return [jax.tree.map(jnp.copy, layer) for _ in range(BYTES // layer.kernel.nbytes)]

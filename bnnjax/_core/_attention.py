@@ -1,4 +1,4 @@
-"""The operands of causal attention over a cache of keys and values.
+"""Attention in one call, and the operands of causal attention over a cache of keys and values.
 
 The cache is a pool of pages, each of 32 slots, which the rows of a batch take as they need them. So
 a short row costs nothing for lying beside a long one.
@@ -8,8 +8,50 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bnnjax._core._axes import Axes, Axis
+from bnnjax._core._problem import Operands, Problem, Shaped
 
 PAGE_SLOTS = 32
+
+
+@dataclass(frozen=True)
+class SoftmaxAttention(Problem):
+    """`softmax(scale * queries @ keys.T + bias) @ values`, on float32 [batch, tokens, heads, size].
+
+    The queries are "lhs". Neighbouring heads may share keys and values. "bias" is [batch, heads,
+    tokens, keys], or 1 on its middle axes. Where it is `hidden`, it takes the score's place.
+    """
+
+    scale: float
+    has_bias: bool
+    hidden: float | None
+
+    unsplit = (Axis.INNER,)
+
+    @property
+    def operands(self) -> dict[str, Axes]:
+        return dict.fromkeys(
+            ["lhs", "keys", "values", "bias"][: 3 + self.has_bias], self.result_axes
+        )
+
+    @property
+    def result_axes(self) -> Axes:
+        return (Axis.BATCH, *[Axis.INNER] * 3)
+
+    def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
+        shape = *operands["lhs"].shape[:-1], operands["values"].shape[-1]
+        return [jax.ShapeDtypeStruct(shape, np.float32)]
+
+    def apply(self, operands: Operands) -> jax.Array:
+        queries, bias = operands["lhs"], operands.get("bias", 0)
+        group = queries.shape[2] // operands["keys"].shape[2]
+        keys, values = (operands[name].repeat(group, 2) for name in ("keys", "values"))
+        scores = self.scale * jnp.einsum("bthd,bshd->bhts", queries, keys) + bias
+        scores = scores if self.hidden is None else jnp.where(bias == self.hidden, bias, scores)
+        return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), values)
 
 
 @jax.tree_util.register_dataclass

@@ -1,4 +1,4 @@
-"""A `jax.custom_jvp` that keeps its rule in a second derivative of `scan`.
+"""Derivative rules. `custom_jvp` keeps its rule in a second derivative of `scan`.
 
 Before 0.12, jax differentiates a `scan` by replacing each `custom_jvp` in it with its body. The
 next derivative is then the body's: zero, for anything that rounds. So on those versions the body
@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, batching, mlir
 
 from bnnjax._core._inputs import is_traced
@@ -35,14 +36,34 @@ def custom_jvp(function: Callable[..., jax.Array], static: int = 0) -> jax.custo
     return result
 
 
+def jvp_of_moving(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[Any, Any]:
+    """`jax.jvp` with respect to only those arguments whose tangent is not a symbolic zero."""
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)}
+
+    def of_moving(moved: dict[int, jax.Array]) -> Any:
+        return function(*(moved.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+
+
+def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`. Under a derivative, `twin` runs in its place."""
+    leaves, tree = jax.tree.flatten(args)
+    if not any(map(is_traced, leaves)):
+        return function(*args)
+
+    def flat(own: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *leaves: own(*jax.tree.unflatten(tree, leaves))
+
+    both = jax.custom_jvp(flat(function))
+    both.defjvp(functools.partial(jvp_of_moving, flat(twin)), symbolic_zeros=True)
+    return both(*leaves)
+
+
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, whole: Any) -> tuple[Any, Any]:
-    leaves = primals[1:]
-    moving = {i: t for i, t in enumerate(tangents[1:]) if not isinstance(t, ad.Zero)}
-
-    def function(moved: dict[int, jax.Array]) -> jax.Array:
-        return whole(*(moved.get(i, x) for i, x in enumerate(leaves)))
-
-    return jax.jvp(function, ({i: leaves[i] for i in moving},), (moving,))
+    return jvp_of_moving(whole, primals[1:], tangents[1:])
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, whole: Any) -> tuple[Any, int]:

@@ -1,4 +1,4 @@
-"""Floats by prepared weights, with all that a transformer does around such a product."""
+"""Floats by prepared weights, with all that a network does around such a product."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax._core._axes import Axes, Axis
+from bnnjax._core._epilogue import Epilogue
 from bnnjax._core._problem import Problem, Shaped
 from bnnjax._core._tiles import TileFormat
+from bnnjax._core._window import NO_WINDOW, Window
 
 GATES = {"silu": jax.nn.silu, "relu2": lambda x: jnp.square(jax.nn.relu(x))}
 
@@ -23,8 +25,13 @@ class Matrix(NamedTuple):
 class Dense(Problem):
     """Float32 rows "lhs" go through an RMS norm, are rounded, and meet each matrix and its bias.
 
-    There is a result for each matrix; or with a gate, `gate(first) * second`. A "residual" is added
-    to the only result.
+    There is a result for each matrix; or with a gate, `gate(first) * second`. The steps of an
+    epilogue follow the only result.
+
+    With a window, "lhs" holds images. Each is rounded as a whole, and a row is a window's pixels.
+    A "grid" is [scale, lowest, highest, shift], for a fixed range: the input then stands for
+    `scale * clip(round(x / scale), lowest, highest)`. Less the shift, those codes fit a signed
+    byte. A back end that takes it off makes up for that with each column's "sums" of weights.
     """
 
     matrices: tuple[Matrix, ...]
@@ -32,27 +39,34 @@ class Dense(Problem):
     input_block: int | None
     epsilon: float | None = None  # if there is a norm
     gate: str | None = None
-    has_residual: bool = False
+    stage: Epilogue = Epilogue()  # noqa: RUF009
+    window: Window = NO_WINDOW
+    has_grid: bool = False
 
-    unsplit = (Axis.DEPTH, Axis.COLUMNS, Axis.INNER)
+    unsplit = (Axis.SPATIAL, Axis.DEPTH, Axis.COLUMNS, Axis.INNER)
 
     @property
     def operands(self) -> dict[str, Axes]:
-        axes: dict[str, Axes] = {"lhs": (Axis.BATCH, Axis.DEPTH)}
+        axes: dict[str, Axes] = {"lhs": (*self.result_axes[:-1], Axis.DEPTH)}
         if self.epsilon is not None:
             axes["gains"] = (Axis.DEPTH,)
-        if self.has_residual:
-            axes["residual"] = self.result_axes
+        if self.has_grid:
+            axes["grid"] = (Axis.INNER,)
+        axes |= self.stage.operands(self.result_axes)
         for index, matrix in enumerate(self.matrices):
             axes[f"tiles{index}"] = (Axis.INNER, Axis.INNER)
             if matrix.has_bias:
                 axes[f"bias{index}"] = (Axis.COLUMNS,)
+            if self.has_grid:
+                axes[f"sums{index}"] = (Axis.COLUMNS,)
         return axes
 
     @property
     def result_axes(self) -> Axes:
-        return (Axis.BATCH, Axis.COLUMNS)
+        return (Axis.BATCH, *[Axis.SPATIAL] * self.window.rank, Axis.COLUMNS)
 
     def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
-        rows, written = operands["lhs"].shape[:-1], self.matrices[bool(self.gate) :]
+        shape, first = operands["lhs"].shape[:-1], -self.window.rank or None
+        rows = shape[:first] + (self.window.output_shape(shape[first:]) if first else ())
+        written = self.matrices[bool(self.gate) :]
         return [jax.ShapeDtypeStruct((*rows, x.format.columns), np.float32) for x in written]

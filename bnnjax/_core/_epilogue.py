@@ -1,6 +1,7 @@
 """The output stage that does a residual block's arithmetic, and packs the next layer's input."""
 
 import enum
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -27,6 +28,16 @@ class Step(enum.IntEnum):
     PRELU = 5  # x if x >= 0 else x * a
     ADD_RESIDUAL = 6  # x + residual
     MULTIPLY_ADD_RESIDUAL = 7  # x * a + residual
+    GELU = 8
+    TANH_GELU = 9
+    SILU = 10
+
+
+ACTIVATIONS = {
+    Step.GELU: functools.partial(jax.nn.gelu, approximate=False),
+    Step.TANH_GELU: jax.nn.gelu,
+    Step.SILU: jax.nn.silu,
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ class Epilogue(Stage):
     writes_values: bool = True
 
     def operands(self, sums: Axes) -> dict[str, Axes]:
-        has_vectors = self.codes or set(self.steps) - {Step.ADD_RESIDUAL}
+        has_vectors = self.codes or set(self.steps) - {Step.ADD_RESIDUAL, *ACTIVATIONS}
         has_residual = {Step.ADD_RESIDUAL, Step.MULTIPLY_ADD_RESIDUAL} & set(self.steps)
         vectors: dict[str, Axes] = {"vectors": (Axis.INNER, Axis.COLUMNS)} if has_vectors else {}
         return vectors | ({"residual": sums} if has_residual else {})
@@ -74,6 +85,8 @@ def _after(
 ) -> jax.Array:
     if step == Step.ADD_RESIDUAL:
         return x + operands["residual"]
+    if step in ACTIVATIONS:
+        return ACTIVATIONS[step](x)  # type: ignore[operator]
     a = next(vectors)
     match step:
         case Step.ADD:
@@ -88,5 +101,5 @@ def _after(
             return jnp.minimum(x, a)
         case Step.PRELU:
             return jnp.where(x >= 0, x, x * a)
-        case Step.MULTIPLY_ADD_RESIDUAL:
-            return x * a + operands["residual"]
+    assert step == Step.MULTIPLY_ADD_RESIDUAL
+    return x * a + operands["residual"]

@@ -1,4 +1,4 @@
-"""The two products of a backward pass, as a problem for a back end."""
+"""The products of a backward pass, as problems for a back end."""
 
 import math
 from dataclasses import dataclass
@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from bnnjax._core._axes import Axes, Axis
 from bnnjax._core._bits import Shape, unpack_values
+from bnnjax._core._blocks import repeated
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Operands, Problem, Shaped
+from bnnjax._core._tiles import TileFormat
 from bnnjax._core._window import Window
 
 
@@ -85,3 +88,42 @@ class Gradient(Problem):
         anywhere = lax.full_like(cotangent, 0, shape=self.shape_for(cotangent.shape))
         _, pull_back = jax.vjp(lambda tangent: self.product(tangent, other), anywhere)
         return pull_back(cotangent)[0]
+
+
+@dataclass(frozen=True)
+class Transposed(Problem):
+    """Float32 "lhs" [..., N] by the transpose of frozen weights [K, N], of any bits and scales.
+
+    "rhs" is the tiles of prepared weights, or the words of stored ones. A stored weight is
+    `scale * rank + offset`, where the lowest code has rank 0, with a row of each for every block.
+    """
+
+    weights: TileFormat | Code
+    depth: int
+    block_size: int = 0  # of stored weights
+
+    unsplit = (Axis.DEPTH, Axis.COLUMNS, Axis.INNER)
+
+    @property
+    def operands(self) -> dict[str, Axes]:
+        names = ["rhs", "scale", "offset"] if isinstance(self.weights, Code) else ["rhs"]
+        return {"lhs": (Axis.BATCH, Axis.DEPTH)} | dict.fromkeys(names, (Axis.INNER, Axis.INNER))
+
+    @property
+    def result_axes(self) -> Axes:
+        return (Axis.BATCH, Axis.COLUMNS)
+
+    def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((*operands["lhs"].shape[:-1], self.depth), np.float32)]
+
+    def apply(self, operands: Operands) -> jax.Array:
+        # Without the barrier, XLA could unpack every layer's weights before it needs the first.
+        own, given = self.weights, lax.optimization_barrier(dict(operands))
+        if isinstance(own, TileFormat):
+            values = own.values(own.read(given["rhs"].reshape(own.tiles, -1)))[: own.columns]
+            return given["lhs"] @ values
+        ranks = (unpack_values(given["rhs"], own, self.depth, -2) - own.lowest) // own.step
+        scale, offset = (
+            repeated(given[name], self.block_size, self.depth, -2) for name in ("scale", "offset")
+        )
+        return given["lhs"] @ (scale * ranks.astype(np.float32) + offset).T

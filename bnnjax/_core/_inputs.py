@@ -1,7 +1,7 @@
 """Converts users' arguments to arrays, ints and axes, or says what is wrong with them."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -97,3 +97,16 @@ def shown(value: Any) -> str:
     """For a message: text from a file or a model, quoted unless it is plain, and cut short."""
     text = str(value)
     return text if text.isprintable() and len(text) <= 120 else f"{text[:120]!r:.160}..."
+
+
+def split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """A tree's arrays, and a function that puts others in their places. Its other leaves stay."""
+    leaves, structure = jax.tree.flatten(tree)
+    places = [i for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")]
+    others = [None if hasattr(leaf, "shape") else leaf for leaf in leaves]
+
+    def rebuild(arrays: Sequence[Any]) -> Any:
+        new = dict(zip(places, arrays, strict=True))
+        return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(others)])
+
+    return [leaves[i] for i in places], rebuild

@@ -172,6 +172,9 @@ class Window:
         return padded
 
 
+NO_WINDOW = Window((), (), (), ())  # a matmul's
+
+
 def _spans(shape: Sequence[int], dilation: Sequence[int]) -> list[int]:
     return [(length - 1) * gap + 1 for length, gap in zip(shape, dilation, strict=True)]
 

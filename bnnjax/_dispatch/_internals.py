@@ -161,14 +161,34 @@ def body_of(equation: JaxprEqn) -> tuple[Any, Sequence[Any]] | None:
     shardings = (*params["in_shardings"], *params["out_shardings"]) if name == "jit" else ()
     if any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings):
         return None
-    body = params[_CALLS[name]]
+    return opened(params[_CALLS[name]])
+
+
+def opened(body: Any) -> tuple[Any, Sequence[Any]]:
+    """The jaxpr and the constants of a body, which is closed or not as JAX's version has it."""
     return (body.jaxpr, body.consts) if isinstance(body, ClosedJaxpr) else (body, ())
 
 
+def bind(equation: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    """The equation's results for these operands, and with these changes to its parameters."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **_bind_params(equation, changes))
+    return results if primitive.multiple_results else [results]
+
+
 @_internal
-def bind_params(equation: JaxprEqn, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords with which the equation's primitive can be bound again."""
+def _bind_params(equation: JaxprEqn, changes: Mapping[str, Any]) -> dict[str, Any]:
     return equation.primitive.get_bind_params(equation.params | dict(changes))
+
+
+@_internal
+def in_scope_of(equation: JaxprEqn) -> contextlib.AbstractContextManager[Any]:
+    """Gives what is traced now the equation's named scopes, and its place in the user's code."""
+    from jax.extend import source_info_util
+
+    source = equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    return source_info_util.user_context(source.traceback, name_stack=names)
 
 
 @_internal

@@ -17,9 +17,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
 
+from bnnjax._core._attention import SoftmaxAttention
 from bnnjax._core._axes import batch_rank, is_batched
+from bnnjax._core._custom_jvp import jvp_of_moving
 from bnnjax._core._dense import Dense
-from bnnjax._core._gradient import Gradient
+from bnnjax._core._gradient import Gradient, Transposed
 from bnnjax._core._problem import (
     Binarize,
     Conv,
@@ -43,8 +45,10 @@ _PRIMITIVES: dict[type[Problem], Primitive] = {
     Dense: Primitive("bnn_dense"),
     FloatConv: Primitive("bnn_float_conv"),
     Gradient: Primitive("bnn_gradient"),
+    SoftmaxAttention: Primitive("bnn_attention"),
     Stack: Primitive("bnn_stack"),
     TopK: Primitive("bnn_top_k"),
+    Transposed: Primitive("bnn_transposed"),
 }
 _ANY_DEVICE = Target("", "")
 
@@ -118,7 +122,10 @@ def _batch(
     }
     if isinstance(item, Product | TopK):
         results = bind(Stack(item, rank + 1), implementation, stacked)
-    else:  # XLA takes a batch of float or prepared kernels at once
+    elif isinstance(item, Dense):
+        items = {name: stacked[name] for name in mapped}
+        results = jax.lax.map(lambda own: bind(item, implementation, operands | own), items)
+    else:  # XLA takes a batch of float kernels at once
         results = over_items(functools.partial(_run, "xla", _ANY_DEVICE, item), 1, stacked)
     return results, [0] * len(results)
 
@@ -136,18 +143,18 @@ def _jvp(
             "bnnjax.layers or a quantizer such as quant.SteSign, or put jax.lax.stop_gradient "
             "around the value that is binarized."
         )
-    operands = problem.named(primals)
-    moving = {name: t for name, t in problem.named(tangents).items() if not isinstance(t, ad.Zero)}
+    if isinstance(problem, Dense):
+        raise TypeError("A fused call on prepared weights has no derivative of its own.")
     split = _sharding.split_of(problem, problem.named(map(jax.typeof, primals)))
     run = functools.partial(_run, "xla", _ANY_DEVICE)
 
-    def function(moved: dict[str, jax.Array]) -> list[jax.Array]:
+    def function(*arrays: jax.Array) -> list[jax.Array]:
         if split.summed:  # a plain dot would not know how to shard its result
-            return _sharding.per_shard(run, problem, split, operands | moved)
-        return run(problem, operands | moved)
+            return _sharding.per_shard(run, problem, split, problem.named(arrays))
+        return run(problem, problem.named(arrays))
 
-    _, result_tangents = jax.jvp(function, ({name: operands[name] for name in moving},), (moving,))
-    return bind(problem, implementation, operands), result_tangents
+    _, result_tangents = jvp_of_moving(function, primals, tangents)
+    return bind(problem, implementation, problem.named(primals)), result_tangents
 
 
 def _run(

@@ -6,8 +6,9 @@ on a TPU into a convolution.
 
 import jax
 
+from bnnjax._core._attention import SoftmaxAttention
 from bnnjax._core._dense import Dense
-from bnnjax._core._gradient import Gradient
+from bnnjax._core._gradient import Gradient, Transposed
 from bnnjax._core._problem import (
     Backend,
     Binarize,
@@ -27,7 +28,7 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array 
         return problem.apply(lhs)
     if isinstance(problem, Dense):
         return _dense.results(problem, operands)
-    if isinstance(problem, Gradient):
+    if isinstance(problem, Gradient | Transposed | SoftmaxAttention):
         return problem.apply(operands)
     if isinstance(problem, FloatConv):
         return _floats.conv(problem, lhs, operands["rhs"])

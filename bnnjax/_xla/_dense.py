@@ -18,8 +18,16 @@ def results(problem: Dense, operands: Operands) -> list[jax.Array]:
     if problem.epsilon is not None:
         factor = lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + problem.epsilon)
         x *= factor * lax.broadcast_to_rank(operands["gains"], rank)
-    if problem.input_bits:
-        x = _rounded(x, problem.input_bits, problem.input_block or x.shape[-1])
+    if problem.has_grid:
+        scale, lowest, highest, _ = operands["grid"]
+        x = scale * _steps(x, scale).clip(lowest, highest)
+    elif problem.input_bits:
+        items = lax.collapse(x, 1)
+        x = _rounded(items, problem.input_bits, problem.input_block or items.shape[1]).reshape(
+            x.shape
+        )
+    if problem.window.rank:
+        x = lax.collapse(problem.window.patches(x), -2)
     found = []
     for index, matrix in enumerate(problem.matrices):
         y = _product(x, matrix.format, operands[f"tiles{index}"])
@@ -27,7 +35,7 @@ def results(problem: Dense, operands: Operands) -> list[jax.Array]:
         found.append(y if bias is None else y + lax.broadcast_to_rank(bias, rank))
     if problem.gate:
         found = [GATES[problem.gate](found[0]) * found[1]]
-    return [found[0] + operands["residual"]] if problem.has_residual else found
+    return problem.stage.apply(found[0], operands) if problem.stage.steps else found
 
 
 def _rounded(x: jax.Array, bits: int, block_size: int) -> jax.Array:
@@ -36,7 +44,11 @@ def _rounded(x: jax.Array, bits: int, block_size: int) -> jax.Array:
     # XLA would multiply by the reciprocal of a constant or a broadcast, and so move ties.
     scale = peak / lax.optimization_barrier(jnp.full_like(peak, 2 ** (bits - 1) - 1))
     scale = blocking.spread(jnp.where(scale < np.finfo(np.float32).tiny, 1, scale), x.shape)
-    return lax.round(x / lax.optimization_barrier(jnp.broadcast_to(scale, x.shape))) * scale
+    return _steps(x, scale) * scale
+
+
+def _steps(x: jax.Array, scale: jax.Array) -> jax.Array:
+    return lax.round(x / lax.optimization_barrier(jnp.broadcast_to(scale, x.shape)))
 
 
 def _product(x: jax.Array, own: TileFormat, words: jax.Array) -> jax.Array:

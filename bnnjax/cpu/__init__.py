@@ -7,7 +7,7 @@ into its neighbours.
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax._core import _bits
+from bnnjax._core._attention import SoftmaxAttention
 from bnnjax._core._code import Code
 from bnnjax._core._dense import Dense
 from bnnjax._core._epilogue import Epilogue
-from bnnjax._core._gradient import Gradient
+from bnnjax._core._gradient import Gradient, Transposed
 from bnnjax._core._problem import (
     Backend,
     Binarize,
@@ -38,6 +39,12 @@ _FEW_CHANNELS = 8
 _STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold, Epilogue)  # as in kernels.h
 _TOP_K = len(_STAGES)  # the stage after them
 _OPTIONAL_PARTS = ("rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point")  # in order
+_OWN_CALLS: dict[type[Problem], Callable[[Any, Operands], Any]] = {
+    Dense: _serving.dense,
+    Gradient: _gradients.compute,
+    SoftmaxAttention: _serving.softmax_attention,
+    Transposed: _serving.transposed,
+}
 
 
 def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
@@ -59,10 +66,8 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> Any:
     lhs = operands["lhs"]
     if isinstance(problem, Binarize):
         return _binarize(problem, lhs)
-    if isinstance(problem, Dense):
-        return _serving.dense(problem, operands)
-    if isinstance(problem, Gradient):
-        return _gradients.compute(problem, operands)
+    if call := _OWN_CALLS.get(type(problem)):
+        return call(problem, operands)
     if isinstance(problem, TopK):
         return _top_k(problem, operands)
     if isinstance(problem, FloatConv):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-_CALLS = ("attention", "binarize", "dense", "gradient", "product", "reserve")
+_CALLS = "attention binarize dense gradient product reserve softmax_attention transposed"
 
 
 class Status(NamedTuple):
@@ -50,7 +50,7 @@ def _register() -> Status:
         # Registering before the back end starts would be deferred to its start, and a library that
         # does not fit this jaxlib would then take all of JAX down with it.
         jax.devices("cpu")
-        for name in (f"bnnjax_{call}" for call in _CALLS):
+        for name in (f"bnnjax_{call}" for call in _CALLS.split()):
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)))
     except (OSError, AttributeError, RuntimeError) as error:
         return Status(None, f"its native library does not load here: {error} ({advice})")

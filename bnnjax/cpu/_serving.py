@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from bnnjax._core._attention import Pages, Pieces
+from bnnjax._core._attention import Pages, Pieces, SoftmaxAttention
 from bnnjax._core._blocks import block_count
 from bnnjax._core._dense import GATES, Dense
+from bnnjax._core._gradient import Transposed
 from bnnjax._core._problem import Operands
 from bnnjax._core._tiles import TILE_COLUMNS, TileFormat
-from bnnjax.cpu import _library
+from bnnjax.cpu import _attributes, _library
 
 
 def dense(problem: Dense, operands: Operands) -> Sequence[jax.Array]:
@@ -20,9 +21,30 @@ def dense(problem: Dense, operands: Operands) -> Sequence[jax.Array]:
     matrices = [(own.columns, has_bias, *_numbers(own)) for own, has_bias in problem.matrices]
     return jax.ffi.ffi_call("bnnjax_dense", problem.results(operands))(
         *(operands[name] for name in problem.operands),
-        settings=np.array([*rounding, gate, has_norm, problem.has_residual], np.int64),
+        settings=np.array([*rounding, gate, has_norm, problem.has_grid], np.int64),
+        kernel=np.array([*problem.window.shape, 1, 1], np.int64),
+        window=_attributes.of_window(problem.window),
+        steps=np.array(problem.stage.steps, np.int64),
         matrices=np.array(matrices, np.int64).reshape(-1),
         epsilon=np.float32(problem.epsilon or 0),
+    )
+
+
+def transposed(problem: Transposed, operands: Operands) -> Sequence[jax.Array]:
+    if isinstance(own := problem.weights, TileFormat):
+        weights = _numbers(own)
+    else:
+        weights = *_attributes.of_code(own), problem.block_size
+    return jax.ffi.ffi_call("bnnjax_transposed", problem.results(operands))(
+        *(operands[name] for name in problem.operands), weights=np.array(weights, np.int64)
+    )
+
+
+def softmax_attention(problem: SoftmaxAttention, operands: Operands) -> Sequence[jax.Array]:
+    return jax.ffi.ffi_call("bnnjax_softmax_attention", problem.results(operands))(
+        *(operands[name] for name in problem.operands),
+        scale=np.float32(problem.scale),
+        hidden=np.float32(np.nan if problem.hidden is None else problem.hidden),
     )
 
 

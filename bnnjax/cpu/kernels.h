@@ -158,6 +158,9 @@ enum class Step : uint8_t {
   kPrelu,
   kAddResidual,
   kMultiplyAddResidual,
+  kGelu,
+  kTanhGelu,
+  kSilu,
 };
 
 constexpr int kMostEpilogueSteps = 16, kMostEpiloguePlanes = 8, kMostEpilogueBits = 4;

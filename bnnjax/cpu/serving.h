@@ -32,21 +32,36 @@ struct Tiles {
   const std::byte* first;
   int64_t stride;  // in bytes
   int count;
+  // The first tile's rows of results, and of a residual or null, which it may prefetch.
+  const float *out, *residual;
+  int64_t out_stride;
 };
 
 // A run is as much of a row as is summed in integers: it has one scale on each side.
 struct RunTerms {
   uint32_t start;  // of the integer sum, which takes the codes' midpoint off
   float scale, scaled_sum;
+  uint8_t first_outlier, end_outlier;
 };
+
+// Four elements of a row that are too large for 16-bit sums, and are multiplied on their own.
+struct Outlier {
+  uint32_t even, odd;  // widened
+  uint32_t step;       // within the chunk
+};
+
+constexpr int kChunkSteps = kMostChunk / 4;
 
 // Rows of activations, quantized for weights of one format.
 struct QuantizedRows {
-  int8_t* bytes;    // [chunk][row][kMostChunk]
-  RunTerms* terms;  // [run][row]
+  int8_t* bytes;      // [chunk][row][row_bytes]
+  RunTerms* terms;    // [run][row]
+  Outlier* outliers;  // [up to kChunkSteps][chunk][row]; null unless they are set apart
   int64_t rows, chunks;
-  int chunk, run;
+  int chunk, run, row_bytes;
   int code_bits;  // of the weights, once they have been looked up in any codebook
+  bool is_wide;   // whether its elements have 16 bits, or may be outliers, and so need no shift
+  bool may_set_apart;
 };
 
 struct RowToQuantize {
@@ -62,12 +77,22 @@ struct RowToQuantize {
   float* workspace;  // twice the depth, in whole chunks
 };
 
+// x becomes the byte `clip(round(x / scale), lowest, highest) - shift`. A bias makes up for
+// the shift, unless the row is wide.
+struct Grid {
+  float scale, lowest, highest, shift;
+};
+
+struct Epilogue;
+
 enum class Gate { kNone, kSilu, kSquaredRelu };
 
-// out = gate(gate_sums + gate_bias) * (sums + bias) + residual, for a tile. Null leaves a term out.
+// out = epilogue(gate(gate_sums + gate_bias) * (sums + bias)), for a tile. A bias may be null.
 struct TileResults {
   const float *sums, *gate_sums;  // [row][part][kTileColumns]
-  const float *bias, *gate_bias, *residual;
+  const float *bias, *gate_bias;
+  const Epilogue* epilogue;
+  const float *vectors, *residual;  // the epilogue's, with the strides of `out`
   float* out;
   int64_t rows, columns, stride;
   int parts;
@@ -103,9 +128,46 @@ struct Span {
   float* out;     // [token][group][width + kAfterSums]
 };
 
+// out[row][c] (+)= the sum over k of a[row][k] * b[k][c], for kPageSlots columns c. Strides count
+// elements.
+struct PageProduct {
+  const float* a;
+  int64_t a_stride;
+  const std::byte* b;
+  int64_t b_stride, steps;
+  float* out;
+  int64_t out_stride;
+  bool accumulates;
+  const std::byte* next;  // as much of this is prefetched as is read of b
+};
+
+// One query's scores, which become `softmax(scale * score + bias)` times the sum that is returned.
+struct Scores {
+  float* x;  // with room for whole vectors
+  int64_t count;
+  float scale;
+  const float* bias;  // may be null
+  float hidden;       // a bias of this value takes the score's place
+};
+
+// 32 rows of some columns of weights in the stored layout: `scale * unsigned code + offset`.
+struct StoredRows {
+  const uint32_t* words;
+  int64_t plane_stride, columns;
+  int bits;
+  uint32_t flip;                      // of the top plane
+  const float *scale[2], *offset[2];  // for each half of a word
+};
+
 struct ServingKernels {
-  int (*longest_run)(int code_bits);
+  // From the bits of the codes, and for bytes of up to this magnitude: how the rows are laid out.
+  void (*plan_rows)(QuantizedRows&, int largest_byte);
   void (*quantize_row)(const RowToQuantize&, const QuantizedRows&);
+  float (*largest_magnitude)(const float* x, int64_t count);                  // NaN if there is one
+  bool (*round_to_grid)(const float* x, int64_t count, Grid, int8_t* bytes);  // true if x has NaN
+  // Takes bytes that fill whole chunks, with a scale for each block and the grid's shift.
+  void (*stage_row)(const int8_t* bytes, const float* scales, int64_t block, int shift, int64_t row,
+                    const QuantizedRows&);
   bool (*looks_up)(const TileFormat&, const QuantizedRows&);  // and so wants many tiles at once
   // sums[t][r][c] = row `first + r` times column c of tile t
   void (*multiply_tiles)(const Tiles&, const QuantizedRows&, int64_t first, int64_t rows,
@@ -116,6 +178,14 @@ struct ServingKernels {
   void (*store_in_cache)(const float* x, int64_t count, std::byte* to, int64_t stride, int bytes);
   void (*attend_span)(const Span&);
   void (*merge_spans)(float* total, const float* span, int64_t width);
+  void (*multiply_floats)(PageProduct, int64_t rows);
+  float (*weigh_scores)(const Scores&);
+  // to[c][r] = from[r][c], for up to kPageSlots rows. Zeros stand for the others.
+  void (*transpose_page)(const float* from, int64_t stride, int64_t rows, int64_t columns,
+                         float* to);
+  // These write 32 weights of each column as floats, [column][32].
+  void (*expand_stored)(const StoredRows&, float* to);
+  void (*expand_tile)(const TileFormat&, const std::byte* chunk, int group, float* to);
 };
 
 }  // namespace bnnjax

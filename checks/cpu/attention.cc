@@ -79,4 +79,44 @@ bool check_attention(const Kernels& kernels) {
   return true;
 }
 
+bool check_softmax_attention(const Kernels& kernels) {
+  SoftmaxAttention p = {};
+  p.batch = between(1, 2), p.kv_heads = between(1, 2), p.heads = p.kv_heads * between(1, 2);
+  p.tokens = between(1, between(0, 9) ? 30 : 200), p.slots = between(1, 70);
+  p.size = between(1, 40), p.value_size = between(1, 40), p.scale = 0.25, p.hidden = -1e9;
+  const auto queries = any_floats(p.batch * p.tokens * p.heads * p.size);
+  const auto keys = any_floats(p.batch * p.slots * p.kv_heads * p.size);
+  const auto values = any_floats(p.batch * p.slots * p.kv_heads * p.value_size);
+  auto bias = any_floats(between(0, 1) * p.heads * p.tokens * p.slots);
+  for (float& value : bias) value = between(0, 3) ? value : p.hidden;
+  std::vector<float> out(p.batch * p.tokens * p.heads * p.value_size, NAN);
+  p.queries = queries.data(), p.keys = keys.data(), p.values = values.data(), p.out = out.data();
+  p.bias = bias.empty() ? nullptr : bias.data(), p.bias_strides = {0, p.tokens * p.slots, p.slots};
+  run_on_threads(p, kernels);
+
+  for (int64_t row = 0; row < p.batch * p.tokens * p.heads; ++row) {
+    const int64_t head = row % p.heads, token = row / p.heads % p.tokens;
+    const int64_t first =
+        row / p.heads / p.tokens * p.slots * p.kv_heads + head * p.kv_heads / p.heads;
+    std::vector<double> weights(p.slots);
+    for (int64_t s = 0; s < p.slots; ++s) {
+      const float* const key = &keys[(first + s * p.kv_heads) * p.size];
+      const double added = p.bias ? bias[(head * p.tokens + token) * p.slots + s] : 0;
+      const double score =
+          p.scale * std::inner_product(key, key + p.size, &queries[row * p.size], 0.0);
+      weights[s] = added == p.hidden ? added : added + score;
+    }
+    const double highest = *std::max_element(weights.begin(), weights.end());
+    for (double& weight : weights) weight = std::exp(weight - highest);
+    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+    for (int64_t i = 0; i < p.value_size; ++i) {
+      double sum = 0;
+      for (int64_t s = 0; s < p.slots; ++s)
+        sum += weights[s] * values[(first + s * p.kv_heads) * p.value_size + i];
+      if (!(std::abs(out[row * p.value_size + i] - sum / total) <= 1e-5)) return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace bnnjax

@@ -13,6 +13,8 @@ bool check_dense(const Kernels&);
 bool check_gradient(const Kernels&);
 bool check_product(const Kernels&);
 bool check_search(const Kernels&);
+bool check_softmax_attention(const Kernels&);
 bool check_stack(const Kernels&);
+bool check_transposed(const Kernels&);
 
 }  // namespace bnnjax

@@ -16,10 +16,19 @@ using namespace bnnjax;
 
 namespace {
 
-// Of every 16 problems, the rest are products.
-constexpr bool (*kOthers[])(const Kernels&) = {check_binarize, check_binarize, check_gradient,
-                                               check_search,   check_search,   check_stack,
-                                               check_dense,    check_dense,    check_attention};
+// Of every 20 problems, the rest are products.
+constexpr bool (*kOthers[])(const Kernels&) = {check_binarize,
+                                               check_binarize,
+                                               check_gradient,
+                                               check_search,
+                                               check_search,
+                                               check_stack,
+                                               check_dense,
+                                               check_dense,
+                                               check_dense,
+                                               check_attention,
+                                               check_softmax_attention,
+                                               check_transposed};
 
 // An exception from the pool or from a task must reach the caller, after the last use of the work.
 bool check_failure(bool in_pool) {
@@ -70,7 +79,7 @@ int main(int argc, char** argv) {
   const int problems = std::atoi(argv[2]);
   for (int seed = 0; seed < problems; ++seed) {
     rng.seed(seed);
-    if ((seed % 16 < int(std::size(kOthers)) ? kOthers[seed % 16] : check_product)(*kernels))
+    if ((seed % 20 < int(std::size(kOthers)) ? kOthers[seed % 20] : check_product)(*kernels))
       continue;
     if (++failed <= 10) std::printf("seed %d differs\n", seed);
   }

@@ -65,6 +65,14 @@ struct Blocks {
   const int32_t* lhs_zero_point;
 };
 
+inline int vectors_of_steps(const Epilogue& e) {
+  int count = 0;
+  for (const Step* step = e.steps; step < e.steps + e.step_count; ++step) {
+    count += (*step != Step::kAddResidual && *step < Step::kGelu) + (*step == Step::kMultiplyAdd);
+  }
+  return count;
+}
+
 struct Product {
   Storage storage;  // of the activations
   Code lhs, rhs;    // plain bytes have an 8-bit code
@@ -90,11 +98,7 @@ struct Product {
   int stage_vectors() const {
     if (stage == Stage::kTopK) return search.row_scale ? 1 + search.terms : 0;
     if (stage != Stage::kEpilogue) return stage == Stage::kSums ? 0 : 2;
-    int count = 0;
-    for (int i = 0; i < epilogue.step_count; ++i) {
-      count +=
-          1 + (epilogue.steps[i] == Step::kMultiplyAdd) - (epilogue.steps[i] == Step::kAddResidual);
-    }
+    int count = vectors_of_steps(epilogue);
     for (int i = 0; i < epilogue.code_count; ++i) count += 2 * ((1 << epilogue.code_bits[i]) - 1);
     return count;
   }

@@ -89,4 +89,16 @@ void read_geometry(Problem& p, Numbers image, Numbers kernel, Numbers window) {
   require(pixels < 0x1p44, "the padded image is too large");
 }
 
+// Returns whether any of them adds a residual.
+inline bool read_steps(Epilogue& e, Numbers steps) {
+  require(steps.size() <= kMostEpilogueSteps, "the epilogue has too many steps");
+  bool has_residual = false;
+  for (const int64_t step : steps) {
+    require(0 <= step && step <= int(Step::kSilu), "the epilogue has no such step");
+    e.steps[e.step_count++] = Step(step);
+    has_residual |= Step(step) == Step::kAddResidual || Step(step) == Step::kMultiplyAddResidual;
+  }
+  return has_residual;
+}
+
 }  // namespace bnnjax

@@ -34,11 +34,16 @@ ffi::Error run_checked(ffi::ThreadPool& pool, const ffi::AnyBuffer& out, Describ
   }
 }
 
+template <class Describe>
+ffi::Error run_checked(ffi::ThreadPool& pool, const ffi::RemainingRets& results,
+                       Describe describe) {
+  auto first = results.get<ffi::AnyBuffer>(0);
+  return first.has_value() ? run_checked(pool, **first, describe) : first.error();
+}
+
 ffi::Error product(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
-  auto first = results.get<ffi::AnyBuffer>(0);
-  if (!first.has_value()) return first.error();
-  return run_checked(pool, **first, [&] { return read_product(arguments, results, attributes); });
+  return run_checked(pool, results, [&] { return read_product(arguments, results, attributes); });
 }
 
 // The result is the gradient of the kernel if `of_kernel`, and else that of the input. `words` are
@@ -97,19 +102,31 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
 }
 
 ffi::Error dense(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                 Numbers settings, Numbers matrices, float epsilon) {
-  auto first = results.get<ffi::AnyBuffer>(0);
-  if (!first.has_value()) return first.error();
-  return run_checked(pool, **first,
-                     [&] { return read_dense(arguments, results, settings, matrices, epsilon); });
+                 ffi::Dictionary attributes) {
+  return run_checked(pool, results, [&] { return read_dense(arguments, results, attributes); });
+}
+
+ffi::Error transposed(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
+                      ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return run_checked(pool, results, [&] {
+    return read_transposed(arguments, results, attribute<Numbers>(attributes, "weights"));
+  });
+}
+
+ffi::Error softmax_attention(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
+                             ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return run_checked(pool, results, [&] {
+    return read_softmax_attention(arguments, results, attribute<float>(attributes, "scale"),
+                                  attribute<float>(attributes, "hidden"));
+  });
 }
 
 ffi::Error attention(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                     bool has_norms, float epsilon) {
-  auto first = results.get<ffi::AnyBuffer>(0);
-  if (!first.has_value()) return first.error();
-  return run_checked(pool, **first,
-                     [&] { return read_attention(arguments, results, has_norms, epsilon); });
+                     ffi::Dictionary attributes) {
+  return run_checked(pool, results, [&] {
+    return read_attention(arguments, results, attribute<bool>(attributes, "has_norms"),
+                          attribute<float>(attributes, "epsilon"));
+  });
 }
 
 // Writes nothing, so the system backs a large result with memory only where it comes to be used.
@@ -132,9 +149,17 @@ extern "C" int bnnjax_write_codes(const int64_t* format, const uint8_t* codes, i
   return false;
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    bnnjax_product, bnnjax::product,
-    xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+// For a call that reads its own arrays and attributes.
+#define BNNJAX_HANDLER(name)       \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(   \
+      bnnjax_##name, bnnjax::name, \
+      xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
+
+BNNJAX_HANDLER(product);
+BNNJAX_HANDLER(dense);
+BNNJAX_HANDLER(transposed);
+BNNJAX_HANDLER(softmax_attention);
+BNNJAX_HANDLER(attention);
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_binarize, bnnjax::binarize,
                               xla::ffi::Ffi::Bind()
@@ -150,23 +175,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_gradient, bnnjax::gradient,
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .Attrs());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_dense, bnnjax::dense,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<bnnjax::Numbers>("settings")
-                                  .Attr<bnnjax::Numbers>("matrices")
-                                  .Attr<float>("epsilon"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_attention, bnnjax::attention,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<bool>("has_norms")
-                                  .Attr<float>("epsilon"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_reserve, bnnjax::reserve,
                               xla::ffi::Ffi::Bind().RemainingRets());

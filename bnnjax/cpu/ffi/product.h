@@ -83,13 +83,7 @@ inline void read_blocks(Product& p, Numbers blocks, Numbers image, Numbers kerne
 inline void read_epilogue(Product& p, Numbers steps, Numbers codes, std::vector<int64_t> shape,
                           Operands& operands, Results& results) {
   Epilogue& e = p.epilogue;
-  require(steps.size() <= kMostEpilogueSteps, "the epilogue has too many steps");
-  bool has_residual = false;
-  for (const int64_t step : steps) {
-    require(0 <= step && step <= int(Step::kMultiplyAddResidual), "the epilogue has no such step");
-    e.steps[e.step_count++] = Step(step);
-    has_residual |= step >= int(Step::kAddResidual);
-  }
+  const bool has_residual = read_steps(e, steps);
   size_t planes = 0;
   for (const int64_t bits : codes) {
     require(1 <= bits && bits <= kMostEpilogueBits && (planes += bits) <= kMostEpiloguePlanes,

@@ -61,6 +61,10 @@ BNNJAX_INLINE Dots add_dots(Dots sum, Words a, Words w) {
 BNNJAX_INLINE Words total_dots(Dots sum) { return add_halves(sum); }
 #endif
 
+BNNJAX_INLINE Words pair_dots(Words a, Words w) {
+  return Words(_mm256_madd_epi16(__m256i(a), __m256i(w)));
+}
+
 BNNJAX_INLINE Floats load_float16(const void* at) { return _mm256_cvtph_ps(load<__m128i>(at)); }
 
 BNNJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }

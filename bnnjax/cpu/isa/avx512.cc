@@ -71,6 +71,10 @@ BNNJAX_INLINE Dots add_dots(Dots sum, Words a, Words w) {
 BNNJAX_INLINE Words total_dots(Dots sum) { return add_halves(sum); }
 #endif
 
+BNNJAX_INLINE Words pair_dots(Words a, Words w) {
+  return Words(_mm512_madd_epi16(__m512i(a), __m512i(w)));
+}
+
 BNNJAX_INLINE Floats load_float16(const void* at) {
   return Floats(_mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(at)));
 }

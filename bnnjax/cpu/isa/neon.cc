@@ -50,6 +50,10 @@ BNNJAX_INLINE Dots add_dots(Dots sum, Words a, Words w) {
 BNNJAX_INLINE Words total_dots(Dots sum) { return Words(vpaddlq_s16(int16x8_t(sum))); }
 #endif
 
+BNNJAX_INLINE Words pair_dots(Words a, Words w) {
+  return Words(vpaddlq_s16(int16x8_t(Shorts(a) * Shorts(w))));
+}
+
 BNNJAX_INLINE Floats load_float16(const void* at) {
   return Floats(vcvt_f32_f16(load<float16x4_t>(at)));
 }

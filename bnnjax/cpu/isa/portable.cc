@@ -49,6 +49,8 @@ BNNJAX_INLINE Words total_dots(Dots sum) {
   return Words((Ints(Words(sum) << 16) >> 16) + (Ints(sum) >> 16));
 }
 
+BNNJAX_INLINE Words pair_dots(Words a, Words w) { return total_dots(Shorts(a) * Shorts(w)); }
+
 BNNJAX_INLINE Floats load_float16(const void* at) {
   Floats floats;
   for (int i = 0; i < kLanes; ++i) floats[i] = float16_value(static_cast<const uint16_t*>(at)[i]);

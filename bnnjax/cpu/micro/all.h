@@ -6,6 +6,7 @@
 //   add_dots(sum, a, w)           adds signed bytes times codes of up to kDotBits bits, into each
 //                                 lane if Dots is Ints, and into its two halves if Dots is Shorts
 //   total_dots(sum)               their lane sums
+//   pair_dots(a, w)               the lane sums of 16-bit products, of a signed byte and a code
 //   multiply_add(a, b, c)         a * b + c
 //   load_float16(at)              a vector of them, as floats
 //   select_bits(mask, a, b)       a where the mask is set, else b; with BNNJAX_HAS_SELECT_BITS
@@ -27,13 +28,16 @@
 #include "row_tables.h"
 #include "gradients.h"
 #include "depthwise.h"
+#include "floats.h"
+#include "steps.h"
 #include "finish.h"
 #include "signs.h"
-#include "floats.h"
 #include "prepared_rows.h"
 #include "prepared_tiles.h"
 #include "prepared_bits.h"
+#include "pages.h"
 #include "attention.h"
+#include "expanded.h"
 // clang-format on
 
 // Multiply-adds need many sums in flight; the other ways need spare registers.
@@ -187,9 +191,10 @@ Method any_method(Request request) {
                                                   : row_table_method<FloatRows>(request.is_scaled);
 }
 
-constexpr ServingKernels kServing = {longest_run,    quantize_row, looks_up,
-                                     multiply_tiles, write_tile,   rotate_head,
-                                     store_in_cache, attend_span,  merge_spans};
+constexpr ServingKernels kServing = {
+    plan_rows,        quantize_row, largest_magnitude, round_to_grid,  stage_row,   looks_up,
+    multiply_tiles,   write_tile,   rotate_head,       store_in_cache, attend_span, merge_spans,
+    multiply_page<4>, weigh_scores, transpose_page,    expand_stored,  expand_tile};
 
 constexpr Kernels kernels(const char* name, int most_plane_pairs, Method (*method)(Request)) {
   return {name,        kLanes,         most_plane_pairs, kDotBits,  method,       finish,

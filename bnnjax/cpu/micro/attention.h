@@ -1,8 +1,6 @@
 // Attention over a span of a paged cache. A query's result does not depend on the queries beside
 // it.
 
-constexpr int kPageVectors = kPageSlots / kLanes;
-
 // `out` has room for whole vectors.
 void rotate_head(const Head& head, float* out) {
   copy_normalized(head.x, head.size, head.gains, head.epsilon, out);
@@ -26,68 +24,48 @@ void store_in_cache(const float* x, int64_t count, std::byte* to, int64_t stride
   }
 }
 
-// out[row][c] (+)= the sum over k of a[row][k] * b[k][c], for kPageSlots columns c. Strides count
-// elements.
-struct PageProduct {
-  const float* a;
-  int64_t a_stride;
-  const std::byte* b;
-  int64_t b_stride, steps;
-  float* out;
-  int64_t out_stride;
-  bool accumulates;
-  const std::byte* next;  // as much of this is prefetched as is read of b
-};
-
-template <int kBytes, int kRows = (kPageVectors < 4 ? 6 : 3)>
-void multiply_page(PageProduct p, int64_t rows) {
-  for (; rows >= kRows; rows -= kRows) {
-    Floats sums[kRows][kPageVectors];
-    const auto each_sum = [&](auto visit) BNNJAX_INLINE_LAMBDA {
-      BNNJAX_UNROLL
-      for (int v = 0; v < kPageVectors; ++v) {
-        BNNJAX_UNROLL
-        for (int r = 0; r < kRows; ++r) visit(sums[r][v], r, v * kLanes);
-      }
-    };
-    each_sum([&](Floats& sum, int r, int c) BNNJAX_INLINE_LAMBDA {
-      sum = p.accumulates ? load<Floats>(p.out + r * p.out_stride + c) : Floats{};
-    });
-    for (int64_t k = 0; k < p.steps; ++k) {
-      prefetch<kPageSlots * kBytes, true>(p.next, k * kPageSlots * kBytes);
-      const std::byte* const b = p.b + k * p.b_stride * kBytes;
-      each_sum([&](Floats& sum, int r, int c) BNNJAX_INLINE_LAMBDA {
-        sum = multiply_add(splat(p.a[r * p.a_stride + k]), load_reals<kBytes>(b + c * kBytes), sum);
-      });
-    }
-    each_sum([&](Floats& sum, int r, int c)
-                 BNNJAX_INLINE_LAMBDA { store(p.out + r * p.out_stride + c, sum); });
-    p.a += kRows * p.a_stride, p.out += kRows * p.out_stride;
-  }
-  if constexpr (kRows > 1) {
-    if (rows) multiply_page<kBytes, kRows - 1>(p, rows);
-  }
-}
-
 // Turns the first `seen` of `length` scores into weights, and the rest into zeros. Those may be
-// anything, since a slot that is not in use has never been written.
-BNNJAX_INLINE void weigh(float* scores, int64_t seen, int64_t length, float* highest_and_total) {
+// anything, since a slot that is not in use has never been written. `read` gives some scores.
+template <class Read>
+BNNJAX_INLINE void weigh(float* scores, Read read, int64_t seen, int64_t length,
+                         float* highest_and_total) {
   const Floats unseen = splat(-__builtin_inff());
   Ints slots = {};
   for (int lane = 0; lane < kLanes; ++lane) slots[lane] = lane;
   Floats most = unseen, total = {};
-  for (int i = 0; i < length; i += kLanes) {
-    const Floats score = slots + i < int(seen) ? load<Floats>(scores + i) : unseen;
+  const auto keep = [&](int64_t i, Floats score) BNNJAX_INLINE_LAMBDA {
     store(scores + i, score);
     most = score > most ? score : most;
-  }
+  };
+  int64_t i = 0;
+  for (; i + kLanes <= seen; i += kLanes) keep(i, read(i, kLanes));
+  for (; i < length; i += kLanes) keep(i, slots < int(seen - i) ? read(i, length - i) : unseen);
   const float highest = lane_max<float>(most), shift = seen > 0 ? highest : 0;
-  for (int i = 0; i < length; i += kLanes) {
-    const Floats weight = in_register(exponential(load<Floats>(scores + i) - shift));
-    store(scores + i, weight);
-    total += weight;
-  }
+  const auto exponentiate = [&](auto count) BNNJAX_INLINE_LAMBDA {
+    Floats x[count()], weights[count()];
+    for (int v = 0; v < count; ++v)
+      weights[v] = x[v] = load<Floats>(scores + i + v * kLanes) - shift;
+    bounded_exponentials(weights);
+    for (int v = 0; v < count; ++v, i += kLanes) {
+      const Floats weight = in_register(x[v] < -87 ? Floats{} : weights[v]);
+      store(scores + i, weight);
+      total += weight;
+    }
+  };
+  for (i = 0; i + 3 * kLanes < length;) exponentiate(std::integral_constant<int, 4>());
+  while (i < length) exponentiate(std::integral_constant<int, 1>());
   highest_and_total[0] = highest, highest_and_total[1] = lane_sum(total);
+}
+
+float weigh_scores(const Scores& scores) {
+  const Scores s = scores;
+  const auto read = [&](int64_t i, int64_t count) BNNJAX_INLINE_LAMBDA {
+    const Floats bias = s.bias ? load_floats(s.bias + i, count) : Floats{};
+    return bias == s.hidden ? bias : multiply_add(load<Floats>(s.x + i), splat(s.scale), bias);
+  };
+  float highest_and_total[2];
+  weigh(s.x, read, s.count, s.count, highest_and_total);
+  return highest_and_total[1];
 }
 
 void attend_span(const Span& s) {
@@ -101,8 +79,10 @@ void attend_span(const Span& s) {
              rows);
   }
   for (int64_t row = 0; row < rows; ++row) {
-    weigh(s.scores + row * kSpanSlots, least(s.seen + row / s.group, slots), pages * kPageSlots,
-          s.out + row * stride + s.width);
+    float* const scores = s.scores + row * kSpanSlots;
+    weigh(
+        scores, [&](int64_t i, int64_t) { return load<Floats>(scores + i); },
+        least(s.seen + row / s.group, slots), pages * kPageSlots, s.out + row * stride + s.width);
   }
   for (int page = 0; page < pages; ++page) {
     const int64_t steps = least(slots - page * kPageSlots, kPageSlots);

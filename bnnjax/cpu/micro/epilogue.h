@@ -1,7 +1,6 @@
 // The output stage that is a list of steps: see Epilogue in _epilogue.py.
 //
-// A tile of values stays in registers from the sums to the last bit, so each step costs one branch
-// for the tile and one instruction for each vector.
+// A tile of values stays in registers from the sums to the last bit.
 
 template <bool kFloat, int kRows, int kColumns>
 BNNJAX_INLINE void epilogue_tile(const Finish& f, const Epilogue& e, int64_t row, int64_t column) {
@@ -21,24 +20,7 @@ BNNJAX_INLINE void epilogue_tile(const Finish& f, const Epilogue& e, int64_t row
 
   Floats x[kRows][kVectors], a[kVectors], b[kVectors];
   BNNJAX_EACH(x[r][v] = RowSums<kFloat>(f, row + r).real(column + v * kLanes));
-  for (int i = 0; i < e.step_count; ++i) {
-    if (e.steps[i] != Step::kAddResidual) take(a);
-    switch (e.steps[i]) {
-      case Step::kAdd: BNNJAX_EACH(x[r][v] += a[v]); break;
-      case Step::kMultiply: BNNJAX_EACH(x[r][v] *= a[v]); break;
-      case Step::kMultiplyAdd:
-        take(b);
-        BNNJAX_EACH(x[r][v] = multiply_add(x[r][v], a[v], b[v]));
-        break;
-      case Step::kMax: BNNJAX_EACH(x[r][v] = x[r][v] < a[v] ? a[v] : x[r][v]); break;
-      case Step::kMin: BNNJAX_EACH(x[r][v] = x[r][v] > a[v] ? a[v] : x[r][v]); break;
-      case Step::kPrelu: BNNJAX_EACH(x[r][v] = x[r][v] >= 0 ? x[r][v] : x[r][v] * a[v]); break;
-      case Step::kAddResidual: BNNJAX_EACH(x[r][v] += residual(r, v)); break;
-      case Step::kMultiplyAddResidual:
-        BNNJAX_EACH(x[r][v] = multiply_add(x[r][v], a[v], residual(r, v)));
-        break;
-    }
-  }
+  apply_steps(x, e, take, residual);
   if (f.out) {
     BNNJAX_EACH(if (v * kLanes < columns)
                     store_first(f.out + first_value + r * f.value_stride + v * kLanes,

@@ -1,4 +1,4 @@
-// Functions of floats that the serving kernels share.
+// Functions of floats that epilogues and the serving kernels share.
 
 BNNJAX_INLINE Floats load_floats(const float* from, int64_t count) {
   return Floats(load_first(from, count));
@@ -25,19 +25,32 @@ BNNJAX_INLINE T lane_max(Vector v) {
   return across_lanes(reinterpret_cast<const T*>(&v), [](auto a, auto b) { return a > b ? a : b; });
 }
 
-// To within two units in the last place. It is 0 below -87, and stops growing at 88.
+// To within two units in the last place, from -87 to 88. Several go in step, so that the processor
+// can overlap their chains of multiply-adds.
+template <int kCount>
+BNNJAX_INLINE void bounded_exponentials(Floats (&x)[kCount]) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves an exponent in the lowest bits
+  constexpr float kFit[] = {8.36870e-3f, 4.166839e-2f, 0.16666521f, 0.49999994f, 1, 1};
+  Floats rounded[kCount], series[kCount];
+  for_tile<kCount, 1>([&](int i, int) BNNJAX_INLINE_LAMBDA {
+    rounded[i] = in_register(multiply_add(x[i], splat(1.44269504f), splat(kRounder)));
+    const Floats power = rounded[i] - kRounder;
+    x[i] = multiply_add(power, splat(-0.693359375f), x[i]);  // ln 2, in two parts
+    x[i] = multiply_add(power, splat(2.12194440e-4f), x[i]);
+    series[i] = splat(1.38145e-3f);
+  });
+  for_tile<6, kCount>([&](int term, int i) BNNJAX_INLINE_LAMBDA {
+    series[i] = in_register(multiply_add(series[i], x[i], splat(kFit[term])));
+  });
+  for_tile<kCount, 1>(
+      [&](int i, int) BNNJAX_INLINE_LAMBDA { x[i] = series[i] * Floats(Words(rounded[i]) << 23); });
+}
+
+// It is 0 below -87, and stops growing at 88.
 BNNJAX_INLINE Floats exponential(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves an integer in the lowest bits
-  x = x > 88 ? splat(88.0f) : x;
-  const Floats rounded = in_register(multiply_add(x, splat(1.44269504f), splat(kRounder)));
-  const Floats power = rounded - kRounder;
-  Floats rest = multiply_add(power, splat(-0.693359375f), x);  // ln 2, in two parts
-  rest = multiply_add(power, splat(2.12194440e-4f), rest);
-  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-  Floats series = splat(1.f / 5040);
-  BNNJAX_UNROLL
-  for (const float term : kTaylor) series = multiply_add(series, rest, splat(term));
-  return x < -87 ? Floats{} : series * Floats((Words(rounded) + 127) << 23);
+  Floats y[] = {x > 88 ? splat(88.0f) : x};
+  bounded_exponentials(y);
+  return x < -87 ? Floats{} : y[0];
 }
 
 // Copies x, through an RMS norm if there are gains. Zeros complete the last vector.

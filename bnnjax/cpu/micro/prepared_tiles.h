@@ -10,15 +10,28 @@ constexpr int kPrefetchedBytes = 3072;           // ahead of the weights in use
 // A step is four elements of each column, and eight steps make a group.
 template <int kParts>
 struct StepCodes {
-  Words parts[kParts];  // the whole codes, or their high and low nibbles
+  Words parts[kParts];  // as bytes; or widened, the even ones and then the odd ones
 };
 
 template <int kBits>
+BNNJAX_INLINE auto for_dots(Words codes) {
+  if constexpr (widens_codes(kBits)) {
+    return StepCodes<2>{{codes & 0x00FF00FF, Words(Halves(codes) >> 8)}};
+  } else {
+    return StepCodes<1>{{centres_codes(kBits) ? codes ^ 0x80808080 : codes}};
+  }
+}
+
+template <int kBits>
 struct PackedCodes {
-  static constexpr int kParts = splits_codes(kBits) ? 2 : 1, kGroupBytes = kBits * kTileRowBytes;
+  static constexpr int kParts = widens_codes(kBits) ? 2 : 1, kGroupBytes = kBits * kTileRowBytes;
   static constexpr bool kIsInMemory = true;
 
-  BNNJAX_INLINE StepCodes<kParts> read(const std::byte* group, int step) const {
+  BNNJAX_INLINE auto read(const std::byte* group, int step) const {
+    return for_dots<kBits>(bytes(group, step));
+  }
+
+  BNNJAX_INLINE Words bytes(const std::byte* group, int step) const {
     Words codes = {};
     int lowest = 0;  // the bits that earlier planes hold, and so also their words
     BNNJAX_UNROLL
@@ -30,31 +43,39 @@ struct PackedCodes {
       codes |= (shift < 0 ? word << -shift : word >> shift) & mask;
       lowest += width;
     }
-    if constexpr (kParts == 1)
-      return {{codes}};
-    else
-      return {{codes >> 4 & 0x0F0F0F0F, codes & 0x0F0F0F0F}};
+    return codes;
   }
 };
 
 struct CodebookCodes {
   static constexpr int kParts = PackedCodes<8>::kParts, kGroupBytes = PackedCodes<4>::kGroupBytes;
   static constexpr bool kIsInMemory = true;
-  Words tables[kParts];
+  Words table;
 
-  explicit CodebookCodes(const int8_t* codebook) {
-    const Words raised = repeat_16_bytes(codebook) ^ 0x80808080;
-    tables[0] = kParts == 1 ? raised : raised >> 4 & 0x0F0F0F0F;
-    if constexpr (kParts == 2) tables[1] = raised & 0x0F0F0F0F;
+  explicit CodebookCodes(const int8_t* codebook) : table(repeat_16_bytes(codebook) ^ 0x80808080) {}
+
+  BNNJAX_INLINE auto read(const std::byte* group, int step) const {
+    return for_dots<8>(bytes(group, step));
   }
 
-  BNNJAX_INLINE StepCodes<kParts> read(const std::byte* group, int step) const {
-    const Words index = PackedCodes<4>().read(group, step).parts[0];
-    StepCodes<kParts> codes;
-    for (int i = 0; i < kParts; ++i) codes.parts[i] = shuffle_bytes(tables[i], index);
-    return codes;
+  BNNJAX_INLINE Words bytes(const std::byte* group, int step) const {
+    return shuffle_bytes(table, PackedCodes<4>().bytes(group, step));
   }
 };
+
+template <class Visit>
+BNNJAX_INLINE void with_codes(const TileFormat& format, Visit visit) {
+  switch (format.has_codebook ? 0 : format.bits) {
+    case 0: return visit(CodebookCodes(format.codebook));
+    case 1: return visit(PackedCodes<1>());
+    case 2: return visit(PackedCodes<2>());
+    case 3: return visit(PackedCodes<3>());
+    case 4: return visit(PackedCodes<4>());
+    case 5: return visit(PackedCodes<5>());
+    case 6: return visit(PackedCodes<6>());
+    default: return visit(PackedCodes<8>());
+  }
+}
 
 template <int kPartsOfCode>
 struct UnpackedCodes {
@@ -145,28 +166,52 @@ struct ChunkProduct {
   // Few rows take the runs of two tiles in turn, since memory serves two streams faster than one.
   int tiles;
   int64_t tile_stride;
+  // As in Tiles, in the last chunk. They lie too far apart for the processor to foresee.
+  const float *out, *residual;
+  int64_t out_stride;
+
+  BNNJAX_INLINE void skip_rows(int rows, int row_bytes) {
+    bytes += rows * row_bytes, terms += rows, sums += rows * kTileColumns;
+    for (int r = 0; out && r < rows; ++r, out += out_stride) {
+      prefetch<kTileRowBytes, false>(out, 0);
+      if (residual)
+        prefetch<kTileRowBytes, false>(std::exchange(residual, residual + out_stride), 0);
+    }
+  }
 };
 
 constexpr int kMostBlocks = kMostChunk / kLeastBlock;
+
+// Scales a run's integer sums, and adds them to the floats.
+template <int kRows, int kVectors, class Total>
+BNNJAX_INLINE void add_run(Total total, const RunTerms* terms, const BlockScales& block,
+                           bool has_offsets, int column, float* sums) {
+  const auto add = [&](auto has_offsets) BNNJAX_INLINE_LAMBDA {
+    for_tile<kRows, kVectors>([&](int r, int v) BNNJAX_INLINE_LAMBDA {
+      const int c = column + v * kLanes;
+      Floats sum = load<Floats>(sums + r * kTileColumns + c);
+      if (has_offsets)
+        sum = multiply_add(load<Floats>(block.offset + c), splat(terms[r].scaled_sum), sum);
+      const Floats scale = load<Floats>(block.scale + c) * splat(terms[r].scale);
+      store(sums + r * kTileColumns + c, multiply_add(to_floats(total(r, v)), scale, sum));
+    });
+  };
+  has_offsets ? add(std::true_type()) : add(std::false_type());
+}
 
 // A run is half a group, or whole groups.
 template <int kRows, int kMostVectors, bool kHalves, class Codes>
 BNNJAX_INLINE void multiply_chunk(const Codes& codes, const ChunkProduct p) {
   constexpr int kVectors = kTileVectors < kMostVectors ? kTileVectors : kMostVectors;
-  Dots dots[kRows][kVectors][Codes::kParts];
+  constexpr bool kIsWide = Codes::kParts == 2;
+  using Sum = std::conditional_t<kIsWide, Words, Dots>;
+  Sum dots[kRows][kVectors];
   const RunTerms* terms;
   const std::byte* group;
   const int8_t* bytes;
   int run, tile, column;
   const auto start = [&]() BNNJAX_INLINE_LAMBDA {
-    BNNJAX_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      BNNJAX_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        dots[r][v][0] = Dots(splat(terms[r].start));
-        if constexpr (Codes::kParts == 2) dots[r][v][1] = Dots{};
-      }
-    }
+    BNNJAX_EACH(dots[r][v] = Sum(splat(terms[r].start)));
   };
   // Each step asks for its share of a later group. A burst of requests would stall the core.
   const auto fetch = [&](int step) BNNJAX_INLINE_LAMBDA {
@@ -181,41 +226,27 @@ BNNJAX_INLINE void multiply_chunk(const Codes& codes, const ChunkProduct p) {
     }
   };
   const auto add = [&](int step) BNNJAX_INLINE_LAMBDA {
-    StepCodes<Codes::kParts> weights[kVectors];
-    BNNJAX_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Words a = splat(load<uint32_t>(bytes + r * kMostChunk + 4 * step));
-      BNNJAX_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        if (r == 0) weights[v] = codes.read(group + v * kVectorBytes, step);
-        BNNJAX_UNROLL
-        for (int i = 0; i < Codes::kParts; ++i) {
-          dots[r][v][i] = in_register(add_dots(dots[r][v][i], a, weights[v].parts[i]));
+    for_tile<Codes::kParts, 1>([&](int part, int) BNNJAX_INLINE_LAMBDA {
+      Words a, weights[kVectors];
+      const int8_t* const own = bytes + part * kMostChunk + 4 * step;
+      for_tile<kRows, kVectors>([&](int r, int v) BNNJAX_INLINE_LAMBDA {
+        if (v == 0) a = splat(load<uint32_t>(own + r * Codes::kParts * kMostChunk));
+        if (r == 0) weights[v] = codes.read(group + v * kVectorBytes, step).parts[part];
+        if constexpr (kIsWide) {
+          dots[r][v] = in_register(dots[r][v] + pair_dots(a, weights[v]));
+        } else {
+          dots[r][v] = in_register(add_dots(dots[r][v], a, weights[v]));
         }
-      }
-    }
-  };
-  const auto scale = [&](auto has_offsets) BNNJAX_INLINE_LAMBDA {
-    const BlockScales& block = p.blocks[tile * kMostBlocks + (run++ >> p.block_shift)];
-    float* const sums = p.sums + tile * kRows * kTileColumns;
-    BNNJAX_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Floats row_scale = splat(terms[r].scale), row_sum = splat(terms[r].scaled_sum);
-      BNNJAX_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const int c = column + v * kLanes;
-        Words total = total_dots(dots[r][v][0]);
-        if constexpr (Codes::kParts == 2) total = (total << 4) + total_dots(dots[r][v][1]);
-        Floats sum = load<Floats>(sums + r * kTileColumns + c);
-        if (has_offsets) sum = multiply_add(load<Floats>(block.offset + c), row_sum, sum);
-        sum = multiply_add(to_floats(total), load<Floats>(block.scale + c) * row_scale, sum);
-        store(sums + r * kTileColumns + c, sum);
-      }
-    }
-    terms += p.terms_stride;
+      });
+    });
   };
   const auto finish = [&]() BNNJAX_INLINE_LAMBDA {
-    p.has_offsets ? scale(std::true_type()) : scale(std::false_type());
+    const auto total = [&](int r, int v) BNNJAX_INLINE_LAMBDA {
+      return kIsWide ? Words(dots[r][v]) : total_dots(Dots(dots[r][v]));
+    };
+    add_run<kRows, kVectors>(total, terms, p.blocks[tile * kMostBlocks + (run++ >> p.block_shift)],
+                             p.has_offsets, column, p.sums + tile * kRows * kTileColumns);
+    terms += p.terms_stride;
   };
 
   const int groups = kHalves ? 1 : p.groups_per_run;
@@ -247,11 +278,11 @@ BNNJAX_INLINE void multiply_columns(const Codes& codes, const ChunkProduct& p) {
                    : multiply_chunk<kRows, kMostVectors, true>(codes, p);
 }
 
-template <int kParts, int kRows = kRegisters / 4>
+template <int kParts, int kRows = kParts == 2 ? kRegisters * 3 / 8 : kRegisters / 4>
 void multiply_rows(ChunkProduct p, int64_t rows) {
   for (; rows >= kRows; rows -= kRows) {
-    multiply_columns<kRows, 2 / kParts>(UnpackedCodes<kParts>(), p);
-    p.bytes += kRows * kMostChunk, p.terms += kRows, p.sums += kRows * kTileColumns;
+    multiply_columns<kRows, 2>(UnpackedCodes<kParts>(), p);
+    p.skip_rows(kRows, kParts * kMostChunk);
   }
   if constexpr (kRows > 1) {
     if (rows) multiply_rows<kParts, (kRows > 4 ? 4 : kRows - 1)>(p, rows);
@@ -280,13 +311,79 @@ __attribute__((noinline)) void multiply_any_rows(const Codes codes, ChunkProduct
   multiply_rows<Codes::kParts>(p, rows);
 }
 
+// Where a run's sums start: with its midpoint, and the products of its outliers.
+BNNJAX_INLINE void start_run(const RunTerms& terms, const Outlier* outliers, int64_t stride,
+                             const std::byte* codes, Words (&to)[kTileVectors]) {
+  Words sums[kTileVectors];
+  BNNJAX_UNROLL
+  for (Words& sum : sums) sum = splat(terms.start);
+  for (int i = terms.first_outlier; i < terms.end_outlier; ++i) {
+    const Outlier& own = outliers[i * stride];
+    BNNJAX_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Words w = load<Words>(codes + own.step * kTileRowBytes + v * kVectorBytes);
+      sums[v] += pair_dots(splat(own.even), w & 0x00FF00FF) +
+                 pair_dots(splat(own.odd), Words(Halves(w) >> 8));
+    }
+  }
+  BNNJAX_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) to[v] = sums[v];
+}
+
+// 8-bit weights as they lie, by bytes whose outliers are set apart. Two steps share a 16-bit sum,
+// which takes five instructions where widened codes take eight.
+template <int kRows = kRegisters * 3 / 16>
+void multiply_bytes(ChunkProduct p, const Outlier* outliers, int64_t stride, int64_t rows,
+                    const std::byte* ahead) {
+  constexpr int kVectors = 2;
+  for (; rows >= kRows; rows -= kRows, outliers += kRows) {
+    for (int run = 0, first = 0; first < p.groups; ++run, first += p.groups_per_run) {
+      const RunTerms* const terms = p.terms + run * p.terms_stride;
+      Words starts[kRows][kTileVectors];
+      for (int r = 0; r < kRows; ++r) start_run(terms[r], outliers + r, stride, p.codes, starts[r]);
+      for (int column = 0; column < kTileColumns; column += kVectors * kLanes) {
+        Words sums[kRows][kVectors], w[2][kVectors], a[2];
+        BNNJAX_EACH(sums[r][v] = starts[r][column / kLanes + v]);
+        const std::byte* codes = p.codes + 8 * first * kTileRowBytes + 4 * column;
+        const int8_t* bytes = p.bytes + 32 * first;
+        for (const int8_t* const end = bytes + 32 * p.groups_per_run; bytes != end; bytes += 32) {
+          prefetch<2 * kLineBytes, false>(
+              std::exchange(ahead, ahead + 2 * kLineBytes *
+                                               (ahead < p.codes + 3 * kMostChunk * kTileColumns)),
+              0);
+          BNNJAX_UNROLL
+          for (int step = 0; step < 8; step += 2, codes += 2 * kTileRowBytes) {
+            for_tile<kRows, kVectors>([&](int r, int v) BNNJAX_INLINE_LAMBDA {
+              Dots dots = {};
+              BNNJAX_UNROLL
+              for (int i = 0; i < 2; ++i) {
+                if (v == 0) a[i] = splat(load<uint32_t>(bytes + r * kMostChunk + 4 * (step + i)));
+                if (r == 0) w[i][v] = load<Words>(codes + i * kTileRowBytes + v * kVectorBytes);
+                dots = add_dots(dots, a[i], w[i][v]);
+              }
+              sums[r][v] = in_register(sums[r][v] + total_dots(dots));
+            });
+          }
+        }
+        add_run<kRows, kVectors>([&](int r, int v) BNNJAX_INLINE_LAMBDA { return sums[r][v]; },
+                                 terms, p.blocks[run >> p.block_shift], p.has_offsets, column,
+                                 p.sums);
+      }
+    }
+    p.skip_rows(kRows, kMostChunk);
+  }
+  if constexpr (kRows > 1) {
+    if (rows) multiply_bytes<1>(p, outliers, stride, rows, ahead);
+  }
+}
+
 void multiply_by_dots(const Tiles& tiles, const QuantizedRows& x, int64_t first, int64_t rows,
                       float* sums) {
   const TileFormat& format = *tiles.format;
   ChunkProduct p = {};
-  p.tiles = rows <= 2 && tiles.count > 1 ? 2 : 1, p.tile_stride = tiles.stride;
+  p.tiles = rows <= 2 && tiles.count > 1 && !x.outliers ? 2 : 1, p.tile_stride = tiles.stride;
   BlockScales blocks[2 * kMostBlocks];
-  p.bytes = x.bytes + first * kMostChunk, p.terms = x.terms + first, p.terms_stride = x.rows;
+  p.bytes = x.bytes + first * x.row_bytes, p.terms = x.terms + first, p.terms_stride = x.rows;
   p.groups = format.chunk / 32, p.groups_per_run = x.run / 32;
   p.block_shift = __builtin_ctz(format.block == format.chunk ? kMostChunk : format.block / x.run);
   p.has_offsets = format.offset_bytes || format.centre != 0;
@@ -303,20 +400,24 @@ void multiply_by_dots(const Tiles& tiles, const QuantizedRows& x, int64_t first,
       read_scales(format, own, blocks + tile * kMostBlocks);
     }
     p.codes = chunk + format.codes;
-    switch (format.has_codebook ? 0 : format.bits) {
-      case 0: multiply_any_rows(CodebookCodes(format.codebook), p, rows); break;
-      case 1: multiply_any_rows(PackedCodes<1>(), p, rows); break;
-      case 2: multiply_any_rows(PackedCodes<2>(), p, rows); break;
-      case 3: multiply_any_rows(PackedCodes<3>(), p, rows); break;
-      case 4: multiply_any_rows(PackedCodes<4>(), p, rows); break;
-      case 5: multiply_any_rows(PackedCodes<5>(), p, rows); break;
-      case 6: multiply_any_rows(PackedCodes<6>(), p, rows); break;
-      default: multiply_any_rows(PackedCodes<8>(), p, rows);
+    if (i + 1 == x.chunks)
+      p.out = tiles.out, p.residual = tiles.residual, p.out_stride = tiles.out_stride;
+    if (kSetsOutliersApart && x.outliers) {
+      multiply_bytes(p, x.outliers + i * x.rows + first, x.chunks * x.rows, rows,
+                     chunk + format.end);
+    } else {
+      with_codes(format,
+                 [&](auto codes) BNNJAX_INLINE_LAMBDA { multiply_any_rows(codes, p, rows); });
     }
-    p.bytes += x.rows * kMostChunk, p.terms += terms_per_chunk;
+    p.bytes += x.rows * x.row_bytes, p.terms += terms_per_chunk;
   }
   if (tiles.count == p.tiles) return;
-  const Tiles rest = {&format, tiles.first + p.tiles * tiles.stride, tiles.stride,
-                      tiles.count - p.tiles};
+  const Tiles rest = {&format,
+                      tiles.first + p.tiles * tiles.stride,
+                      tiles.stride,
+                      tiles.count - p.tiles,
+                      nullptr,
+                      nullptr,
+                      0};
   multiply_by_dots(rest, x, first, rows, sums + p.tiles * rows * kTileColumns);
 }
