@@ -1,11 +1,14 @@
 """`calibrate`: less error on data that it has not seen, kept through `freeze` and `save`."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import programs
 import pytest
 from flax import linen as nn
 from flax import nnx, serialization
@@ -135,6 +138,28 @@ def test_no_channel_gets_worse(quantizer, size):
     models = low, bnn.freeze(calibrate(low, [x]))
     before, after = (np.linalg.norm(run(model, x) - expected, axis=0) for model in models)
     assert (after <= 1.1 * before).all()
+
+
+def test_outliers_get_blocks_and_each_layer_shows_its_error(tmp_path):
+    rngs, x = nnx.Rngs(0), normal(300, 512)
+    model = nnx.Sequential(nnx.Linear(512, 256, rngs=rngs), nnx.Linear(256, 64, rngs=rngs))
+    x[:, 3], model.layers[0].kernel[3] = 100, 0
+    low = bnn.convert(bnn.convert(model, bits=8), Uniform(3), where=lambda path, _: path[1])
+    fitted = calibrate(low, [x])
+    assert [own.input_quantizer.in_blocks.ndim for own in fitted.layers] == [2, 0]
+    first, expected = fitted.layers[0], model.layers[0](x)
+    assert error(first(x), expected) < 0.5 * error(low.layers[0](x), expected)
+    errors = [
+        error(a(y), b(y))
+        for a, b, y in zip(fitted.layers, model.layers, (x, expected), strict=True)
+    ]
+    rows = bnn.summary(fitted, x).splitlines()[1:3]
+    shown = [float(re.search(r"([.\d]+)%", row)[1]) / 100 for row in rows]
+    np.testing.assert_allclose(shown, errors, rtol=0.15)
+    bnn.save(bnn.freeze(fitted), tmp_path / "model")
+    predict = bnn.fuse(bnn.load(tmp_path / "model", low))
+    assert [problem.input_block for problem in programs.prepared(predict, x)] == [64, None]
+    assert error(predict(x), fitted(x)) < 1e-3
 
 
 def test_a_fixed_range_does_not_hide_a_nan():

@@ -154,7 +154,7 @@ def test_linen(linen_zoo, example, tmp_path):
     like = jax.eval_shape(module.init, jax.random.key(1), TOKENS)
     predict = bnn.fuse(module, bnn.load(tmp_path / "zoo", like))
     assert error(predict(TOKENS), run(low)) < 1e-5
-    assert programs.primitives(predict, TOKENS).count("dot_general") == 2  # attention's own
+    assert "dot_general" not in programs.primitives(predict, TOKENS)
 
 
 def test_linen_mixes_precisions(linen_zoo):
@@ -194,10 +194,10 @@ def test_linen_is_converted_however_it_is_called():
         assert error(nn.apply(lambda m: 2 * m.encoder(x), module)(own), expected) < 1e-5
         layer, layer_variables = module.bind(own).encoder.unbind()
         assert error(2 * layer.apply(layer_variables, x), expected) < 1e-5
-    with pytest.raises(ValueError, match=r"layer cell\.\w+: .*is a DenseParams"):
+    with pytest.raises(ValueError, match=r"layer cell\.\w+: .*go through concatenate"):
         bnn.convert(Coder(), variables, example=x)
-    with pytest.raises(ValueError, match=r"layer cell\.\w+: .*is a DenseParams"):
-        run(bnn.convert(Coder(), variables), x)
+    with pytest.raises(ValueError, match=r"layer cell\.\w+: .*go through concatenate"):
+        bnn.convert(Coder(), variables)
 
 
 def test_a_converted_linen_module_stays_converted_inside_another():
@@ -254,14 +254,59 @@ def test_a_layer_that_cannot_be_converted_is_named(make, why):
     assert len(bnn.convert(model, where=lambda path, _: path != ("layers", 1)).layers) == 2
 
 
-def test_linen_asks_for_an_example_where_the_params_do_not_tell():
-    x = normal(3, 4)
-    layer = nn.Einsum((4, 4), "td,vd->tv", name="scores")
-    model = nn.Sequential([layer])
-    variables = model.init(jax.random.key(0), x)
-    with pytest.raises(ValueError, match=r"layers_0.*Give convert an example"):
-        run(bnn.convert(model, variables), x)
-    assert error(run(bnn.convert(model, variables, example=x), x), model.apply(variables, x)) < 0.02
+class Scores(nn.Module):
+    @nn.compact
+    def __call__(self, pair):
+        gains = self.param("gains", nn.initializers.normal(1), (4, 4))
+        return nn.Einsum((4, 4), "td,vd->tv")(pair["x"]) @ gains
+
+
+def test_linen_asks_for_an_example_where_no_made_up_input_fits():
+    pair = {"x": normal(3, 4)}
+    variables = Scores().init(jax.random.key(0), pair)
+    with pytest.raises(ValueError, match="Give convert an example"):
+        run(bnn.convert(Scores(), variables), pair)
+    low = bnn.convert(Scores(), variables, example=pair)
+    assert 0 < error(run(low, pair), Scores().apply(variables, pair)) < 0.02
+    assert len(programs.products(low[0].apply, low[1], pair)) == 2
+
+
+def test_a_linen_weight_of_any_name_calibrates_saves_and_loads(tmp_path):
+    pair = {"x": normal(30, 4)}
+    model = Scores(), Scores().init(jax.random.key(0), pair)
+    low = bnn.calibrate(bnn.convert(model, Uniform(3), example=pair), [pair], progress=False)
+    assert set(low[1]["quantizers"]) == {"gains", "Einsum_0"}
+    bnn.save(bnn.freeze(low), tmp_path / "model")
+    assert error(run(bnn.load(tmp_path / "model", model), pair), run(low, pair)) < 1e-5
+    _, changed = low[0].apply(low[1], pair, mutable=True)
+    chex.assert_trees_all_equal(changed["params"], low[1]["params"])
+
+
+def test_a_converted_linen_module_trains_its_norms_when_bound_or_nested():
+    x, inner = normal(5, 8), nn.Sequential([nn.Dense(4), nn.BatchNorm(False)])
+    module, low = bnn.convert(inner, inner.init(jax.random.key(0), x), kernel_quantizer=Uniform(2))
+    expected = module.apply(low, x, mutable="batch_stats")
+    outer = nn.Sequential([module])
+    nested = {name: {"layers_0": own} for name, own in low.items()}
+    assert jax.tree.structure(outer.init(jax.random.key(0), x)) == jax.tree.structure(nested)
+    y, changed = outer.apply(nested, x, mutable="batch_stats")
+    chex.assert_trees_all_close(
+        (y, changed["batch_stats"]["layers_0"]), (expected[0], expected[1]["batch_stats"])
+    )
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_bits_alone_choose_quantizers_that_suit_each_layer(zoo, bits):
+    low = quantized(bnn.convert(zoo, bits=bits))
+    dense, conv, table = (low[path] for path in [("blocks", 0), ("conv",), ("embed",)])
+    assert [own.kernel_quantizer.bits for own in (dense, conv, table)] == [bits, 8, 8]
+    assert [own.input_quantizer.block_size for own in (dense, conv)] == [
+        32 if bits < 8 else None,
+        None,
+    ]
+    assert bnn.convert(zoo, bits=bits, input_quantizer=None).conv.input_quantizer is None
+    with pytest.raises(ValueError, match="bits"):
+        bnn.convert(zoo, bits=bits + 8)
 
 
 def test_bad_arguments(zoo, linen_zoo):

@@ -72,18 +72,6 @@ def test_a_float_only_quantizer_leaves_no_latent_weights():
     np.testing.assert_array_equal(abs(frozen.kernel[...]), 1)
 
 
-def test_differentiating_a_frozen_model_raises():
-    frozen = bnn.freeze(network())
-    weights_only = bnn.freeze(Linear(40, 2, input_quantizer=None, rngs=nnx.Rngs(0)))
-    for differentiate in (
-        lambda: nnx.grad(lambda model: model(X).sum())(frozen),
-        lambda: jax.grad(lambda x: jax.jit(frozen)(x).sum())(X),
-        lambda: jax.jvp(weights_only, [X], [X]),
-    ):
-        with pytest.raises(TypeError, match="frozen model cannot be differentiated"):
-            differentiate()
-
-
 def test_a_head_trains_on_a_frozen_backbone():
     backbone, head = bnn.freeze(network()), Linear(40, 2, rngs=nnx.Rngs(0))
     gradients = nnx.jit(nnx.grad(lambda head: head(backbone(X)).sum()))(head)
@@ -141,8 +129,8 @@ def test_a_linen_model_freezes(variables):
     np.testing.assert_array_equal(jax.jit(module.apply)(restored, X), expected)
     calls = [e for e in programs.equations(module.apply, frozen, X) if "problem" in e.params]
     assert [e.params["implementation"] for e in calls] == ["xla"] * 4
-    with pytest.raises(TypeError, match="frozen model cannot be differentiated"):
-        jax.grad(lambda x: module.apply(frozen, x).sum())(X)
+    slope = jax.jit(jax.grad(lambda x, own: module.apply(own, x).sum()))
+    np.testing.assert_allclose(slope(X, frozen), slope(X, variables), rtol=1e-5, atol=1e-5)
 
 
 def test_linen_checkpoints_freeze_or_say_why_not(variables, tmp_path):

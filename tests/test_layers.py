@@ -126,8 +126,9 @@ def test_a_quantizer_may_have_parameters_of_its_own():
     expected = -np.sign(layer.kernel[...]).sum(-1) * window
     np.testing.assert_array_equal(gradient(layer, x).input_quantizer.shift[...], expected)
     assert programs.products(layer, x)[0].lhs == BINARY
-    with pytest.raises(TypeError, match="frozen model cannot be differentiated"):
-        gradient(bnn.freeze(layer), x)
+    np.testing.assert_array_equal(
+        gradient(bnn.freeze(layer), x).input_quantizer.shift[...], expected
+    )
 
 
 def test_forward_and_second_derivatives():

@@ -10,8 +10,10 @@ from flax import nnx, serialization
 
 import bnnjax as bnn
 from bnnjax._core._dense import Dense, Matrix
+from bnnjax._core._epilogue import Epilogue, Step
 from bnnjax._dispatch import _primitives
-from bnnjax.deploy.fuse._prepared import with_prepared_kernels
+from bnnjax.deploy._copy import Copy
+from bnnjax.deploy.fuse._prepared import prepare_kernels
 from bnnjax.layers._prepared_kernel import PreparedKernel
 from bnnjax.quant import Uniform
 from tests import programs
@@ -34,6 +36,11 @@ def frozen(depth, columns, kernel_quantizer, input_quantizer, seed=0):
     quantizers = {"kernel_quantizer": kernel_quantizer, "input_quantizer": input_quantizer}
     options = {"bias_init": nnx.initializers.normal(1), "rngs": nnx.Rngs(seed)}
     return bnn.freeze(bnn.layers.Linear(depth, columns, **quantizers, **options))
+
+
+def with_prepared_kernels(model):
+    prepare_kernels(copy := Copy(model))
+    return copy.tree()
 
 
 def rows_of(*shape):
@@ -78,7 +85,11 @@ def test_one_call_normalizes_gates_and_adds(implementation, bits, gate):
     operands = {"lhs": rows_of(5, 96), "gains": rows_of(96), "residual": rows_of(5, 40)}
     for i, (layer, kernel) in enumerate(zip(layers, kernels, strict=True)):
         operands |= {f"tiles{i}": kernel.tiles, f"bias{i}": layer.bias[...]}
-    (y,) = _primitives.bind(Dense(matrices, bits, 32, 0.25, gate, True), implementation, operands)
+    (y,) = _primitives.bind(
+        Dense(matrices, bits, 32, 0.25, gate, Epilogue(steps=(Step.ADD_RESIDUAL,))),
+        implementation,
+        operands,
+    )
 
     x = operands["lhs"]
     x = x / np.sqrt((x**2).mean(-1, keepdims=True) + 0.25) * operands["gains"]
@@ -118,8 +129,6 @@ def test_transforms_dtypes_and_meshes_give_the_stored_layers_result(layer, store
     with jax.set_mesh(mesh):
         split = jax.tree.map(lambda w: jax.device_put(w, jax.P(*[None, "model"][: w.ndim])), layer)
         assert_close(call(split, jax.device_put(x, jax.P("data", None, "model"))), expected)
-    with pytest.raises(TypeError, match="frozen model cannot be differentiated"):
-        jax.grad(lambda x: layer(x).sum())(x)
 
 
 def test_scales_that_were_cast_keep_their_values():
@@ -194,3 +203,50 @@ def test_summary_counts_prepared_weights(layer):
     assert "4-bit unsigned, blocks of 32" in (text := bnn.summary(layer, rows_of(2, 576)))
     assert f"{2 * 576 * 64:,}" in text
     assert "100.0% of the multiply-adds" in text
+
+
+def calibrated(layer, inputs, batch):
+    low = bnn.convert(layer, Uniform(8), input_quantizer=inputs)
+    return bnn.freeze(bnn.calibrate(low, [batch], progress=False))
+
+
+def uniform(low, *shape):
+    return np.random.default_rng(0).uniform(low, 1, shape).astype(np.float32) ** 3
+
+
+@pytest.mark.parametrize(
+    ("inputs", "low", "chosen"),
+    [
+        (Uniform(8), -1, "scale"),
+        (Uniform(8), 0, "unsigned_scale"),
+        (Uniform(8, None, "minmax"), -0.5, "zero_point"),
+        (Uniform(6), 0, "unsigned_scale"),
+    ],
+)
+def test_a_convolution_with_a_fixed_range_rounds_inside_the_call(inputs, low, chosen):
+    layer = nnx.Conv(12, 40, (3, 2), (2, 1), kernel_dilation=(1, 2), rngs=nnx.Rngs(0))
+    stored = calibrated(layer, inputs, x := uniform(low, 3, 9, 8, 12))
+    assert getattr(stored.input_quantizer, chosen).shape == (1, 1)
+    x[1, 4, 4, 0], x[2] = np.nan, 3 * x[2]
+    fused, expected = bnn.fuse(stored), np.asarray(jax.jit(stored)(x))
+    assert [problem.has_grid for problem in programs.prepared(fused, x)] == [True]
+    assert 0 < np.isnan(expected[1]).mean() < 0.2
+    for y in (fused(x), jax.export.export(jax.jit(fused))(x).call(x)):
+        np.testing.assert_allclose(y, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("quantizer", [Uniform(8), Uniform(4, 32, "minmax")], ids=str)
+def test_a_prepared_convolution_reads_and_multiplies_as_the_stored_one(quantizer):
+    options = {"kernel_quantizer": quantizer, "input_quantizer": Uniform(8), "rngs": nnx.Rngs(0)}
+    stored, x = bnn.freeze(bnn.layers.Conv(64, 9, (3, 3), **options)), rows_of(2, 6, 5, 64) ** 3
+    layer = with_prepared_kernels(stored)
+    assert layer.kernel.get_value().arranged == stored.kernel.get_value().arranged
+    assert len(programs.prepared(layer, x)) == 1
+    assert_close(layer(x), np.asarray(stored(x)))
+
+
+def test_outliers_that_are_set_apart_change_no_bit():
+    layer, x = with_prepared_kernels(frozen(*CASES[7])), rows_of(40, 700) ** 3
+    np.testing.assert_array_equal(layer(x), jax.lax.map(layer, x))
+    expected = rounded(x, 8, None) @ np.float64(layer.kernel[...]) + np.asarray(layer.bias[...])
+    assert_close(layer(x), expected)

@@ -2,61 +2,25 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
 import jax
-from flax import linen as nn
 from flax import nnx
 
 from bnnjax.deploy import _walk
-from bnnjax.deploy._sites import LinenSite, NnxSite, Site
+from bnnjax.deploy._sites import MarkedSite, NnxSite, Site
 from bnnjax.deploy._walk import Path, Visit
 from bnnjax.layers import _mark
 from bnnjax.layers._mark import Variables
 from bnnjax.layers._nnx import QuantizedLayer
 
-LinenPair = tuple[nn.Module, Variables]
-
-
-def is_linen_pair(model: Any) -> TypeGuard[LinenPair]:
-    """Whether this is `(module, variables)`, as `freeze` returns them."""
-    return isinstance(model, tuple) and len(model) == 2 and isinstance(model[0], nn.Module)
-
-
-def module_and_tree(function: str, model: Any, variables: Any) -> tuple[nn.Module | None, Any]:
-    """None and an NNX model, or a linen module and its variables, however they were passed."""
-    if is_linen_pair(model) and variables is None:
-        model, variables = model
-    if isinstance(model, nnx.Module) and variables is None:
-        return None, model
-    if isinstance(model, nn.Module) and _is_variables(variables):
-        return model, variables
-    given = type(model).__name__ + ("" if variables is None else f" and {type(variables).__name__}")
-    raise TypeError(
-        f"{function} takes an NNX module, or a linen module and its variables, {{'params': ...}}, "
-        f"got {given}."
-    )
-
-
-def with_own_buffers(tree: Any, original: Any) -> Any:
-    """Copies the arrays that are still the original's, which training may go on to donate."""
-    theirs = {id(leaf) for leaf in jax.tree.leaves(_state(original))}
-
-    def own(leaf: Any) -> Any:
-        return leaf.copy() if id(leaf) in theirs and hasattr(leaf, "copy") else leaf
-
-    if not isinstance(tree, nnx.Module):
-        return jax.tree.map(own, tree)
-    graph, state = nnx.split(tree)
-    return nnx.merge(graph, jax.tree.map(own, state))
-
-
-def _state(tree: Any) -> Any:
-    return nnx.state(tree) if isinstance(tree, nnx.Module) else tree
-
 
 def _is_variables(node: Any) -> bool:
     return isinstance(node, Mapping) and "params" in node
+
+
+def _is_layers_params(node: Any) -> bool:
+    return isinstance(node, Mapping) and _mark.is_marked(node)
 
 
 class Copy:
@@ -67,7 +31,7 @@ class Copy:
             return _walk.is_whole(node) or _mark.is_marked(node)
 
         def copied(node: Any) -> Any:
-            return dict(node) if _mark.is_marked(node) else _walk.cloned(node, copies)
+            return dict(node) if _is_layers_params(node) else _walk.cloned(node, copies)
 
         copies: dict[int, Any] = {}
         tree = _map_variables(_mark.with_state_in_marks, tree)
@@ -77,15 +41,17 @@ class Copy:
 
     def _find_layers(self) -> None:
         seen: set[int] = set()
-        self.modules = [found for x in self._nodes.items() for found in _walk.modules(*x, seen)]
-        self.sites: list[Site] = [
-            *(NnxSite(path, x) for path, x in self.modules if isinstance(x, QuantizedLayer)),
-            *(LinenSite(*x) for x in self._nodes.items() if _mark.is_marked(x[1])),
-        ]
+        found = [each for item in self._nodes.items() for each in _walk.modules(*item, seen)]
+        found += [item for item in self._nodes.items() if _is_layers_params(item[1])]
+        self.modules = [(path, x) for path, x in found if isinstance(x, nnx.Module)]
+        self.marked_sites = [MarkedSite(path, x) for path, x in found if _mark.is_marked(x)]
+        layers = (NnxSite(path, x) for path, x in self.modules if isinstance(x, QuantizedLayer))
+        self.sites: list[Site] = [*layers, *self.marked_sites]
+        self.has_boxes = any(site.is_boxed for site in self.marked_sites)
 
     def tree(self, state_in_marks: bool = False) -> Any:
         tree = jax.tree.unflatten(self._structure, self._nodes.values())
-        has_marks = any(isinstance(site, LinenSite) for site in self.sites) and not state_in_marks
+        has_marks = self.marked_sites and not state_in_marks
         return _map_variables(_mark.with_state_in_collection, tree) if has_marks else tree
 
     def set_inference_mode(self) -> None:
@@ -117,8 +83,12 @@ class Copy:
         return found
 
     def map_arrays(self, visit: Visit, others: Visit | None = None) -> None:
-        """As an `ArrayMap` does."""
-        mapped = _walk.ArrayMap(visit, others)
+        """As an `ArrayMap` does. Beside boxes, as in Equinox, functions and strings are code."""
+
+        def unless_code(path: Path, leaf: Any) -> Any:
+            return leaf if callable(leaf) or isinstance(leaf, str) else visit(path, leaf)
+
+        mapped = _walk.ArrayMap(unless_code if self.has_boxes else visit, others)
         self._nodes = {path: mapped(path, node) for path, node in self._nodes.items()}
 
 

@@ -13,8 +13,9 @@ from flax import nnx
 from bnnjax._core import _inputs, _scales
 from bnnjax._dispatch import _backends
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.deploy._copy import Copy, LinenPair, module_and_tree, with_own_buffers
-from bnnjax.deploy._sites import INPUT, KERNEL, Site
+from bnnjax.deploy._copy import Copy
+from bnnjax.deploy._models import Code, Pair, code_and_tree, model_of
+from bnnjax.deploy._sites import INPUT, KERNEL, MarkedSite, Site
 from bnnjax.layers import _linen, _quantizers
 from bnnjax.layers._arrangement import Arrangement
 from bnnjax.layers._freezing import frozen_kernel
@@ -31,19 +32,25 @@ _traced_once = jax.jit(frozen_kernel, static_argnums=(0, 2))
 
 
 @overload
-def freeze(model: Model, *, implementation: Implementation | None = None) -> Model: ...
+def freeze(  # type: ignore[overload-overlap]
+    model: Model, *, implementation: Implementation | None = None
+) -> Model: ...
 @overload
 def freeze(
     model: Linen, variables: Variables, implementation: Implementation | None = None
 ) -> tuple[Linen, Variables]: ...
 @overload
-def freeze(model: LinenPair, *, implementation: Implementation | None = None) -> LinenPair: ...
+def freeze(
+    model: Pair | Callable[..., Any],
+    variables: Any = None,
+    implementation: Implementation | None = None,
+) -> Pair: ...
 
 
 def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any:
     """A copy of `model` in inference mode, with packed weights in place of the latent ones.
 
-    The copy computes what the original does in inference mode, and raises if it is differentiated.
+    The copy computes what the original does in inference mode. Gradients pass through its layers.
     Each packed kernel is a `QuantizedArray`, which reads as the weights that it stands for.
 
     >>> from bnnjax.layers import Linear
@@ -52,9 +59,10 @@ def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any
     (32768, 1.0)
 
     Args:
-        model: An NNX module, a linen module, or `(module, variables)`.
-        variables: For linen, all the module's variables. The result is then `(module, variables)`,
-            and inference mode is still yours to pass to `apply`.
+        model: An NNX module, a linen module or a function; or one of the last two in a pair with
+            its variables.
+        variables: All a linen module's variables, or a function's params. The result is then a
+            pair, and inference mode is still yours to pass in the call.
         implementation: The back end for every packed layer, as in `matmul`. None keeps each
             layer's own.
 
@@ -63,23 +71,29 @@ def freeze(model: Any, variables: Any = None, implementation: Any = None) -> Any
     """
     if isinstance(variables, str) and implementation is None:  # freeze(model, "xla")
         variables, implementation = None, variables
-    module, tree = module_and_tree("freeze", model, variables)
+    code, tree = code_and_tree("freeze", model, variables)
     _backends.check_name(implementation)
-    _require_finite(tree)
-    copy = Copy(tree if module is None else _with_own_mark(module, tree))
-    copy.set_inference_mode()  # first, or a quantizer's training noise would be frozen in
-    if not (sites := copy.sites) and module is not None:
+    copy = frozen_copy(code, tree, implementation)
+    if code is not None and not copy.sites:
         raise ValueError(
-            "variables holds no quantized layer. Use layers.linen.Dense and Conv, and keep the "
-            f"{MARK!r} entry that init puts beside each kernel."
+            "variables holds no quantized layer. Call convert, or use layers.linen.Dense and Conv "
+            f"and keep the {MARK!r} entry that init puts beside each kernel."
         )
-    for site in sites if implementation else ():
-        site.set_implementation(implementation)
-        if isinstance(site.kernel, PreparedKernel) and implementation != "native":
-            site.freeze(site.kernel.stored)
+    return model_of(code, copy, tree)
+
+
+def frozen_copy(code: Code, tree: Any, implementation: Implementation | None = None) -> Copy:
+    _require_finite(tree["params"] if isinstance(code, nn.Module) else tree, tree)
+    copy = Copy(_with_own_mark(code, tree))
+    copy.set_inference_mode()  # first, or a quantizer's training noise would be frozen in
+    sites = copy.sites
+    if implementation:
+        for site in sites:
+            site.set_implementation(implementation)
+            if isinstance(site.kernel, PreparedKernel) and implementation != "native":
+                site.freeze(site.kernel.stored)
     freeze_sites(sites, _checked_kernel)
-    frozen = with_own_buffers(copy.tree(), tree)
-    return frozen if module is None else (module, frozen)
+    return copy
 
 
 def freeze_sites(sites: list[Site], kernel_for: Callable[[Site], Any]) -> None:
@@ -109,6 +123,8 @@ def abstract_kernel(site: Site) -> Any:
 
 
 def _checked_kernel(site: Site) -> Any:
+    if isinstance(site, MarkedSite):
+        site.require_scales("it")
     quantizer = _quantizers.for_inference(site.quantizer(KERNEL))
     if _scales.is_visible(site.kernel):
         _quantizers.check_suits_kernel(quantizer, site.kernel)
@@ -125,16 +141,16 @@ def _checked_kernel(site: Site) -> Any:
             f"faster for freezing: its {why_not_packed(quantizer)}. To pack it, use a "
             "quant.Quantizer whose encode gives a scale per output channel, or per block along "
             "axis -2.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return kernel
 
 
-def _with_own_mark(module: nn.Module, variables: Variables) -> Variables:
+def _with_own_mark(module: Code, variables: Variables) -> Variables:
     """If the module is a single layer, its params need no mark, and may be made by hand."""
-    params = variables["params"]
-    if not isinstance(module, _linen.Dense | _linen.Conv) or "kernel" not in params:
+    if not isinstance(module, _linen.Dense | _linen.Conv) or "kernel" not in variables["params"]:
         return variables
+    params = variables["params"]
     if not isinstance(old := params.get(MARK), _linen.Mark):
         mark = module._mark(Arrangement.plain(nn.unbox(params["kernel"]).shape))
     elif old.is_frozen or old.is_converted:
@@ -144,10 +160,10 @@ def _with_own_mark(module: nn.Module, variables: Variables) -> Variables:
     return type(variables)({**variables, "params": {**params, MARK: mark}})  # type: ignore[call-arg]
 
 
-def _require_finite(tree: Any) -> None:
+def _require_finite(params: Any, others: Any) -> None:
     """A packed kernel would hide a diverged run. Other state may hold infinity, as a mask does."""
-    is_nnx = isinstance(tree, nnx.Module)
-    params, others = nnx.state(tree, nnx.Param, ...) if is_nnx else (tree["params"], tree)
+    if isinstance(params, nnx.Module):
+        params, others = nnx.state(params, nnx.Param, ...)
     for weights, is_wrong in ((params, lambda x: ~np.isfinite(x)), (others, np.isnan)):
         for keys, leaf in jax.tree.leaves_with_path(nnx.as_pure(weights)):
             is_float = isinstance(leaf, jax.Array | np.ndarray) and _inputs.is_float(leaf)

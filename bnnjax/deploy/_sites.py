@@ -1,7 +1,8 @@
-"""The quantized layers of an NNX or a linen model, behind one interface."""
+"""The quantized layers of any model, behind one interface."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,11 +15,20 @@ from bnnjax._dispatch._backends import Implementation
 from bnnjax.deploy._walk import Path, dotted
 from bnnjax.layers import _quantizers
 from bnnjax.layers._arrangement import Arrangement
+from bnnjax.layers._freezing import for_each_product
 from bnnjax.layers._linen import parameter_name
-from bnnjax.layers._mark import CALIBRATED, MARK, mark_in
+from bnnjax.layers._mark import (
+    CALIBRATED,
+    MARK,
+    Box,
+    entries_of,
+    mark_in,
+    not_stored,
+    require_scales,
+)
 from bnnjax.layers._nnx import Calibrated, QuantizedLayer
 from bnnjax.layers._packed_kernel import PackedKernel
-from bnnjax.layers._product import Observer
+from bnnjax.layers._product import Observer, Parameters
 from bnnjax.layers._quantizers import NAMES, AnyQuantizer
 from bnnjax.layers._settings import settings_of
 from bnnjax.quant import Uniform
@@ -35,6 +45,8 @@ class Site(abc.ABC):
     weight: str  # what the layer calls its kernel
     arrangement: Arrangement
     features: int  # of its input
+    is_boxed = False
+    may_move = True  # as far as the layer itself can tell
 
     @property
     def layer_path(self) -> Path:
@@ -61,7 +73,22 @@ class Site(abc.ABC):
 
     def tie(self) -> Any:
         """Equal for layers that share their kernel, and round it alike."""
-        return id(self.holder)
+        quantizer = self.quantizer(KERNEL)
+        is_plain = not (_quantizers.is_custom(quantizer) or isinstance(quantizer, Learned))
+        rounding = str(_quantizers.fields_of(quantizer)) if is_plain else id(quantizer)
+        return id(self.holder), self.arrangement, rounding
+
+    def own_copy(self, side: str, quantizer: AnyQuantizer) -> AnyQuantizer:
+        """With a state of its own, if it has any."""
+        if not isinstance(quantizer, Learned):
+            return _quantizers.uncalibrated(quantizer)
+        operand, features = (
+            (None, self.features) if side == INPUT else (self.kernel, self.arrangement.arranged[-1])
+        )
+        operand = None if isinstance(operand, jax.ShapeDtypeStruct) else operand
+        return quantizer._with(
+            {quantizer._parameter: quantizer._stacked(operand, features, self.stack)}
+        )
 
     @property
     @abc.abstractmethod
@@ -137,12 +164,6 @@ class NnxSite(Site):
     def settings(self) -> dict[str, Any]:
         return settings_of(self.layer)
 
-    def tie(self) -> Any:
-        quantizer = self.quantizer(KERNEL)
-        is_plain = not (_quantizers.is_custom(quantizer) or isinstance(quantizer, Learned))
-        rounding = str(_quantizers.fields_of(quantizer)) if is_plain else id(quantizer)
-        return id(self.holder), self.arrangement, rounding
-
     def quantizer(self, side: str) -> Any:
         return getattr(self.layer, side)
 
@@ -168,24 +189,66 @@ class NnxSite(Site):
             setattr(self.layer, self.weight, tied_to.holder)
 
 
-class LinenSite(Site):
-    """Over one layer's params, whose mark holds the quantizers' state."""
+class MarkedSite(Site):
+    """Over a box, or a linen layer's params. Its mark holds the quantizers' state."""
 
-    def __init__(self, path: Path, params: dict[str, Any]) -> None:
-        self.path, self.params = path, params
-        mark = self.mark = mark_in(params, dotted(path))
+    def __init__(self, path: Path, node: Any) -> None:
+        self.path, self.params, self.is_boxed = path, entries_of(node), isinstance(node, Box)
+        mark = self.mark = mark_in(self.params, dotted(path))
         self.weight, self.arrangement, self.features = mark.weight, mark.arrangement, mark.features
+        self.may_move = mark.may_move
+
+    def parameters(self) -> Parameters:
+        """For a product that the rewriter has found."""
+        mark, quantizers = self.mark, [self._in_call(side) for side in NAMES]
+        if mark.observer:
+            quantizers[0] = Observer(mark.observer, mark.state["observer"])
+        layer = SimpleNamespace(
+            **dict(zip(NAMES, quantizers, strict=True)),
+            dtype=None,
+            implementation=mark.implementation,
+        )
+        return Parameters.of(layer, self.kernel, self.arrangement, None, self.is_frozen)
+
+    def values(self) -> jax.Array:
+        """The quantized weights, for any other use."""
+        if self.is_frozen or self.mark.observer:
+            return jnp.asarray(self.kernel[...])
+        quantizer, arrangement = self._in_call(KERNEL), self.arrangement
+        return arrangement.undo(
+            for_each_product(_quantizers.values, quantizer, self.kernel, arrangement)
+        )
+
+    def _in_call(self, side: str) -> AnyQuantizer:
+        if self.mark.input_quantizer is not_stored:
+            raise ValueError(
+                "A weight was saved with an input quantizer from outside bnnjax.quant. "
+                "Load it with like=."
+            )
+        self.require_scales("A weight")
+        return self.quantizer(side)
+
+    def require_scales(self, subject: str) -> None:
+        require_scales(self.mark, any(map(self.chosen, NAMES)), subject, len(self.stack))
+
+    def start_state(self) -> None:
+        """Gives a new mark's quantizers the state that they lack."""
+        for side in NAMES:
+            own = self.quantizer(side)
+            if isinstance(own, Learned) and parameter_name(side, own) not in self.params:
+                self.set_quantizer(side, self.own_copy(side, own))
+            self.set_chosen(side, self.chosen(side))
 
     def update_mark(self, **changes: Any) -> None:
         self.mark = self.params[MARK] = self.mark.replace(**changes)
 
     @property
     def layer_path(self) -> Path:
-        return self.path[1:]
+        return self.path[self.path[:1] == ("params",) :]
 
     @property
-    def holder(self) -> Mapping[str, Any]:
-        return self.params
+    def holder(self) -> Any:
+        return self.kernel if self.is_boxed else self.params
 
     @property
     def kernel(self) -> Any:
@@ -203,6 +266,10 @@ class LinenSite(Site):
     @property
     def settings(self) -> dict[str, Any] | None:
         return None if self.mark.settings is None else dict(self.mark.settings)
+
+    def tie(self) -> Any:
+        is_learned = isinstance(self.mark.kernel_quantizer, Learned)
+        return id(self.params) if is_learned else super().tie()
 
     def quantizer(self, side: str) -> Any:
         quantizer = getattr(self.mark, side)

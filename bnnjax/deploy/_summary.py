@@ -3,7 +3,7 @@
 import collections
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,18 +20,29 @@ from bnnjax._core._dense import Dense
 from bnnjax._core._problem import Product
 from bnnjax._core._stack import unstacked
 from bnnjax._dispatch import _backends, _internals, _primitives
-from bnnjax.deploy._copy import Copy, LinenPair, is_linen_pair
+from bnnjax.deploy._copy import Copy
 from bnnjax.deploy._freeze import abstract_kernel, freeze_sites
-from bnnjax.deploy._walk import NOT_WEIGHTS, Path, dotted, path_of
+from bnnjax.deploy._models import Pair, as_function, code_and_tree, is_pair
+from bnnjax.deploy._sites import INPUT
+from bnnjax.deploy._walk import Path, dotted
+from bnnjax.deploy.calibrate._errors import error_of
 from bnnjax.deploy.fuse._boundaries import boundaries
 from bnnjax.deploy.fuse._graph import Graph
+from bnnjax.deploy.rewrite import Converted
+from bnnjax.deploy.rewrite._interpreter import KEEP_ORDER
 from bnnjax.layers._prepared_kernel import can_prepare
 from bnnjax.layers._product import FLOAT_SCOPE
 
 _NO_LAYER = "(no weights)"
 
-# The layers whose weights a value is computed from; None if it depends on the model's input.
-Owners = frozenset[str] | None
+_MOVES = {*KEEP_ORDER, "transpose", "rev", "stop_gradient", "unstack", "jit"}
+
+
+class _Source(NamedTuple):
+    """Of a value that does not depend on the model's input."""
+
+    layers: frozenset[str] = frozenset()  # whose weights it is computed from
+    why_float: str = ""  # what has happened to those that no kernel can follow
 
 
 class _Product(NamedTuple):
@@ -51,99 +62,136 @@ class _Text(str):
         return str(self)
 
 
-def summary(model: nnx.Module | nn.Module | LinenPair, x: Any, *args: Any, **kwargs: Any) -> str:
+def summary(model: Callable[..., Any] | Pair, x: Any, *args: Any, **kwargs: Any) -> str:
     """A table of each layer's bits, bytes once frozen, multiply-adds on `x` and back end.
 
-    It says why a layer is not on a packed kernel, and on a GPU or a TPU why it gets its back end.
+    It says why a product is not on a packed kernel, and on a GPU or a TPU why it gets its back end.
+    After `calibrate`, it has each layer's error too.
     A second table shows which layers `fuse` would hand packed inputs, and why not the others.
     The model is traced and not run, but a kernel may get its check. Print the result.
 
     Args:
         model: An NNX module: trainable, frozen or abstract. For linen, a module, or
-            `(module, variables)`.
+            `(module, variables)`. For a function, `(apply, params)`, or the two as arguments.
         x: An example of its input, or a `jax.ShapeDtypeStruct`.
         args, kwargs: The model's other arguments, such as `train=False`.
     """
+    if callable(model) and not isinstance(model, nnx.Module | nn.Module) and args:
+        model, (x, *args) = (model, x), args  # type: ignore[assignment]
     if isinstance(x, list) and all(map(np.isscalar, jax.tree.leaves(x))):  # not several inputs
         x = _inputs.as_array(x, "x")
+    inputs, rebuild = _inputs.split_arrays((x, *args))
     if isinstance(model, nn.Module):
         init = model.init
-        model = model, jax.eval_shape(lambda x: init(jax.random.key(0), x, *args, **kwargs), x)
-    apply, state, layers = _as_function(model)
-    closed = jax.make_jaxpr(lambda state, x: apply(state, x, *args, **kwargs))(state, x)
-    jaxpr = closed.jaxpr
+        model = (
+            model,
+            jax.eval_shape(lambda own: init(jax.random.key(0), *rebuild(own), **kwargs), inputs),
+        )
+    if not (is_pair(model) or isinstance(model, nnx.Module)):
+        raise TypeError(
+            f"model must be an NNX or linen module, or (apply, params), got {type(model).__name__}."
+        )
+    code, tree = code_and_tree("summary", model, None)
+    copy = Copy(tree)
+    copy.set_inference_mode()
+    owners = _Owners(copy, skipped=isinstance(code, nn.Module), root=type(code or model).__name__)
+    errors = {owners.name(site.path): own for site in copy.sites if (own := error_of(site))}
+    freeze_sites(copy.sites, abstract_kernel)
+    apply, weights = as_function(code, copy.tree())
+    closed = jax.make_jaxpr(lambda weights, own: apply(weights, *rebuild(own), **kwargs))(
+        weights, inputs
+    )
 
-    owners: list[Owners] = [frozenset([layer]) for layer in layers]
-    owners += [None] * (len(jaxpr.invars) - len(owners))
-    sizes: dict[str, int] = collections.defaultdict(int)
-    for layer, weight in zip(layers, jax.tree.leaves(state), strict=False):
+    by_id, sizes = owners.of_arrays(copy), collections.Counter[str]()
+    for layer, weight in {id(x): (by_id[id(x)], x) for x in weights if id(x) in by_id}.values():
         sizes[layer] += weight.size * weight.dtype.itemsize
-    products = list(_products(jaxpr, owners, "", 1))
-    tables = [_layers(products, sizes)]
+    sources = [_Source(frozenset([by_id[id(x)]] if id(x) in by_id else ())) for x in weights]
+    direct = "not converted" if isinstance(code, Converted) else "not a bnnjax layer"
+    products = list(_products(closed.jaxpr, [*sources, *[None] * len(inputs)], "", 1, direct))
+    tables = [_layers(products, sizes, errors)]
     if any(map(_reads_bits, products[1:])):
-        tables.append(_inputs_when_fused(products, boundaries(Graph(closed), len(layers))))
+        tables.append(_inputs_when_fused(products, boundaries(Graph(closed), len(weights))))
     return _Text("\n\n".join(map(_as_text, tables)))
 
 
-def _as_function(model: Any) -> tuple[Callable[..., Any], Any, list[str]]:
-    """`apply(state, ...)`; the frozen state, with its weights first; and the layer of each."""
-    module, tree = model if is_linen_pair(model) else (None, model)
-    if module is None and not isinstance(model, nnx.Module):
-        raise TypeError(f"model must be an NNX or linen module, got {type(model).__name__}.")
-    copy = Copy(tree)
-    copy.set_inference_mode()
-    freeze_sites(sites := copy.sites, abstract_kernel)
+class _Owners:
+    """Names the layer that an array belongs to. In a function, each weight stands for itself."""
 
-    def layers(weights: Any, skipped: int, root: Any) -> list[str]:
-        paths = (path_of(keys) for keys, _ in jax.tree.leaves_with_path(weights))
-        owners = (_owner(path, {site.path for site in sites})[skipped:] for path in paths)
-        return [_inputs.shown(dotted(owner)) or type(root).__name__ for owner in owners]
+    def __init__(self, copy: Copy, skipped: int, root: str) -> None:
+        self._sites, self._skipped, self._root = {site.path for site in copy.sites}, skipped, root
 
-    if module is not None:
-        variables = jax.eval_shape(lambda own: own, copy.tree())
-        return module.apply, variables, layers(nn.unbox(variables), 1, module)
-    graph, *states = nnx.split(copy.tree(), nnx.Not(NOT_WEIGHTS), ...)
-    states = jax.eval_shape(lambda states: states, states)
+    def name(self, path: Path) -> str:
+        return _inputs.shown(dotted(path[self._skipped :])) or self._root
 
-    def apply(states: Any, *args: Any, **kwargs: Any) -> Any:
-        return nnx.merge(graph, *states, copy=True)(*args, **kwargs)
-
-    return apply, states, layers(nnx.as_pure(states[0]), 0, model)
+    def of_arrays(self, copy: Copy) -> dict[int, str]:
+        """By the id of each leaf."""
+        found: dict[int, str] = {}
+        scales = {(*site.path, INPUT): site.quantizer(INPUT) for site in copy.sites}
+        for path, array in (copy.arrays() | scales).items():
+            own = path if self._root == Converted.__name__ else path[:-1]
+            own = next((path[:n] for n in range(len(path)) if path[:n] in self._sites), own)
+            for leaf in jax.tree.leaves(array):
+                found.setdefault(id(leaf), self.name(own))
+        return found
 
 
-def _owner(leaf: Path, quantized_layers: set[Path]) -> Path:
-    """The layer that a leaf belongs to. A quantized one has leaves in its kernel and quantizers."""
-    return next((leaf[:n] for n in range(len(leaf)) if leaf[:n] in quantized_layers), leaf[:-1])
+def _products(
+    jaxpr: Any, inputs: Sequence[_Source | None], scope: str, repeats: int, direct: str
+) -> Iterator[_Product]:
+    """Every matrix product and convolution, assigned to the layer that its weights come from.
 
-
-def _products(jaxpr: Any, inputs: Sequence[Owners], scope: str, repeats: int) -> Iterator[_Product]:
-    """Every matrix product and convolution, assigned to the layer that its weights come from."""
-    known: dict[Any, Owners] = dict(zip(jaxpr.invars[::-1], inputs[::-1], strict=False))
+    `direct` is why a product of the weights as they are is in float.
+    """
+    known = dict(zip(jaxpr.invars[::-1], inputs[::-1], strict=False))
     for equation in jaxpr.eqns:
         operands = [
-            frozenset() if isinstance(atom, Literal) else known.get(atom, frozenset())
+            _Source() if isinstance(atom, Literal) else known.get(atom, _Source())
             for atom in equation.invars
         ]
-        weights = frozenset().union(*(owners for owners in operands if owners))
-        known.update(dict.fromkeys(equation.outvars, None if None in operands else weights))
-        inner_scope = f"{scope}/{_internals.scope_of(equation)}"
+        inner_scope, name = f"{scope}/{_internals.scope_of(equation)}", equation.primitive.name
+        reason = inner_scope.rpartition(FLOAT_SCOPE)[2].partition("/")[0] * (
+            FLOAT_SCOPE in inner_scope
+        )
+        known.update(dict.fromkeys(equation.outvars, _source_of(equation, operands, reason)))
         if isinstance(problem := equation.params.get("problem"), Dense):
             yield from _prepared(equation, problem.named(operands), repeats)
-            continue
-        if terms := _terms(equation):
-            layer = ", ".join(sorted(operands[1] or operands[0] or ())) or _NO_LAYER
-            yield _describe(equation, layer, terms * repeats, inner_scope)
-            continue
-        passes = equation.params["length"] if equation.primitive.name == "scan" else 1
-        for body in jaxprs_in_params(equation.params):
-            yield from _products(body, operands, inner_scope, repeats * passes)
+        elif terms := _terms(equation):
+            source = next((own for own in operands[1::-1] if own and own.layers), None)
+            layer = ", ".join(sorted(source.layers)) if source else _NO_LAYER
+            if _packed_product(equation) or reason:
+                pass
+            elif source:
+                reason = source.why_float or direct
+            else:
+                reason = (
+                    "its weights are not in the params"
+                    if any(operands)
+                    else "it multiplies two activations"
+                )
+            yield _describe(equation, layer, terms * repeats, reason)
+        else:
+            passes = equation.params["length"] if name == "scan" else 1
+            for body in jaxprs_in_params(equation.params):
+                yield from _products(body, operands, inner_scope, repeats * passes, direct)
 
 
-def _prepared(equation: Any, owners: dict[str, Owners], repeats: int) -> Iterator[_Product]:
-    problem, rows = equation.params["problem"], math.prod(equation.invars[0].aval.shape[:-1])
+def _source_of(equation: Any, operands: Sequence[_Source | None], reason: str) -> _Source | None:
+    name, known = equation.primitive.name, [own for own in operands if own]
+    is_index = name in ("slice", "dynamic_slice") and equation.outvars[0].aval.shape[:1] == (1,)
+    if is_index and operands[0] and (reason or equation.invars[0].aval.ndim > 2):
+        return operands[0]  # one layer of a stack, whichever it is
+    if len(known) < len(operands):
+        return None
+    earlier = next((own.why_float for own in known if own.why_float), "")
+    new = "" if name in _MOVES else f"its weights go through {name} first"
+    return _Source(frozenset().union(*(own.layers for own in known)), reason or earlier or new)
+
+
+def _prepared(equation: Any, sources: dict[str, Any], repeats: int) -> Iterator[_Product]:
+    problem, rows = equation.params["problem"], math.prod(equation.outvars[0].aval.shape[:-1])
     inputs = f"{problem.input_bits}-bit signed" if problem.input_bits else "float32"
     for index, (own, _) in enumerate(problem.matrices):
-        layer = ", ".join(sorted(owners[f"tiles{index}"] or ())) or _NO_LAYER
+        layer = ", ".join(sorted(getattr(sources[f"tiles{index}"], "layers", ()))) or _NO_LAYER
         kernel = f"{own.code}, blocks of {own.block_size}" if own.block_size else str(own.code)
         count = repeats * rows * own.depth * own.columns
         backend = "native" if can_prepare() else "xla"
@@ -175,13 +223,11 @@ def _reads_bits(product: _Product) -> bool:
     return isinstance(getattr(_packed_product(product.equation), "lhs", None), Code)
 
 
-def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
+def _describe(equation: Any, layer: str, terms: int, reason: str) -> _Product:
     operands = [atom.aval for atom in equation.invars]
-    _, has_reason, reason = scope.rpartition(FLOAT_SCOPE)
-    reason = reason.partition("/")[0] if has_reason else ""
     if (problem := _packed_product(equation)) is None:
         count = terms * equation.outvars[0].aval.size
-        note = f"not packed: {reason or 'not a bnnjax layer'}"
+        note = f"not packed: {reason}"
         lhs, rhs = (str(operand.dtype) for operand in operands[:2])
         return _Product(layer, lhs, rhs, count, "float", note, equation)
 
@@ -198,24 +244,29 @@ def _describe(equation: Any, layer: str, terms: int, scope: str) -> _Product:
     return _Product(layer, str(problem.lhs), kernel, count, backend, "; ".join(notes), equation)
 
 
-def _layers(products: list[_Product], sizes: dict[str, int]) -> Table:
+def _layers(products: list[_Product], sizes: Mapping[str, int], errors: dict[str, float]) -> Table:
     table = Table("layer", "input", "kernel", box=None, pad_edge=False)
-    for heading in ("bytes", "multiply-adds"):
+    for heading in ("bytes", "multiply-adds", "error")[: 2 + bool(errors)]:
         table.add_column(heading, justify="right")
     for heading in ("back end", "note"):
         table.add_column(heading)
+
+    def add_row(layer: str, *cells: str) -> None:
+        error = [f"{errors[layer]:.2%}" if layer in errors else ""] * bool(errors)
+        table.add_row(layer, *cells[:4], *error, *cells[4:])
+
     unlisted = dict(sizes)  # a layer that is called twice is stored once
     for layer, inputs, kernel, count, backend, note, _ in products:
-        table.add_row(
-            layer, inputs, kernel, f"{unlisted.pop(layer, 0):,}", f"{count:,}", backend, note
-        )
+        add_row(layer, inputs, kernel, f"{unlisted.pop(layer, 0):,}", f"{count:,}", backend, note)
+    for layer in [layer for layer in unlisted if layer in errors]:
+        add_row(layer, "", "", f"{unlisted.pop(layer):,}", "", "", "only looked up")
     if unlisted:
         note = "weights outside any product, such as BatchNorm's"
-        table.add_row("(other)", "", "", f"{sum(unlisted.values()):,}", "", "", note)
+        add_row("(other)", "", "", f"{sum(unlisted.values()):,}", "", "", note)
     total = sum(product.multiply_adds for product in products)
     packed = sum(product.multiply_adds for product in products if product.backend != "float")
     note = f"{packed / max(total, 1):.1%} of the multiply-adds are on packed kernels"
-    table.add_row("total", "", "", f"{sum(sizes.values()):,}", f"{total:,}", "", note)
+    add_row("total", "", "", f"{sum(sizes.values()):,}", f"{total:,}", "", note)
     return table
 
 

@@ -13,7 +13,7 @@ from flax import nnx
 
 from bnnjax._core import _inputs
 from bnnjax._dispatch import _internals
-from bnnjax.layers._mark import Mark, is_marked
+from bnnjax.layers._mark import Box, Mark, entries_of, is_marked
 from bnnjax.layers._nnx import Tag
 from bnnjax.quant import Uniform
 
@@ -23,7 +23,7 @@ Visit = Callable[[Path, Any], Any]
 NOT_WEIGHTS = (nnx.RngState, nnx.Intermediate, Tag)
 _ARRAYS = (np.ndarray, jax.ShapeDtypeStruct, _inputs.Coded, jax.Array)
 _GRAPH_NODES = (nnx.Pytree, nnx.Variable)
-_WHOLE = (*_GRAPH_NODES, nn.Partitioned, _inputs.Coded, Mark, Uniform)
+_WHOLE = (*_GRAPH_NODES, nn.Partitioned, _inputs.Coded, Box, Mark, Uniform)
 
 
 def dotted(path: Path) -> str:
@@ -40,7 +40,7 @@ def is_whole(node: Any) -> bool:
 
 
 def _is_graph_node(node: Any) -> bool:
-    return issubclass(type(node), _GRAPH_NODES)
+    return issubclass(type(node), (*_GRAPH_NODES, Box, nn.Partitioned))
 
 
 def _attributes(module: nnx.Pytree) -> list[tuple[str | int, Any]]:
@@ -59,6 +59,10 @@ def cloned(node: Any, copies: dict[int, Any]) -> Any:
         return jax.tree.map(
             lambda x: cloned(x, copies) if _is_graph_node(x) else x, node, is_leaf=_is_graph_node
         )
+    if isinstance(node, Box):
+        return Box(node.entries)
+    if isinstance(node, nn.Partitioned):
+        return node.replace(value=cloned(node.value, copies))
     if id(node) not in copies and isinstance(node, nnx.Variable):
         copies[id(node)] = node.copy()
     elif id(node) not in copies:
@@ -70,9 +74,13 @@ def cloned(node: Any, copies: dict[int, Any]) -> Any:
     return copies[id(node)]
 
 
-def modules(path: Path, node: Any, seen: set[int]) -> Iterator[tuple[Path, nnx.Module]]:
-    """As `nnx.iter_modules`."""
-    if issubclass(type(node), nnx.Pytree):
+def modules(path: Path, node: Any, seen: set[int]) -> Iterator[tuple[Path, Any]]:
+    """As `nnx.iter_modules`, and the boxes too."""
+    if isinstance(node, nnx.Variable | nn.Partitioned):
+        node = node.value if isinstance(node, nn.Partitioned) else node.get_raw_value()
+    if isinstance(node, Box):
+        yield path, node
+    elif issubclass(type(node), nnx.Pytree):
         if id(node) not in seen:
             seen.add(id(node))
             yield from [(path, node)] if isinstance(node, nnx.Module) else ()
@@ -108,7 +116,8 @@ class ArrayMap:
         elif issubclass(kind, nn.Partitioned):
             return node.replace(value=self(path, node.value, is_data))
         elif is_marked(node):
-            node.update({key: self((*path, key), x, is_data) for key, x in node.items()})
+            entries = entries_of(node)
+            entries.update({key: self((*path, key), x, is_data) for key, x in entries.items()})
         elif jax.tree_util.is_tree_node(kind):
             leaves, structure = jax.tree.flatten_with_path(node, is_whole)
             new = [self((*path, *path_of(keys)), leaf, is_data) for keys, leaf in leaves]

@@ -20,6 +20,7 @@ class Arrangement:
     groups: tuple[tuple[int, ...], ...]  # its axes that merge into each arranged axis
     batch_rank: int = 0  # arranged axes in front, each index of which is a product of its own
     flipped: tuple[int, ...] = ()  # its axes that are reversed
+    split: tuple[int, ...] = ()  # if given, it is first reshaped to this, and these are its axes
 
     @classmethod
     def plain(cls, shape: Sequence[int]) -> Self:
@@ -50,7 +51,7 @@ class Arrangement:
 
     def lengths(self, axis: int) -> tuple[int, ...]:
         """Of the latent axes that make up an arranged one."""
-        return tuple(self.shape[own] for own in self.groups[axis])
+        return tuple((self.split or self.shape)[own] for own in self.groups[axis])
 
     def stack(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The leading axes of a latent kernel of this shape."""
@@ -60,6 +61,7 @@ class Arrangement:
         if self.is_plain:
             return kernel
         stack = self.stack(kernel.shape)
+        kernel = kernel.reshape(*stack, *(self.split or self.shape))
         kernel = jnp.flip(kernel, [len(stack) + axis for axis in self.flipped])
         return kernel.transpose(self._order(len(stack))).reshape(*stack, *self.arranged)
 
@@ -67,12 +69,15 @@ class Arrangement:
         stack = self._stack_of(kernel.shape, self.arranged)
         split = [length for axis in range(len(self.groups)) for length in self.lengths(axis)]
         kernel = kernel.reshape(*stack, *split).transpose(np.argsort(self._order(len(stack))))
-        return jnp.flip(kernel, [len(stack) + axis for axis in self.flipped])
+        return jnp.flip(kernel, [len(stack) + axis for axis in self.flipped]).reshape(
+            *stack, *self.shape
+        )
 
     def names(self, names: Sequence[Any], ndim: int) -> tuple[Any, ...]:
         """The arranged form of a sharding annotation. A merged axis is split as its first part."""
         stack, names = ndim - len(self.shape), (*names, *[None] * (ndim - len(names)))
-        return (*names[:stack], *(names[stack + own[0]] if own else None for own in self.groups))
+        groups = (own and not self.split and names[stack + own[0]] for own in self.groups)
+        return (*names[:stack], *(name or None for name in groups))
 
     def _order(self, stack: int) -> list[int]:
         return [*range(stack), *(stack + axis for group in self.groups for axis in group)]

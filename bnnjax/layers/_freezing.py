@@ -1,5 +1,6 @@
 """From a latent kernel to a frozen one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,14 +24,8 @@ def frozen_kernel(
 
     Each layer of a stack gets scales of its own.
     """
-    role = Role(-2, len(arrangement.product_shape))
-    if isinstance(quantizer, quant.Uniform):
-        quantizer = quantizer._with(quantizer._chosen(len(arrangement.stack(latent.shape))))
 
-    def freeze(quantizer: AnyQuantizer, kernel: jax.Array) -> PackedKernel | jax.Array:
-        if kernel.ndim > role.rank:
-            each = jax.vmap(lambda state, k: freeze(_quantizers.updated(quantizer, state), k))
-            return each(_quantizers.stacked_state(quantizer, role.rank), kernel)
+    def freeze(quantizer: AnyQuantizer, kernel: jax.Array, role: Role) -> PackedKernel | jax.Array:
         kernel = _quantizers.gather_axis(kernel, -2, quantizer)
         if _quantizers.has_codes(quantizer):
             codes = _codes_of_next_call(quantizer, kernel, role)
@@ -39,8 +34,25 @@ def frozen_kernel(
         own = nnx.clone(quantizer) if isinstance(quantizer, nnx.Module) else quantizer
         return _quantizers.values(own, kernel, role)
 
-    frozen = freeze(quantizer, arrangement.apply(jnp.asarray(latent)))
+    frozen = for_each_product(freeze, quantizer, latent, arrangement)
     return frozen if isinstance(frozen, PackedKernel) else arrangement.undo(frozen)
+
+
+def for_each_product(
+    function: Callable[..., Any], quantizer: AnyQuantizer, latent: Any, arrangement: Arrangement
+) -> Any:
+    """Stacks `function(quantizer, kernel, role)` for each arranged kernel, and its own state."""
+    role = Role(-2, len(arrangement.product_shape))
+    if isinstance(quantizer, quant.Uniform):
+        quantizer = quantizer._with(quantizer._chosen(len(arrangement.stack(latent.shape))))
+
+    def each(quantizer: AnyQuantizer, kernel: jax.Array) -> Any:
+        if kernel.ndim == role.rank:
+            return function(quantizer, kernel, role)
+        mapped = jax.vmap(lambda state, own: each(_quantizers.updated(quantizer, state), own))
+        return mapped(_quantizers.stacked_state(quantizer, role.rank), kernel)
+
+    return each(quantizer, arrangement.apply(jnp.asarray(latent)))
 
 
 def _codes_of_next_call(quantizer: AnyQuantizer, kernel: jax.Array, role: Role) -> Weights:

@@ -14,7 +14,8 @@ from bnnjax._core import _inputs
 from bnnjax.layers import _functional, _quantizers
 from bnnjax.layers._arrangement import Arrangement
 from bnnjax.layers._functional import Layer
-from bnnjax.layers._product import Parameters, resharded
+from bnnjax.layers._product import Parameters, multiply, resharded
+from bnnjax.ops._float_products import FloatDot
 
 
 def as_tuple(value: Any, name: str, minimum: int | None = None) -> tuple[int, ...]:
@@ -83,23 +84,24 @@ def general(
     features = arrangement.lengths(-1)
     # A product over a sharded sum has to be told how to shard its result.
     is_matrix = not batch and len(features) == 1
-
-    def product(x: jax.Array, parameters: Parameters, batch_rank: int) -> jax.Array:
-        if not batch_rank:
-            return _functional.dense(layer, x, parameters, out_sharding if is_matrix else None)
-        quantizers = {name: getattr(parameters, name) for name in _quantizers.NAMES}
-
-        def item(x: jax.Array, kernel: Any, bias: Any, states: dict[str, Any]) -> jax.Array:
-            own: Any = {
-                name: _quantizers.updated(q, states[name]) for name, q in quantizers.items()
-            }
-            return product(x, parameters._replace(kernel=kernel, bias=bias, **own), batch_rank - 1)
-
-        states = {name: _quantizers.stacked_state(q, 2) for name, q in quantizers.items()}
-        return jax.vmap(item)(x, parameters.kernel, parameters.bias, states)
-
-    y = product(x, parameters, len(batch))
+    _functional.check_rank(parameters.kernel, len(batch) + 2)
+    product = FloatDot(layer.precision, out_sharding if is_matrix else None)
+    y = batched(product, x, parameters, len(batch))
     return resharded(y.reshape(*y.shape[:-1], *features), out_sharding)
+
+
+def batched(product: FloatDot, x: jax.Array, parameters: Parameters, rank: int) -> jax.Array:
+    """`multiply` for each index of the first `rank` axes of `x` and of the parameters."""
+    if not rank:
+        return multiply(product, x, parameters)
+    quantizers = {name: getattr(parameters, name) for name in _quantizers.NAMES}
+
+    def item(x: jax.Array, kernel: Any, bias: Any, states: dict[str, Any]) -> jax.Array:
+        own: Any = {name: _quantizers.updated(q, states[name]) for name, q in quantizers.items()}
+        return batched(product, x, parameters._replace(kernel=kernel, bias=bias, **own), rank - 1)
+
+    states = {name: _quantizers.stacked_state(q, 2) for name, q in quantizers.items()}
+    return jax.vmap(item)(x, parameters.kernel, parameters.bias, states)
 
 
 class Subscripts(NamedTuple):

@@ -14,7 +14,7 @@ from bnnjax._core._window import Padding
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.layers import _functional, _quantizers, _rprelu
 from bnnjax.layers._arrangement import Arrangement
-from bnnjax.layers._mark import CALIBRATED, COLLECTION, MARK, Mark, not_stored
+from bnnjax.layers._mark import CALIBRATED, COLLECTION, MARK, Mark, not_stored, require_scales
 from bnnjax.layers._nnx import RELEASED_SCALES
 from bnnjax.layers._packed_kernel import RESTORE_ADVICE, PackedKernel
 from bnnjax.layers._product import Observer, Parameters
@@ -28,6 +28,28 @@ from bnnjax.quant._uniform import is_chosen
 def parameter_name(side: str, quantizer: Learned) -> str:
     """The key in a layer's params, such as `input_step`. `side` is one of `NAMES`."""
     return side.replace("quantizer", quantizer._parameter)
+
+
+def parameter_names(mark: Mark) -> list[str]:
+    quantizers = ((side, getattr(mark, side)) for side in NAMES)
+    return [parameter_name(side, own) for side, own in quantizers if isinstance(own, Learned)]
+
+
+def require_same_settings(layer: nn.Module, mark: Mark) -> None:
+    if mark.is_frozen and mark.settings is not None:
+        _require_same(layer, "settings", settings_of(layer), dict(mark.settings))
+
+
+def _require_same(layer: nn.Module, name: str, own: Any, marked: Any) -> None:
+    if own != marked:
+        raise ValueError(
+            f"{_shown(layer)} has the {name} {own}, but its variables were made for {marked}. "
+            "Copy the trained arrays into the tree from this module's init."
+        )
+
+
+def _shown(layer: nn.Module) -> str:
+    return f"The layer {_inputs.shown('.'.join(layer.path))}" if layer.path else "This layer"
 
 
 class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
@@ -61,13 +83,13 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
         if kernel is None and self.is_initializing() and needs_mark:
             self._put_mark(self._mark(arrangement))
         entry: Any = self.get_variable("params", MARK)
-        mark = entry if isinstance(entry, Mark) else None
+        mark = entry if isinstance(entry, Mark) and not entry.is_rewritten else None
         is_frozen = isinstance(kernel, PackedKernel) or bool(mark and mark.is_frozen)
         if not is_frozen:
             kernel = self.param(self._weight, kernel_init, arrangement.shape, self.param_dtype)
         elif kernel.shape != arrangement.shape:
             raise ValueError(
-                f"{self._shown} needs a kernel of shape {arrangement.shape} for these inputs, but "
+                f"{_shown(self)} needs a kernel of shape {arrangement.shape} for these inputs, but "
                 f"the frozen one has shape {kernel.shape}."
             )
         bias = None
@@ -94,42 +116,34 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
     @nn.nowrap
     def _calibrated_quantizers(self, mark: Mark | None) -> dict[str, Any]:
         """Each quantizer, with any state that `calibrate` has chosen for it."""
-        quantizers = {side: _quantizers.uncalibrated(getattr(self, side)) for side in NAMES}
+        owner = mark if mark and mark.is_converted else self
+        quantizers = {side: _quantizers.uncalibrated(getattr(owner, side)) for side in NAMES}
         if any(self.has_variable("params", name) for name in RELEASED_SCALES):
-            raise ValueError(f"{self._shown} has calibrated scales in its params. {RESTORE_ADVICE}")
+            raise ValueError(
+                f"{_shown(self)} has calibrated scales in its params. {RESTORE_ADVICE}"
+            )
         state, has_scales = mark.state if mark else {}, False
         for side, quantizer in quantizers.items():
             own = state.get(side) or self.get_variable(COLLECTION, side)
             if own and isinstance(quantizer, Uniform):
                 quantizers[side] = quantizer._with(own)
                 has_scales |= any(map(is_chosen, own.values()))
-        if is_chosen(state.get(CALIBRATED, 0)) and not has_scales:
-            raise ValueError(
-                f"{self._shown} is calibrated, but its scales are missing. They lie in the "
-                f"collection {COLLECTION!r}: pass it to apply, and keep it in checkpoints."
-            )
-        if mark and (mark.is_frozen or has_scales):
-            self._require_same_layer(mark)
+        if mark:
+            require_scales(mark, has_scales, _shown(self))
+            if mark.is_frozen or has_scales:
+                self._require_same_layer(mark, quantizers)
         return quantizers
 
     @nn.nowrap
-    def _require_same_layer(self, mark: Mark) -> None:
+    def _require_same_layer(self, mark: Mark, quantizers: dict[str, Any]) -> None:
         if mark.input_quantizer is not_stored:
             raise ValueError(
-                f"{self._shown} was saved with an input quantizer from outside bnnjax.quant. Load "
+                f"{_shown(self)} was saved with an input quantizer from outside bnnjax.quant. Load "
                 "it with like=, so that this layer's can be compared with that."
             )
-        pairs = {
-            side: (fields_of(getattr(self, side)), fields_of(getattr(mark, side))) for side in NAMES
-        }
-        if mark.is_frozen and mark.settings is not None:
-            pairs["settings"] = settings_of(self), dict(mark.settings)
-        for name, (own, marked) in pairs.items():
-            if own != marked:
-                raise ValueError(
-                    f"{self._shown} has the {name} {own}, but its variables were made for "
-                    f"{marked}. Copy the trained arrays into the tree from this module's init."
-                )
+        for side, own in quantizers.items():
+            _require_same(self, side, fields_of(own), fields_of(getattr(mark, side)))
+        require_same_settings(self, mark)
 
     @nn.nowrap
     def _put_mark(self, mark: Mark) -> None:
@@ -156,10 +170,6 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
     @nn.nowrap
     def _features(self, arrangement: Arrangement) -> int:
         return arrangement.arranged[-2] * getattr(self, "feature_group_count", 1)
-
-    @property
-    def _shown(self) -> str:
-        return f"The layer {_inputs.shown('.'.join(self.path))}" if self.path else "This layer"
 
 
 class Dense(QuantizedLayer):

@@ -1,7 +1,7 @@
 """The one form of a frozen layer's packed weights, in NNX, in linen and in files."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -168,14 +168,6 @@ class PackedKernel(QuantizedArray):
     def __jax_array__(self) -> jax.Array:
         return self._values().astype(self.dtype)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in _ARRAY_METHODS:
-            raise AttributeError(f"A frozen kernel has no attribute {name!r}.")
-        return getattr(self.__jax_array__(), name)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.__jax_array__())
-
     def __eq__(self, other: Any) -> Any:
         if isinstance(other, PackedKernel):
             return self._format == other._format and self.arranged == other.arranged
@@ -205,16 +197,26 @@ class PackedKernel(QuantizedArray):
         return self
 
 
-def _on_values(name: str) -> Callable[..., Any]:
-    return lambda self, *arguments: getattr(self.__jax_array__(), name)(*arguments)
+def computes_on_values(kind: type) -> None:
+    """Gives a class that has `__jax_array__` the operators and the methods of an array."""
+
+    def method(name: str) -> Callable[..., Any]:
+        return lambda self, *arguments: getattr(self.__jax_array__(), name)(*arguments)
+
+    def attribute(self: Any, name: str) -> Any:
+        if name.startswith("_") or name not in _ARRAY_METHODS:
+            raise AttributeError(f"A {kind.__name__} has no attribute {name!r}.")
+        return getattr(self.__jax_array__(), name)
+
+    for name in [*_OPERATORS, *_BINARY, *(f"r{name}" for name in _BINARY)]:
+        setattr(kind, f"__{name}__", method(f"__{name}__"))
+    kind.transpose, kind.__getattr__ = method("transpose"), attribute  # type: ignore[attr-defined]
 
 
 _ARRAY_METHODS = {*dir(jax.Array), "at", "mT"} & {*dir(np.ndarray), "at"}
 _BINARY = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow"]
-_OPERATORS = ["lt", "le", "gt", "ge", "ne", "neg", "pos", "abs", "getitem"]
-for _name in [*_OPERATORS, *_BINARY, *(f"r{name}" for name in _BINARY)]:
-    setattr(PackedKernel, f"__{_name}__", _on_values(f"__{_name}__"))
-PackedKernel.transpose = _on_values("transpose")  # type: ignore[method-assign]
+_OPERATORS = ["lt", "le", "gt", "ge", "ne", "neg", "pos", "abs", "getitem", "iter"]
+computes_on_values(PackedKernel)
 
 
 def to_state(kernel: PackedKernel) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """A frozen kernel in the native kernels' own layout, for a model that is being served."""
 
 import itertools
+import math
+import operator
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import serialization
 
@@ -24,7 +27,7 @@ _THREADS = 2
 
 @jax.tree_util.register_pytree_with_keys_class
 class PreparedKernel(PackedKernel):
-    """A `PackedKernel` of one matrix, whose one leaf holds its tiles.
+    """A `PackedKernel` whose one leaf holds its tiles. A window's taps lie one below the other.
 
     Its words, scales and offsets are computed when they are asked for. The leaf is [1, words], so
     that a mesh can split its last axis as it does any other matrix's.
@@ -53,19 +56,38 @@ class PreparedKernel(PackedKernel):
     @classmethod
     def from_stored(cls, kernel: PackedKernel, *parts: Any) -> "PreparedKernel | None":
         """`parts` replace its scale and offset. They are those of `Columns`, but [blocks, N]."""
-        code, (depth, columns) = kernel._format.code, kernel.codes.shape
+        own, (*window, depth, columns) = kernel._format, kernel.arrangement.arranged
+        if "zero_point" in own.parts or own.arrangement.batch_rank or 0 in kernel.shape:
+            return None
+        if kernel.words.ndim > len(window) + 2:
+            layers = (
+                jax.tree.map(operator.itemgetter(i), kernel) for i in range(len(kernel.words))
+            )
+            found = [cls.from_stored(layer) for layer in layers]
+            return jax.tree.map(lambda *x: jnp.stack(x), *found) if found[0] else None
+        code, taps = own.code, math.prod(window)
         scale = np.ones((1, columns), np.float32) if np.isscalar(kernel.scale) else kernel.scale
         parts = parts or (scale, None if np.isscalar(kernel.offset) else kernel.offset)
-        words = np.asarray(kernel.words).T
-        by_column = [None if x is None else _on_host(x).T for x in parts]
+        by_column = [None if x is None else _on_host(x).reshape(-1, columns).T for x in parts]
+        scales = taps * depth / own.block_size if own.block_size else 1
+        is_whole = depth % (own.block_size or 1) == 0
+        if taps > 1 and not (
+            is_whole and all(x is None or x.shape[1] == scales for x in by_column)
+        ):
+            return None
+        words = np.asarray(kernel.words).reshape(-1, columns).T
 
         def read(some: slice) -> Columns:
-            own = np.ascontiguousarray(words[some]).view(np.uint8)
-            planes = np.unpackbits(own.reshape(len(own), code.bits, -1), -1, depth, "little")
-            codes = sum(planes[:, i] * np.uint8(2**i) for i in range(code.bits))
-            return Columns(codes, *(None if x is None else x[some] for x in by_column))
+            data = np.ascontiguousarray(words[some]).view(np.uint8)
+            planes = np.unpackbits(
+                data.reshape(len(data) * taps, code.bits, -1), -1, depth, "little"
+            )
+            codes: Any = sum(planes[:, i] * np.uint8(2**i) for i in range(code.bits))
+            return Columns(
+                codes.reshape(len(data), -1), *(None if x is None else x[some] for x in by_column)
+            )
 
-        return cls.from_columns(read, kernel._format)
+        return cls.from_columns(read, own)
 
     @property
     def stored(self) -> PackedKernel:
@@ -89,7 +111,7 @@ class PreparedKernel(PackedKernel):
 
     @property
     def matrix(self) -> "PreparedKernel":
-        """It reads as its product takes it, [K, N]."""
+        """It reads as its product takes it, [*window, K, N]."""
         plain = self._format._replace(arrangement=Arrangement.plain(self.arrangement.arranged))
         return self.tree_unflatten((plain, self.layout), [self.tiles])
 
@@ -152,9 +174,16 @@ def _stored(kernel: PreparedKernel) -> PackedKernel:
     if kernel.tiles.ndim > 2:
         return jax.vmap(_stored)(kernel)
     own, (codes, scale, offset, *_) = kernel._format, kernel.columns().multiplied_out()
-    words = _bits.pack_values(codes, Code(own.code.bits, "unsigned"), -1).T
-    parts = {"scale": scale, "offset": offset}
-    return PackedKernel.tree_unflatten(own, [words, *(parts[name].T for name in own.parts)])
+    *window, depth, columns = own.arrangement.arranged
+    words = _bits.pack_values(
+        codes.reshape(columns, *window, depth), Code(own.code.bits, "unsigned"), -1
+    )
+    parts, taps = (
+        {"scale": scale, "offset": offset},
+        window if own.block_size else [1] * len(window),
+    )
+    leaves = [words, *(parts[name].reshape(columns, *taps, -1) for name in own.parts)]
+    return PackedKernel.tree_unflatten(own, [jnp.moveaxis(leaf, 0, -1) for leaf in leaves])
 
 
 @jax.jit

@@ -12,6 +12,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from bnnjax import quant
+from bnnjax._core import _inputs
 from bnnjax._core._code import code_of
 from bnnjax._core._problem import FloatConv
 from bnnjax._core._stages import Scale
@@ -102,8 +103,14 @@ def multiply(product: FloatProduct, x: jax.Array, parameters: Parameters) -> jax
     """`product(input_quantizer(x), kernel_quantizer(kernel)) + bias`, and its derivative."""
     kernel, bias, input_quantizer, kernel_quantizer, is_frozen, implementation, *_ = parameters
     if isinstance(kernel, PreparedKernel):
-        if results := _prepared.products(x, [parameters]):
-            return resharded(results[0], product.out_sharding)  # type: ignore[union-attr]
+        constant = parameters._replace(bias=lax.stop_gradient(bias))
+        if results := _prepared.products(lax.stop_gradient(x), [constant], product=product):
+            y = resharded(results[0], getattr(product, "out_sharding", None))
+            if not _is_traced(x, bias):
+                return y
+            real_x = _quantizers.values(input_quantizer, x, Role(-1, kernel.ndim - 1))
+            bias = None if bias is None else jnp.asarray(bias, y.dtype)
+            return with_derivative(product, implementation, y, real_x, None, bias, (None, kernel))
         kernel = kernel.arranged
     dtype, rank = parameters.result_dtype(x), kernel.ndim
     bias = None if bias is None else jnp.asarray(bias, dtype)
@@ -113,11 +120,10 @@ def multiply(product: FloatProduct, x: jax.Array, parameters: Parameters) -> jax
     if _quantizers.fields_of(input_quantizer) == {"name": "SteSign"}:
         refuse_unsigned(x, "inputs")
     x = _quantizers.gather_axis(x, -1, kernel_quantizer)
-    if is_frozen:
-        x, (kernel, bias) = without_derivative(x), without_derivative((kernel, bias))
-        if isinstance(input_quantizer, nnx.Module):
-            without_derivative(nnx.state(input_quantizer, nnx.Param))
-            input_quantizer = nnx.clone(input_quantizer)  # a frozen model never changes
+    if is_frozen and isinstance(kernel, _inputs.Coded):
+        kernel = without_derivative(kernel)
+    if is_frozen and isinstance(input_quantizer, nnx.Module):
+        input_quantizer = nnx.clone(input_quantizer)  # a frozen model never changes
 
     weights, role = _weights(kernel, parameters), Role(-1, rank - 1)
     if weights.codes is None:
@@ -127,8 +133,11 @@ def multiply(product: FloatProduct, x: jax.Array, parameters: Parameters) -> jax
             return add_bias(y, bias)
 
     # A scale that is found from the input shows a NaN by itself, but a calibrated one does not.
-    is_calibrated = isinstance(input_quantizer, quant.Uniform) and input_quantizer._chosen()
+    is_calibrated = (
+        isinstance(input_quantizer, quant.Uniform) and input_quantizer._in_effect()._chosen()
+    )
     real = _quantizers.real(x)
+    may_move = not is_frozen or _is_traced(x, bias, input_quantizer)
     inputs = _quantizers.quantized(
         "input_quantizer",
         input_quantizer,
@@ -136,7 +145,7 @@ def multiply(product: FloatProduct, x: jax.Array, parameters: Parameters) -> jax
         role,
         implementation,
         fits=lambda codes: scales_fit(codes, weights.codes),
-        needs_values=not is_frozen,
+        needs_values=may_move,
     )
     offsets = jnp.zeros((), dtype) if bias is None else lax.stop_gradient(bias)
     if not is_frozen:
@@ -150,15 +159,21 @@ def multiply(product: FloatProduct, x: jax.Array, parameters: Parameters) -> jax
         with jax.named_scope(FLOAT_SCOPE + inputs.why_float):
             y = _packed(product, lax.stop_gradient(inputs.values).astype(dtype), *operands)
 
-    if is_frozen and not is_calibrated:
+    if is_calibrated or not is_frozen:
+        nans = _nan.of_results(product, real, y.shape[-1]).astype(dtype)
+        y += checkpoint_name(nans, _nan.FOUND) if is_frozen else nans
+    if not may_move:
         return y
-    nans = _nan.of_results(product, real, y.shape[-1]).astype(dtype)
-    if is_frozen:
-        return y + checkpoint_name(nans, _nan.FOUND)
-    real_x, real_kernel = inputs.values.astype(dtype), weights.values.astype(dtype)
-    real_kernel *= 1 + _nan.nan_if_any(nans, None).reshape(())  # for the kernel's gradient
-    codes = inputs.codes, weights.codes
-    return with_derivative(product, implementation, y + nans, real_x, real_kernel, bias, codes)
+    real_x, real_kernel = inputs.values.astype(dtype), None
+    codes: tuple[Any, Any] = None, weights.codes
+    if not is_frozen:  # the kernel's gradient shows a NaN of the input too
+        real_kernel = weights.values.astype(dtype) * (1 + _nan.nan_if_any(nans, None).reshape(()))
+        codes = inputs.codes, weights.codes
+    return with_derivative(product, implementation, y, real_x, real_kernel, bias, codes)
+
+
+def _is_traced(*trees: Any) -> bool:
+    return any(map(_inputs.is_traced, jax.tree.leaves(trees)))
 
 
 def _weights(kernel: Any, parameters: Parameters) -> Operand:

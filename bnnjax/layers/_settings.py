@@ -7,6 +7,7 @@ import numpy as np
 from bnnjax._core import _inputs
 from bnnjax._core._window import Window
 
+_KNOWN = ("flax.linen.linear", "flax.nnx.nn", "bnnjax.layers")  # a user's own may mean other things
 # Of Flax's norms and of its einsum, and of ours.
 _PLAIN = ("epsilon", "num_groups", "einsum_str")
 _PER_AXIS = ("strides", "kernel_dilation", "input_dilation")
@@ -14,6 +15,8 @@ _PER_AXIS = ("strides", "kernel_dilation", "input_dilation")
 
 def settings_of(layer: Any) -> dict[str, Any]:
     """For one of our layers or of Flax's, in NNX or linen. Defaults are left out."""
+    if not any(kind.__module__.startswith(_KNOWN) for kind in type(layer).__mro__):
+        return {}
     settings: dict[str, Any] = {name: getattr(layer, name, None) for name in _PLAIN}
     if settings["einsum_str"]:
         settings["einsum_str"] = settings["einsum_str"].replace(" ", "")

@@ -1,12 +1,13 @@
 """One term of a product's derivative: the tangent of one operand, times the other operand.
 
-Where that other operand is one plane of bits, the term is a primitive whose transpose is a
-`Gradient` problem, and so the backward pass runs on packed kernels. Under any transform that such a
-kernel does not serve, the primitive turns back into the product in float.
+Where that other operand is one plane of bits, or a frozen matrix, the term is a primitive whose
+transpose runs on a packed kernel. Under any transform that such a kernel does not serve, the
+primitive turns back into the product in float.
 """
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -16,18 +17,21 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from bnnjax._core._bits import WORD_BITS, word_count
+from bnnjax._core._blocks import block_count
 from bnnjax._core._code import Code
-from bnnjax._core._gradient import Gradient
+from bnnjax._core._custom_jvp import jvp_of_moving
+from bnnjax._core._gradient import Gradient, Transposed
+from bnnjax._core._inputs import Coded
 from bnnjax._core._problem import FloatConv
 from bnnjax._core._scales import is_zero, with_rank
-from bnnjax._core._window import Window
+from bnnjax._core._window import NO_WINDOW
 from bnnjax._dispatch import _internals, _primitives
 from bnnjax.arrays import PackedArray, QuantizedArray
-from bnnjax.arrays._quantized import unchecked_quantized
+from bnnjax.arrays._quantized import unchecked_quantized, without_codebook
+from bnnjax.ops import _operands
 from bnnjax.ops._float_products import FloatDot, FloatProduct, float_product
 from bnnjax.ops._kept import Kept, times_kept
-
-_NO_WINDOW = Window((), (), (), ())
 
 
 def term(
@@ -39,33 +43,42 @@ def term(
 ) -> jax.Array:
     """The product of `tangent`, which is the kernel's or else the input's, with the other one."""
     is_plain = product.groups == 1 if isinstance(product, FloatConv) else type(product) is FloatDot
-    found = _bits_and_scale(kept.codes, per_column=not of_kernel)
-    on_mesh = jax.typeof(tangent).sharding.mesh.explicit_axes or any(
-        jax.typeof(leaf).sharding.mesh.explicit_axes for leaf in jax.tree.leaves(kept)
-    )
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((tangent, kept)))
+    has_kernel = is_plain and implementation in (None, "native")
+    has_kernel &= not any(mesh.explicit_axes for mesh in meshes)
+    found = _bits_and_scale(kept.codes, per_column=not of_kernel) if has_kernel else None
     pad_value = getattr(product, "pad_value", 0)
     if pad_value and isinstance(kept.codes, QuantizedArray):
         found = None  # the scale is for the pixels, but not for the padding
-    if found is None or not is_plain or on_mesh or implementation not in (None, "native"):
+    is_frozen = not of_kernel and kept.shadow is None and isinstance(kept.codes, Coded)
+    if has_kernel and is_frozen and not found and isinstance(product, FloatDot):
+        leaves, tree = jax.tree.flatten(kept.codes)
+        return _bind(_ByFrozen(tree, product), tangent, *leaves)
+    if not found:
         step = -1 if of_kernel else 1
         return times_kept(lambda *pair: float_product(product, *pair[::step]), tangent, kept)
 
     bits, scale = found
     x = bits if of_kernel else tangent
-    window, code = getattr(product, "window", _NO_WINDOW), Code(1, bits.encoding)
+    window, code = getattr(product, "window", NO_WINDOW), Code(1, bits.encoding)
     image = x.shape[1 : 1 + window.rank]
     gradient = Gradient(of_kernel, code, x.shape[-1], image, window, pad_value, product.precision)
+    return _bind(_ByBits(gradient), tangent, bits.words, scale, *jax.tree.leaves(kept.shadow))
+
+
+def _bind(rule: "_ByBits | _ByFrozen", tangent: jax.Array, *kept: jax.Array) -> jax.Array:
     # Inside `shard_map`, the transpose of this cast adds up the devices' gradients.
-    varying = [_internals.varying_mesh_axes(jax.typeof(a)) for a in (tangent, bits.words, scale)]
+    varying = [_internals.varying_mesh_axes(jax.typeof(x)) for x in (tangent, *kept)]
     if missing := frozenset().union(*varying) - varying[0]:
         tangent = lax.pcast(tangent, tuple(missing), to="varying")
-    shadow = jax.tree.leaves(kept.shadow)
-    return _term.bind(tangent, bits.words, scale, *shadow, gradient=gradient, transposed=False)
+    return _term.bind(tangent, *kept, rule=rule, transposed=False)
 
 
 def _bits_and_scale(codes: Any, per_column: bool) -> tuple[PackedArray, jax.Array] | None:
     """The bits and scale of 1-bit codes with one scale, or one `per_column`. Otherwise None."""
     scale = jnp.ones(1, np.float32)
+    if hasattr(codes, "tiles"):
+        return None
     if isinstance(codes, QuantizedArray):
         is_linear = is_zero(codes.zero_point) and is_zero(codes.offset) and not codes._codebook
         if codes.block_size or not is_linear:
@@ -79,76 +92,122 @@ def _bits_and_scale(codes: Any, per_column: bool) -> tuple[PackedArray, jax.Arra
     return None
 
 
-# Its operands are the tangent, or the cotangent if `transposed`; the other operand's words and its
-# scale; and that one's shadow, if it has any. Activations may have any number of batch axes.
+@dataclass(frozen=True)
+class _ByBits:
+    """What is kept is the other operand's words, its scale, and its shadow if it has any."""
+
+    gradient: Gradient
+
+    @property
+    def of_kernel(self) -> bool:
+        return self.gradient.of_kernel
+
+    def in_float(self, transposed: bool, linear: jax.Array, *kept: jax.Array) -> jax.Array:
+        gradient, (words, scale, *shadow) = self.gradient, kept
+        code, axis = gradient.code, -1 if gradient.of_kernel else -2
+        bits = PackedArray(words, gradient.depth, code.bits, code.encoding, axis)
+        own = Kept(unchecked_quantized(bits, with_rank(scale, words.ndim)), *shadow)
+        return times_kept(gradient.transposed if transposed else gradient.product, linear, own)
+
+    def transpose(self, cotangent: jax.Array, *kept: jax.Array) -> jax.Array:
+        gradient, (words, scale, *_) = self.gradient, kept
+        scale = with_rank(scale, cotangent.ndim).astype(cotangent.dtype)
+        if not gradient.of_kernel:
+            return _primitives.bind(gradient, None, {"lhs": cotangent * scale, "rhs": words})[0]
+        # The batch axes are what is summed, and a problem sums one axis.
+        rank = cotangent.ndim - gradient.window.rank - 1
+        words, cotangent = (lax.collapse(x[None], 0, rank + 1) for x in (words, cotangent))
+        (result,) = _primitives.bind(gradient, None, {"lhs": words, "rhs": cotangent})
+        return result * scale.reshape(())
+
+    def shape(self, transposed: bool, linear: Any, words: Any, *_: Any) -> tuple[int, ...]:
+        gradient = self.gradient
+        x, y = (words, linear) if gradient.of_kernel else (linear, words)
+        batch = x.shape[: x.ndim - gradient.window.rank - 1]
+        if not transposed:
+            return *batch, *gradient.window.output_shape(gradient.image), y.shape[-1]
+        if gradient.of_kernel:
+            return *gradient.window.shape, gradient.depth, y.shape[-1]
+        return *batch, *gradient.image, gradient.depth
+
+
+@dataclass(frozen=True)
+class _ByFrozen:
+    """What is kept is the leaves of a packed matrix, in the stored layout or in tiles."""
+
+    tree: Any
+    product: FloatDot
+
+    of_kernel = False
+
+    def in_float(self, transposed: bool, linear: jax.Array, *kept: jax.Array) -> jax.Array:
+        def product(x: jax.Array, weights: jax.Array) -> jax.Array:
+            return float_product(self.product, x, weights.T if transposed else weights)
+
+        return times_kept(product, linear, Kept(self.tree.unflatten(kept)))
+
+    def transpose(self, cotangent: jax.Array, *kept: jax.Array) -> jax.Array:
+        weights = self.tree.unflatten(kept)
+        if cotangent.dtype.itemsize > 4 or 0 in weights.shape:
+            return self.in_float(True, cotangent, *kept)
+        if hasattr(weights, "tiles"):
+            problem, operands = Transposed(weights.layout, len(weights)), {"rhs": weights.tiles}
+        else:
+            problem, operands = _stored_transpose(weights)
+        operands["lhs"] = cotangent.astype(np.float32)
+        return _primitives.bind(problem, None, operands)[0].astype(cotangent.dtype)
+
+    def shape(self, transposed: bool, linear: Any, *kept: Any) -> tuple[int, ...]:
+        return *linear.shape[:-1], self.tree.unflatten(kept).shape[not transposed]
+
+
+def _stored_transpose(weights: Any) -> tuple[Transposed, dict[str, jax.Array]]:
+    is_bare = isinstance(weights, PackedArray)
+    q = unchecked_quantized(weights, 1.0) if is_bare else without_codebook(weights)
+    codes, (depth, columns) = _operands.weights(q, "kernel")[0], q.shape
+    code, size = Code(codes.bits, codes.encoding), q.block_size or WORD_BITS * word_count(depth)
+    scale, zero_point, offset = (
+        jnp.broadcast_to(jnp.asarray(part, np.float32), (block_count(depth, size), columns))
+        for part in (q.scale, q.zero_point, q.offset)
+    )
+    parts = {"scale": scale * code.step, "offset": scale * (code.lowest - zero_point) + offset}
+    return Transposed(code, depth, size), {"rhs": codes.words, **parts}
+
+
+# Its operands are the tangent, or the cotangent if `transposed`, and then what its rule keeps.
+# Activations may have any number of batch axes.
 _term = Primitive("bnn_derivative")
 
 
-def _in_float(*operands: jax.Array, gradient: Gradient, transposed: bool) -> jax.Array:
-    """The same value, with every derivative."""
-    linear, words, scale, *shadow = operands
-    code, axis = gradient.code, -1 if gradient.of_kernel else -2
-    bits = PackedArray(words, gradient.depth, code.bits, code.encoding, axis)
-    kept = Kept(unchecked_quantized(bits, with_rank(scale, words.ndim)), *shadow)
-    return times_kept(gradient.transposed if transposed else gradient.product, linear, kept)
+@jax.jit(static_argnames=("rule", "transposed"))
+def _compute(*operands: jax.Array, rule: Any, transposed: bool) -> jax.Array:
+    return rule.transpose(*operands) if transposed else rule.in_float(False, *operands)
 
 
-@jax.jit(static_argnames=("gradient", "transposed"))
-def _compute(*operands: jax.Array, gradient: Gradient, transposed: bool) -> jax.Array:
-    if not transposed:
-        return _in_float(*operands, gradient=gradient, transposed=False)
-    cotangent, words, scale, *_ = operands
-    scale = with_rank(scale, cotangent.ndim).astype(cotangent.dtype)
-    if not gradient.of_kernel:
-        (result,) = _primitives.bind(gradient, None, {"lhs": cotangent * scale, "rhs": words})
-        return result
-    # The batch axes are what is summed, and a problem sums one axis.
-    rank = cotangent.ndim - gradient.window.rank - 1
-    words, cotangent = (lax.collapse(x[None], 0, rank + 1) for x in (words, cotangent))
-    (result,) = _primitives.bind(gradient, None, {"lhs": words, "rhs": cotangent})
-    return result * scale.reshape(())
-
-
-def _abstract(linear: Any, words: Any, *_: Any, gradient: Gradient, transposed: bool) -> Any:
-    x, y = (words, linear) if gradient.of_kernel else (linear, words)
-    batch = x.shape[: x.ndim - gradient.window.rank - 1]
-    if not transposed:
-        shape = (*batch, *gradient.window.output_shape(gradient.image), y.shape[-1])
-    elif gradient.of_kernel:
-        shape = (*gradient.window.shape, gradient.depth, y.shape[-1])
-    else:
-        shape = (*batch, *gradient.image, gradient.depth)
+def _abstract(linear: Any, *kept: Any, rule: Any, transposed: bool) -> Any:
+    shape = rule.shape(transposed, linear, *kept)
     return linear.update(shape=shape, sharding=linear.sharding.update(spec=jax.P()))
 
 
-def _transpose(
-    cotangent: Any, linear: Any, *kept: jax.Array, gradient: Gradient, transposed: bool
-) -> list[Any]:
+def _transpose(cotangent: Any, _: Any, *kept: jax.Array, rule: Any, transposed: bool) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * (1 + len(kept))
-    result = _term.bind(cotangent, *kept, gradient=gradient, transposed=not transposed)
-    return [result, *[None] * len(kept)]
+    return [_term.bind(cotangent, *kept, rule=rule, transposed=not transposed), *[None] * len(kept)]
 
 
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-    def function(moved: dict[int, jax.Array]) -> jax.Array:
-        return _in_float(*(moved.get(i, x) for i, x in enumerate(primals)), **params)
-
-    return jax.jvp(function, ({i: primals[i] for i in moving},), (moving,))
+def _jvp(primals: Any, tangents: Any, *, rule: Any, transposed: bool) -> tuple[Any, Any]:
+    return jvp_of_moving(functools.partial(rule.in_float, transposed), primals, tangents)
 
 
 def _batch(
-    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, gradient: Gradient, transposed: bool
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], *, rule: Any, transposed: bool
 ) -> tuple[jax.Array, int]:
-    params: Any = {"gradient": gradient, "transposed": transposed}
-    are_activations = [False, True, False, True] if gradient.of_kernel else [True, *[False] * 3]
-    is_one_more_batch_axis = [axis is not None for axis in axes] == are_activations[: len(axes)]
-    if not is_one_more_batch_axis or (transposed and gradient.of_kernel):
-        return jax.vmap(functools.partial(_in_float, **params), axes)(*arrays), 0
+    activations = {1, 3} if rule.of_kernel else {0}
+    is_one_more_batch_axis = all((i in activations) == (x is not None) for i, x in enumerate(axes))
+    if not is_one_more_batch_axis or (transposed and rule.of_kernel):
+        return jax.vmap(functools.partial(rule.in_float, transposed), axes)(*arrays), 0
     moved = (x if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(arrays, axes, strict=True))
-    return _term.bind(*moved, **params), 0
+    return _term.bind(*moved, rule=rule, transposed=transposed), 0
 
 
 _term.def_impl(_compute)

@@ -21,13 +21,14 @@ def with_derivative(
     implementation: str | None,
     y: jax.Array,
     x: jax.Array,
-    kernel: jax.Array,
+    kernel: jax.Array | None,
     bias: jax.Array | None,
     codes: tuple[Any, Any],
 ) -> jax.Array:
     """`y`, differentiated as if it were `float_product(product, x, kernel) + bias`.
 
     `codes` are those of `x` and of `kernel`, or None. A backward pass keeps them for the floats.
+    A frozen kernel has only its codes.
     """
     return y
 
@@ -52,13 +53,14 @@ def _product_rule(
 
 @jax.custom_jvp
 def without_derivative(values: Any) -> Any:
-    """`values`, for a frozen model. Differentiating them raises."""
+    """`values`, which are packed weights or enter a fused model. Differentiating them raises."""
     return values
 
 
 @without_derivative.defjvp
 def _refuse(primals: Any, tangents: Any) -> Any:
     raise TypeError(
-        "A frozen model cannot be differentiated: it has no latent weights, and its gradient "
-        "would silently be zero. Differentiate the model that you passed to freeze."
+        "The packed weights of a frozen model cannot be differentiated, and nor can what fuse "
+        "returns: the gradient would silently be zero. Differentiate the frozen model with respect "
+        "to its inputs and float parameters, or the model that you passed to freeze."
     )

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
+import numpy as np
 from flax import nnx
 
 from bnnjax._core._custom_jvp import custom_jvp
 from bnnjax._core._inputs import ArrayLike
+from bnnjax._core._scales import is_visible
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.quant._numeric import floats
@@ -102,9 +104,10 @@ class Surrogate(Pytree, abc.ABC):
         return _with_slope(self._with(self._state()), floats(x))
 
     def _for_inference(self) -> Self:
-        """With a number for an annealed sharpness, which only a gradient needs."""
+        """With a number for an annealed sharpness, which only a gradient needs: 1, if unknown."""
         copy = self._with({})
-        vars(copy).update(dict.fromkeys(self._leaves, 1.0))
+        for name, value in self._state().items():
+            vars(copy)[name] = float(np.mean(np.asarray(value))) if is_visible(value) else 1.0
         return copy
 
     @abc.abstractmethod

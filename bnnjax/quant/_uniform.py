@@ -24,6 +24,9 @@ from bnnjax.quant._numeric import floats
 from bnnjax.quant._protocol import Pytree, Role, State, Stateful
 from bnnjax.quant._quantize import checked_scale_dtype, rounded
 
+# The leaf of an input's quantizer that is chosen if outliers call for a scale for each block.
+IN_BLOCKS, CHOSEN_BLOCK_SIZE = "in_blocks", 64
+
 
 @dataclass(frozen=True)
 class Uniform(Pytree, Stateful):
@@ -31,6 +34,7 @@ class Uniform(Pytree, Stateful):
 
     A kernel gets a scale per output channel. An input gets one per row, or in a convolution per
     image. A layer holds its own copy, whose leaves take the scales that `bnnjax.calibrate` chooses.
+    A kernel's also gets the `error` of its layer's results, as a share of their size.
 
     >>> Uniform(2)([[3.0, 0.2], [-1.0, -0.5]]).tolist()
     [[3.0, 0.0], [0.0, -0.5]]
@@ -79,21 +83,34 @@ class Uniform(Pytree, Stateful):
         """A placeholder for each array that `calibrate` may choose, in each layer of a stack."""
         is_affine = self.calibration == "minmax"
         if of_kernel:
-            names = ["scale", "offset"] if is_affine else ["scale"]
+            names = ["scale", "error", "offset"] if is_affine else ["scale", "error"]
         else:
             # An input that is never negative gets unsigned codes: one more bit, at full speed.
             other = "zero_point" if is_affine else "unsigned_scale"
-            names = [] if self.block_size else ["scale", other]
+            names = [] if self.block_size else ["scale", other, IN_BLOCKS]
         return {name: jnp.zeros(stack, jnp.float32) for name in names}
 
     def _chosen(self, stack_rank: int = 0) -> State:
         """The arrays that `calibrate` has chosen."""
         return {name: x for name, x in self._state().items() if is_chosen(x, stack_rank)}
 
+    def _in_effect(self, stack_rank: int = 0) -> "Uniform":
+        """One with blocks, if `calibrate` has chosen those."""
+        if IN_BLOCKS not in self._chosen(stack_rank):
+            return self
+        return Uniform(self.bits, CHOSEN_BLOCK_SIZE, self.calibration)
+
+    def _fixed_range(self) -> tuple[jax.Array, Any]:
+        """The scale and the zero point that were chosen for an input. Both are stored as floats."""
+        chosen = _constant(self._chosen(), 2)
+        parts = {name: part.reshape(()).astype(np.float32) for name, part in chosen.items()}
+        zero_point = parts["zero_point"].round().astype(np.int32) if "zero_point" in parts else 0
+        return parts["unsigned_scale" if "unsigned_scale" in parts else "scale"], zero_point
+
     def _rounded(self, x: jax.Array, role: Role) -> jax.Array:
-        q = self._quantized(lax.stop_gradient(x), role)
+        q = self._in_effect()._quantized(lax.stop_gradient(x), role)
         values = real_values(q).astype(x.dtype)
-        if not self._chosen():
+        if not self._in_effect()._chosen():
             return _with_slope(values, x, None)
         # A value that a fixed grid clips is more than a step from its level, and has no slope.
         step = _spread(q.scale, q._blocking, x.shape) * self._code.step
@@ -103,7 +120,7 @@ class Uniform(Pytree, Stateful):
     def _encoded(
         self, x: jax.Array, role: Role, implementation: Implementation | None
     ) -> QuantizedArray:
-        code, q = self._code, self._quantized(x, role)
+        code, q = self._code, self._in_effect()._quantized(x, role)
         if code == BINARY:
             codes: Any = ops.binarize(x, role.axis, implementation)
         elif code.bits == 8 and _inputs.negative_axis(role.axis, x.ndim) == -1:
@@ -117,11 +134,15 @@ class Uniform(Pytree, Stateful):
         code, axis = self._code, _inputs.negative_axis(role.axis, x.ndim)
         blocking = Blocking(self.block_size, axis) if self.block_size else None
         limits, dtype = (code.lowest, code.highest), np.dtype(self.scale_dtype)
-        if chosen := self._chosen():
-            scale, zero_point, offset = _grid(chosen, x, axis, dtype)
+        offset: Any = 0
+        if self._chosen() and axis == -1:
+            scale, zero_point = self._fixed_range()
+        elif chosen := _constant(self._chosen(), x.ndim):
+            scale, zero_point = chosen["scale"].astype(dtype), 0
+            offset = chosen["offset"].astype(dtype) if "offset" in chosen else 0
         else:
             shared = range(x.ndim - role.rank, x.ndim) if axis == -1 else range(x.ndim - 1)
-            sharing, offset = Sharing(() if blocking else tuple(shared), blocking), 0
+            sharing = Sharing(() if blocking else tuple(shared), blocking)
             method, is_bipolar = str(self.calibration), code == BINARY
             scale, zero_point, limits = calibrate(x, method, sharing, limits, is_bipolar, dtype)
         if code == BINARY:
@@ -145,20 +166,13 @@ def is_chosen(leaf: Any, stack_rank: int = 0) -> bool:
     return np.ndim(leaf) >= stack_rank + 2
 
 
-def _grid(chosen: State, x: jax.Array, axis: int, dtype: np.dtype) -> tuple[Any, Any, Any]:
-    """The scale, the zero point and the offset. All are stored as floats, for `jax.grad`'s sake."""
-    if any(part.ndim > (2 if axis == -1 else x.ndim) for part in chosen.values()):
+def _constant(chosen: State, rank: int) -> State:
+    if any(part.ndim > rank for part in chosen.values()):
         raise ValueError(
             "This Uniform is calibrated for a stack of layers, but is called with the scales of "
             "them all. Scan or map its state along with the kernel."
         )
-    parts = {name: lax.stop_gradient(jnp.asarray(part)) for name, part in chosen.items()}
-    if axis != -1:
-        offset = parts["offset"].astype(dtype) if "offset" in parts else 0
-        return parts["scale"].astype(dtype), 0, offset
-    parts = {name: part.reshape(()).astype(np.float32) for name, part in parts.items()}
-    zero_point = parts["zero_point"].round().astype(np.int32) if "zero_point" in parts else 0
-    return parts.get("unsigned_scale", parts.get("scale")), zero_point, 0
+    return {name: lax.stop_gradient(jnp.asarray(part)) for name, part in chosen.items()}
 
 
 def _spread(part: Any, blocking: Blocking | None, shape: tuple[int, ...]) -> jax.Array:

@@ -44,11 +44,12 @@ class Kernel:
         first = self.sites[0]
         old, latent = first.kernel, first.arrangement.undo(arranged)
         is_placed = isinstance(old, jax.Array) and old.committed
-        first.set_kernel(jax.device_put(latent, old.sharding if is_placed else None))
+        latent = jax.device_put(latent, old.sharding if is_placed else None)
         placed = {
             name: jax.device_put(x, self._like_columns(old, x.shape)) for name, x in grid.items()
         }
         for site in self.sites:
+            site.set_kernel(latent)
             site.set_chosen(KERNEL, placed)
 
     def _like_columns(self, latent: Any, shape: tuple[int, ...]) -> Any:
@@ -71,8 +72,10 @@ def kernels_in(copy: Copy) -> list[Kernel]:
         of_kernel, of_inputs = site.quantizer(KERNEL), site.quantizer(INPUT)
         return isinstance(of_kernel, Uniform) or isinstance(of_inputs, Uniform | Lsq)
 
+    def may_move(sites: list[Site]) -> bool:
+        is_shared = users[id(sites[0].holder)] > len(sites)
+        return not is_shared and all(site.weight == "kernel" and site.may_move for site in sites)
+
     return [
-        Kernel(sites, sites[0].weight == "kernel" and users[id(sites[0].holder)] <= len(sites))
-        for sites in by_tie.values()
-        if any(map(has_work, sites))
+        Kernel(sites, may_move(sites)) for sites in by_tie.values() if any(map(has_work, sites))
     ]

@@ -14,6 +14,7 @@ import numpy as np
 
 from bnnjax._core._code import Code
 from bnnjax.deploy.calibrate import _grids
+from bnnjax.deploy.calibrate._errors import Rows, relative_error
 from bnnjax.deploy.calibrate._statistics import Statistics, segments
 from bnnjax.quant import Uniform
 from bnnjax.quant._protocol import Role
@@ -24,15 +25,17 @@ _PANEL = 64  # the rows that get their corrections from all earlier ones in one 
 _MOST_RESIDUAL = 0.4
 
 
-def fit(quantizer: Uniform, latent: np.ndarray, inputs: list[Statistics]) -> list[np.ndarray]:
-    """Latent weights that round as chosen, then the scale, and for "minmax" the offset.
+def fit(
+    quantizer: Uniform, latent: np.ndarray, inputs: list[Statistics], rows: list[Rows]
+) -> list[np.ndarray]:
+    """Latent weights that round as chosen, the error on `rows`, the scale, and any offset.
 
     A column in which that is no better than rounding to nearest stays as it is.
     """
     kernel, quantizer = latent.astype(np.float32), quantizer._with({})
     seen = [each.moments for each in inputs if each.moments]
     moments = [_damped(sum(parts[1:], parts[0])) for parts in zip(*seen, strict=True)]
-    groups = len(moments[0]) if moments else 1
+    groups = len(rows[0][0]) if rows else 1
     layout = _Matrices(kernel.shape, groups, any(each.shares_taps for each in inputs))
     moved, *grid = _moved(quantizer, kernel, moments, layout)
     fitted = [moved.astype(latent.dtype), *grid]
@@ -49,8 +52,11 @@ def fit(quantizer: Uniform, latent: np.ndarray, inputs: list[Statistics]) -> lis
 
     before, *plain_grid = _rounded(quantizer, kernel)
     chosen = quantizer._with(dict(zip(("scale", "offset"), grid, strict=False)))
-    is_better = errors(_rounded(chosen, fitted[0])[0]) <= errors(before)
-    return [np.where(is_better, *pair) for pair in zip(fitted, (latent, *plain_grid), strict=False)]
+    after = _rounded(chosen, fitted[0])[0]
+    is_better = errors(after) <= errors(before)
+    pairs = zip((after, *fitted), (before, latent, *plain_grid), strict=False)
+    values, latent, *grid = (np.where(is_better, *pair) for pair in pairs)
+    return [latent, relative_error(layout.of(kernel), layout.of(values), rows), *grid]
 
 
 @jax.jit

@@ -25,7 +25,8 @@ BUDGET_BYTES = 2**29
 LONGEST_SEGMENT = 8192
 _ROWS_BYTES = 2**25  # of a convolution's patches at a time
 
-_SAMPLE_BYTES = 2**20  # the most that `Rows` holds
+_SAMPLE_BYTES = 2**21  # about the most that `Rows` and the samples hold
+_MOST_SAMPLES, _SAMPLED_ROWS = 3, 48
 
 
 class NotFinite(ValueError):
@@ -39,6 +40,7 @@ class Statistics:
         self.rows, self.total_magnitude, self.count = Rows(), 0.0, 0
         # `rows.T @ rows` for each segment of the sum, [groups, length, length].
         self.moments: list[np.ndarray] = []
+        self.samples: list[tuple[Any, np.ndarray]] = []  # a few inputs, each with its product
         self.shares_taps = False  # whether one tap's moments stand for every tap's
 
     def add(self, product: Any, x: np.ndarray, with_moments: bool, with_rows: bool) -> None:
@@ -51,8 +53,12 @@ class Statistics:
             self.rows.add(
                 x.reshape(len(x), -1) if hasattr(product, "window") else x.reshape(-1, x.shape[-1])
             )
+        if len(self.samples) < _MOST_SAMPLES:
+            items = x if hasattr(product, "window") else x.reshape(-1, x.shape[-1])
+            count = 1 if hasattr(product, "window") else _SAMPLED_ROWS
+            self.samples.append((product, items[np.linspace(0, len(items) - 1, count, dtype=int)]))
         self.shares_taps = isinstance(product, FloatConvTranspose)
-        for rows in _patches(product, x) if with_moments else ():
+        for rows in patches(product, x) if with_moments else ():
             parts = (rows[..., segment] for segment in segments(rows.shape[-1]))
             for index, part in enumerate(parts):
                 moments = part.swapaxes(1, 2) @ part
@@ -67,7 +73,7 @@ def segments(length: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, length, size)]
 
 
-def _patches(product: Any, x: np.ndarray) -> Iterator[np.ndarray]:
+def patches(product: Any, x: np.ndarray) -> Iterator[np.ndarray]:
     """What the kernel's columns are multiplied by, in pieces [groups, rows, taps * depth]."""
     if not isinstance(product, FloatConv):
         yield x.reshape(1, -1, x.shape[-1])

@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from bnnjax import layers
 from bnnjax.deploy._copy import Copy
 from bnnjax.deploy._sites import KERNEL
 from bnnjax.deploy._walk import Path
-from bnnjax.deploy.convert._twins import DEFAULTS, naming, require_defaults
+from bnnjax.deploy.convert._defaults import DEFAULTS, naming
 from bnnjax.layers._nnx import QuantizedLayer, no_weights
 
 OURS: dict[type, type[QuantizedLayer]] = {
@@ -21,6 +22,19 @@ OURS: dict[type, type[QuantizedLayer]] = {
     nnx.ConvTranspose: layers.ConvTranspose,
     nnx.Embed: layers.Embed,
 }
+
+# Our layers lack these, so a layer can be converted only if it leaves them at Flax's defaults.
+_LACKING = (
+    "mask",
+    "input_dilation",
+    "dot_general",
+    "dot_general_cls",
+    "conv_general_dilated",
+    "conv_general_dilated_cls",
+    "einsum_op",
+    "promote_dtype",
+    "preferred_element_type",
+)
 
 
 def offered(copy: Copy) -> dict[Path, nnx.Module]:
@@ -46,7 +60,7 @@ def twin(layer: nnx.Module, kind: type[QuantizedLayer] | None = None) -> Quantiz
     base = next(base for base in OURS if isinstance(layer, base))
     if type(layer) is not base:
         raise ValueError(f"{type(layer).__name__} is a subclass of nnx.{base.__name__}.")
-    require_defaults(layer, base)
+    _require_defaults(layer, base)
     ours: Any = kind or OURS[base]
     names = inspect.signature(ours.__init__).parameters
     settings = {name: value for name, value in vars(layer).items() if name in names}
@@ -55,7 +69,16 @@ def twin(layer: nnx.Module, kind: type[QuantizedLayer] | None = None) -> Quantiz
     for name, value in vars(layer).items():
         if isinstance(value, nnx.Variable | nnx.Module):
             setattr(result, name, value)
-    result.kernel_quantizer = DEFAULTS[
-        KERNEL
-    ]  # last, because its state is stacked as the kernel is
+    # Last, because its state is stacked as the kernel is.
+    result.kernel_quantizer = DEFAULTS[KERNEL]
     return result
+
+
+def _require_defaults(layer: Any, flax_class: type) -> None:
+    parameters = inspect.signature(flax_class.__init__).parameters  # type: ignore[misc]
+    for name in _LACKING:
+        value = getattr(layer, name, None)
+        if name not in parameters or value is None or value is parameters[name].default:
+            continue
+        if name != "input_dilation" or np.any(np.asarray(value) != 1):
+            raise ValueError(f"it has a {name}, which quantized layers lack.")

@@ -14,8 +14,9 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from bnnjax.deploy._copy import is_linen_pair
+from bnnjax.deploy._models import code_and_tree, is_pair
 from bnnjax.deploy.files import _checkpoints, _container, _contents, _loading, _version2
+from bnnjax.deploy.rewrite import Converted
 
 Saved = TypeVar("Saved")
 
@@ -24,11 +25,11 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Writes weights to one safetensors file, atomically. A file that is replaced keeps its mode.
 
     Args:
-        model: What `freeze` returned; for linen, the variables alone will do. Or any pytree of
+        model: What `freeze` returned; of a pair, the variables alone will do. Or any pytree of
             arrays, `PackedArray`s, `QuantizedArray`s and frozen models.
         path: The file to write or replace.
     """
-    tensors, metadata = _contents.tensors_and_metadata(model[1] if is_linen_pair(model) else model)
+    tensors, metadata = _contents.tensors_and_metadata(model[1] if is_pair(model) else model)
     _container.write(_as_path(path), tensors, metadata)
 
 
@@ -48,11 +49,11 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         path: The file.
         like: Supplies a model's code, and is left as it is. It may be the plain float model if the
             file's quantizers are all from `quant`; or trainable, frozen, or abstract from
-            `nnx.eval_shape`. For linen, `(module, variables)`, or the variables if the module is
-            quantized already. Without it, a `Decoder` comes back whole, and so does a tree of
-            arrays. Any other model comes back as nested dicts of its arrays.
+            `nnx.eval_shape`. For linen or a function, the pair; or its variables alone, if the
+            code is converted already. Without it, a `Decoder` comes back whole, and so does a tree
+            of arrays. Any other model comes back as nested dicts of its arrays.
     """
-    module, tree = like if is_linen_pair(like) else (None, like)
+    module, tree = code_and_tree("load", like, None) if is_pair(like) else (None, like)
     with _container.opened(_as_path(path)) as file:
         if file.version < _container.VERSION:
             loaded = _version2.without_like(file) if like is None else _version2.into(file, tree)
@@ -81,9 +82,12 @@ def restore(checkpoint: Any, like: Saved) -> Saved:
         like: A model with the same layers and quantizers, as for `load`; or any other tree, such as
             an optimizer's state.
     """
-    if is_linen_pair(like):
-        return like[0], restore(checkpoint, like[1])  # type: ignore[return-value]
-    return _checkpoints.restored(checkpoint, like)
+    if not is_pair(like):
+        return _checkpoints.restored(checkpoint, like)
+    code, tree = code_and_tree("restore", like, None)
+    if isinstance(code, Converted):
+        return _checkpoints.restored_function(checkpoint, code, tree)  # type: ignore[return-value]
+    return code, _checkpoints.restored(checkpoint, tree)  # type: ignore[return-value]
 
 
 def _as_path(path: Any) -> Path:

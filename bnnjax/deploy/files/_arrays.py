@@ -70,7 +70,8 @@ def arrangement_fields(arrangement: Arrangement) -> Fields:
     if arrangement.is_plain:
         return {"rank": len(arrangement.shape)}
     own = vars(arrangement) | {"groups": [list(group) for group in arrangement.groups]}
-    return {"arrangement": {k: list(x) if isinstance(x, tuple) else x for k, x in own.items()}}
+    own = {k: list(x) if isinstance(x, tuple) else x for k, x in own.items() if x or k != "split"}
+    return {"arrangement": own}
 
 
 def arrangement_of(fields: Fields) -> Arrangement:
@@ -78,7 +79,8 @@ def arrangement_of(fields: Fields) -> Arrangement:
         return Arrangement.plain(fields["shape"][-fields["rank"] :])
     own = fields["arrangement"]
     groups = tuple(map(tuple, own["groups"]))
-    return Arrangement(tuple(own["shape"]), groups, own["batch_rank"], tuple(own["flipped"]))
+    shape, flipped, split = (tuple(own.get(key, ())) for key in ("shape", "flipped", "split"))
+    return Arrangement(shape, groups, own["batch_rank"], flipped, split)
 
 
 def described(fields: Fields) -> str:

@@ -11,11 +11,13 @@ from bnnjax._core._inputs import shown
 from bnnjax.arrays import PackedArray
 from bnnjax.deploy._copy import Copy
 from bnnjax.deploy._freeze import abstract_kernel, freeze_sites
+from bnnjax.deploy._models import model_of
 from bnnjax.deploy._sites import Site
 from bnnjax.deploy._walk import dotted, path_of
 from bnnjax.deploy.files import _arrays, _separate
 from bnnjax.deploy.files._container import Refused
 from bnnjax.deploy.files._loading import refuse
+from bnnjax.deploy.rewrite import Converted
 from bnnjax.layers._mark import COLLECTION, Mark
 from bnnjax.layers._quantizers import NAMES
 
@@ -50,12 +52,30 @@ class _Checkpoint(_separate.Stored):
 
 
 def restored(checkpoint: Any, like: Any) -> Any:
+    tree = _filled(checkpoint, like).tree()
+    return jax.tree.map(_without_scales, tree, is_leaf=lambda node: isinstance(node, Mark))
+
+
+def restored_function(checkpoint: Any, code: Converted, params: Any) -> Any:
+    """The checkpoint is of the params alone, or of the pair, whose function has the scales."""
+    is_dict = isinstance(checkpoint, dict)
+    parts = [checkpoint.get("0"), checkpoint.get("1")] if is_dict else checkpoint
+    if len(checkpoint) == 2 and isinstance(parts[0], dict) and set(parts[0]) == {COLLECTION}:
+        variables = {"params": parts[1], COLLECTION: parts[0][COLLECTION]}
+    else:
+        variables = {"params": checkpoint}
+    restored = _filled(variables, {"params": params}).tree(state_in_marks=True)["params"]
+    return model_of(code, Copy(restored), None)
+
+
+def _filled(checkpoint: Any, like: Any) -> Copy:
     if not isinstance(checkpoint, dict | list | tuple):
         raise TypeError(
             f"checkpoint must be nested dicts, got {type(checkpoint).__name__}. Read it with "
             "flax.serialization.msgpack_restore, or with Orbax and no target."
         )
-    stored, copy = _Checkpoint(checkpoint), Copy(like)
+    stored = _Checkpoint(checkpoint)
+    copy = Copy(_separate.as_stored(like, stored.untaken))
     if any(map(stored.has_frozen, sites := copy.sites)):
         copy.set_inference_mode()
         freeze_sites(sites, abstract_kernel)
@@ -63,7 +83,7 @@ def restored(checkpoint: Any, like: Any) -> Any:
         _separate.fill(copy, stored)
     except Refused as error:
         raise ValueError(f"The checkpoint {error}") from None
-    return jax.tree.map(_without_scales, copy.tree(), is_leaf=lambda node: isinstance(node, Mark))
+    return copy
 
 
 def _without_scales(node: Any) -> Any:

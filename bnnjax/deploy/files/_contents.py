@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from bnnjax._core._inputs import shown
@@ -83,9 +84,11 @@ def tensors_and_metadata(tree: Any) -> tuple[dict[str, np.ndarray], dict[str, st
 
     table: dict[str, Fields] = {}
     tensors: dict[str, np.ndarray] = {}
-    first_names: dict[int, str] = {}
+    first_names: dict[Any, str] = {}
     for name, array in by_name(arrays).items():
-        if getattr(array, "ndim", 0) and (first := first_names.setdefault(id(array), name)) != name:
+        leaves, form = jax.tree.flatten(array)
+        identity = form, *map(id, leaves)
+        if getattr(array, "ndim", 0) and (first := first_names.setdefault(identity, name)) != name:
             table[name] = {"same_as": first}
             continue
         table[name], own = _arrays.stored(name, array)

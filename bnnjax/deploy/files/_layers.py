@@ -14,7 +14,7 @@ from flax.core import FrozenDict
 from bnnjax._core._inputs import shown
 from bnnjax.arrays import QuantizedArray
 from bnnjax.arrays._packed import kind_of
-from bnnjax.deploy._sites import INPUT, KERNEL, LinenSite, NnxSite, Site
+from bnnjax.deploy._sites import INPUT, KERNEL, MarkedSite, NnxSite, Site
 from bnnjax.deploy._walk import dotted
 from bnnjax.deploy.files._arrays import Fields, arrangement_fields, arrangement_of, joined
 from bnnjax.layers import _quantizers
@@ -44,10 +44,12 @@ def table_of(modules: Any, sites: list[Site]) -> dict[str, Fields]:
 def _of_site(site: Site) -> Fields:
     fields = {side: _quantizers.fields_of(site.quantizer(side)) for side in (INPUT, KERNEL)}
     row: Fields = {**fields, "settings": site.settings}
-    if isinstance(site, LinenSite) or not site.arrangement.is_plain:
+    if isinstance(site, MarkedSite) or not site.arrangement.is_plain:
         row |= {"shape": site.arrangement.shape} | arrangement_fields(site.arrangement)
-    if isinstance(site, LinenSite):
-        row["linen"] = [site.weight, site.features, site.mark.is_converted]
+    if isinstance(site, MarkedSite):
+        flags = {name: getattr(site.mark, name) for name in ("is_converted", "is_rewritten")}
+        row["mark"] = {"weight": site.weight, "features": site.features, **flags}
+        row["is_boxed"] = site.is_boxed
     elif isinstance(site, NnxSite) and isinstance(site.layer, BitLinear):
         row["is_bitlinear"] = True
     return row
@@ -92,15 +94,16 @@ def quantizer_of(fields: Fields | None, layer: str) -> Any:
 
 
 def mark_of(row: Fields, layer: str) -> Mark:
-    """Of a frozen linen layer."""
+    """Of a frozen linen layer, or box."""
     inputs, kernel = (
         not_stored if row[side] == {"name": "custom"} else quantizer_of(row[side], layer)
         for side in (INPUT, KERNEL)
     )
-    weight, features, is_converted = row["linen"]
-    arrangement, settings = arrangement_of(row), settings_in(row)
+    own = {
+        name: row["mark"][name] for name in ("weight", "features", "is_converted", "is_rewritten")
+    }
     return Mark(
-        inputs, kernel, arrangement, weight, features, settings, is_converted, is_frozen=True
+        inputs, kernel, arrangement_of(row), settings=settings_in(row), is_frozen=True, **own
     )
 
 

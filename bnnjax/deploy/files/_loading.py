@@ -1,27 +1,29 @@
 """Puts a file's arrays into a copy of `like`, or where there is none, builds what holds them."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax import nnx, traverse_util
+from flax import nnx
 
 from bnnjax._core._inputs import shown
 from bnnjax.deploy._copy import Copy
 from bnnjax.deploy._freeze import abstract_kernel, freeze_sites
-from bnnjax.deploy._sites import INPUT, KERNEL, LinenSite, Site
+from bnnjax.deploy._models import Code
+from bnnjax.deploy._sites import INPUT, KERNEL, MarkedSite, Site
 from bnnjax.deploy._walk import Path, dotted
-from bnnjax.deploy.convert import _linen, _nnx, set_quantizers
+from bnnjax.deploy.convert import _found, _linen, _nnx, set_quantizers
+from bnnjax.deploy.convert._linen_module import converted
 from bnnjax.deploy.files import _arrays, _contents, _layers
 from bnnjax.deploy.files._arrays import Fields
 from bnnjax.deploy.files._container import File, Refused
 from bnnjax.deploy.files._contents import Contents
 from bnnjax.layers import _quantizers
 from bnnjax.layers._bitlinear import BitLinear
-from bnnjax.layers._mark import MARK, Mark
+from bnnjax.layers._mark import MARK, Box, Mark
 from bnnjax.layers._quantizers import NAMES
 from bnnjax.models import Decoder, DecoderConfig
 
@@ -31,10 +33,11 @@ def without_like(file: File) -> Any:
 
     def node(path: Path, children: dict[Any, Any]) -> Any:
         row = contents.layers.get(name := dotted(path), {})
-        if "linen" in row:
+        if "mark" in row:
             children[MARK] = _layers.mark_of(row, name)
-            LinenSite(path, children).set_chosen(INPUT, children.pop(INPUT, {}))
-        elif "config" in row and not row["is_subclass"]:
+            MarkedSite(path, children).set_chosen(INPUT, children.pop(INPUT, {}))
+            return Box(children) if row["is_boxed"] else children
+        if "config" in row and not row["is_subclass"]:
             copy, own = Copy(_abstract_decoder(row["config"], children)), contents.within(name)
             _convert_nnx(copy, own)
             return _filled(copy, own, any_dtypes=True)
@@ -46,16 +49,16 @@ def without_like(file: File) -> Any:
     return tree
 
 
-def into(file: File, module: nn.Module | None, like: Any) -> tuple[nn.Module | None, Any]:
+def into(file: File, code: Code, like: Any) -> tuple[Code, Any]:
     contents = Contents.of(file)
     with _contents.trusting_no_field():
-        if isinstance(like, Mapping) and isinstance(like.get("params"), Mapping):
-            module, copy = _converted_linen(module, like, contents)
+        if any("mark" in row for row in contents.layers.values()):
+            code, copy = _marked(code, like, contents)
         else:
             _convert_nnx(copy := Copy(like), contents)
         tree = _filled(copy, contents)
     file.require_intact()
-    return module, tree
+    return code, tree
 
 
 def _filled(copy: Copy, contents: Contents, any_dtypes: bool = False) -> Any:
@@ -88,7 +91,12 @@ def _filled(copy: Copy, contents: Contents, any_dtypes: bool = False) -> Any:
     _require_same(difference(name, wanted.get(name)) for name in wanted | dict.fromkeys(others))
     _require_same(settings_that_differ(set(layers) ^ set(rows)))
 
-    copy.map_arrays(lambda path, _: contents.array(dotted(path)), concrete)
+    def loaded(path: Path, like: Any) -> Any:
+        array = contents.array(dotted(path))
+        # Beside boxes, as in Equinox, a bare number is a setting, which must not be traced.
+        return array.item() if copy.has_boxes and type(like) in (bool, int, float) else array
+
+    copy.map_arrays(loaded, concrete)
     for site, names in scales.items():
         site.set_chosen(INPUT, {own: contents.array(name) for name, own in names.items()})
         _finish(site, rows.get(dotted(site.path), {}))
@@ -131,7 +139,7 @@ def _finish(site: Site, row: Fields) -> None:
     """Checks a user's own input quantizer last, because it may have weights of its own."""
     if "fingerprint" in row and not _layers.has_fingerprint(site, row["fingerprint"]):
         refuse(f"the input_quantizer of {site.name} computes other values in like")
-    if isinstance(site, LinenSite) and site.settings is None:  # the layer checks them when called
+    if isinstance(site, MarkedSite) and site.settings is None:  # the layer checks them when called
         site.update_mark(settings=_layers.settings_in(row))
 
 
@@ -170,36 +178,40 @@ def _convert_nnx(copy: Copy, contents: Contents) -> None:
         _set_saved_quantizers(copy, rows)
 
 
-def _converted_linen(
-    module: nn.Module | None, variables: Any, contents: Contents
-) -> tuple[nn.Module | None, Copy]:
-    """The same for linen. Where no call can tell a layer's settings, it checks them when called."""
-    entries, rows = traverse_util.flatten_dict(variables), {}
-    for *path, key in entries:
-        row = contents.layers.get(dotted(tuple(path)), {})
-        if row.get("linen", [None])[0] == key and (*path, MARK) not in entries:
-            rows[tuple(path)] = row
-    seen = _linen.offered(module, variables, None) if module and rows else {}
-    found = {}
-    for path, row in rows.items():
-        mark = _layers.mark_of(row, dotted(path)).replace(is_frozen=False)
-        own = getattr(seen.get(path[1:]), "mark", None)
-        is_convolution = len(mark.arrangement.groups) > 2
-        if is_convolution and isinstance(own, Mark) and own.arrangement == mark.arrangement:
-            mark = mark.replace(settings=own.settings)
-        found[path[1:]] = _linen.Found(None, mark)
-    copy = Copy(_linen.with_marks(variables, found))
-    sites = _set_saved_quantizers(copy, rows)
-    return _linen.converted(module, sites) if module and sites else module, copy
+def _marked(code: Code, like: Any, contents: Contents) -> tuple[Code, Copy]:
+    """The same for marks. Where no call can tell a layer's settings, it checks them when called."""
+    copy, rows = Copy(like), {}
+    known = {site.path for site in copy.sites}
+    for path in copy.arrays():
+        for own, key in ((path, None), (path[:-1], path[-1:])):
+            row = contents.layers.get(dotted(own), {})
+            is_weight = "mark" in row and key == (
+                None if row["is_boxed"] else (row["mark"]["weight"],)
+            )
+            if is_weight and own not in known:
+                rows[own] = row
+    if not rows:
+        return code, copy
+    marks = {p: _layers.mark_of(row, dotted(p)).replace(is_frozen=False) for p, row in rows.items()}
+    if all(row["is_boxed"] for row in rows.values()):
+        copy = Copy(_found.with_boxes(like, marks))
+    else:
+        seen = _linen.offered(code, like, None) if isinstance(code, nn.Module) else {}
+        for path, mark in marks.items():
+            found = getattr(seen.get(path[1:]), "mark", None)
+            is_convolution = len(mark.arrangement.groups) > 2
+            if is_convolution and isinstance(found, Mark) and found.arrangement == mark.arrangement:
+                marks[path] = mark.replace(settings=found.settings)
+        copy = Copy(_linen.with_marks(like, {path[1:]: mark for path, mark in marks.items()}))
+    _set_saved_quantizers(copy, rows)
+    return converted(code, copy) if isinstance(code, nn.Module) else code, copy
 
 
-def _set_saved_quantizers(copy: Copy, rows: dict[Path, Fields]) -> list[Site]:
+def _set_saved_quantizers(copy: Copy, rows: dict[Path, Fields]) -> None:
     def saved(site: Site) -> dict[str, Any]:
         return {side: _layers.quantizer_of(rows[site.path][side], site.name) for side in NAMES}
 
-    sites = [site for site in copy.sites if site.path in rows]
-    set_quantizers((site, saved(site)) for site in sites)
-    return sites
+    set_quantizers((site, saved(site)) for site in copy.sites if site.path in rows)
 
 
 def _abstract_decoder(config: Fields, arrays: dict[str, Any]) -> Decoder:

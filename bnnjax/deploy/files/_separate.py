@@ -18,12 +18,13 @@ from bnnjax._core._inputs import shown
 from bnnjax.arrays import PackedArray, QuantizedArray, pack
 from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.deploy._copy import Copy
-from bnnjax.deploy._sites import INPUT, KERNEL, LinenSite, Site
-from bnnjax.deploy._walk import Path, dotted
+from bnnjax.deploy._sites import INPUT, KERNEL, MarkedSite, Site
+from bnnjax.deploy._walk import Path, dotted, path_of
 from bnnjax.deploy.files._arrays import as_array, joined
+from bnnjax.deploy.files._container import Refused
 from bnnjax.deploy.files._loading import concrete, refuse
 from bnnjax.layers import _quantizers
-from bnnjax.layers._mark import CALIBRATED, COLLECTION, MARK
+from bnnjax.layers._mark import CALIBRATED, COLLECTION, MARK, unboxed
 from bnnjax.layers._nnx import IN_FLAX_SHAPE
 from bnnjax.layers._packed_kernel import PARTS, PackedKernel
 from bnnjax.layers._prepared_kernel import PreparedKernel, can_prepare, layouts_for
@@ -62,6 +63,13 @@ def without_boxes(names: Iterable[str]) -> dict[str, str]:
         dotted(path): ".".join(key for n, key in enumerate(path) if children[path[:n]] != {"value"})
         for path in paths
     }
+
+
+def as_stored(like: Any, names: Collection[str]) -> Any:
+    """`like`, with no box around a weight that was stored in float, before such were converted."""
+    if not Copy(like).has_boxes:
+        return like
+    return unboxed(like, lambda keys: dotted(path_of(keys)) in names)
 
 
 def names_of(paths: Collection[Path]) -> dict[Path, str]:
@@ -105,13 +113,24 @@ def fill(copy: Copy, stored: Stored) -> None:
 
 def _fill_quantizers(sites: list[Site], stored: Stored) -> None:
     grids: dict[Any, Any] = {}  # tied layers store theirs once
+    was_calibrated = False
     for site in sites:
-        stored.untaken.pop(dotted((*site.path, MARK, CALIBRATED)), None)
+        marker = stored.find(dotted((*site.path, MARK, CALIBRATED)))
+        was_calibrated |= bool(marker) and is_chosen(stored.take(str(marker)), len(site.stack))
         site.set_chosen(INPUT, _chosen(stored, site, INPUT))
         grids[site.tie()] = _chosen(stored, site, KERNEL) or grids.get(site.tie(), {})
     for site in sites:
         if not site.is_frozen:
             site.set_chosen(KERNEL, grids[site.tie()])
+    if (
+        was_calibrated
+        and any(site.is_boxed for site in sites)
+        and not any(site.chosen(side) for site in sites for side in (INPUT, KERNEL))
+    ):
+        raise Refused(
+            "is calibrated, but lacks its scales. Store the pair (apply, params), whose function "
+            "has them."
+        )
 
 
 def _chosen(stored: Stored, site: Site, side: str) -> dict[str, Any]:
@@ -158,7 +177,7 @@ def _check_settings(stored: Stored, name: str, like: Any, *settings: str) -> Non
 def _float_kernel(stored: Stored, name: str, site: Site) -> Any:
     """It was once stored as its product takes it."""
     is_current = stored.find(dotted((*site.path, IN_FLAX_SHAPE)))
-    if is_current or (isinstance(site, LinenSite) and stored.find(name)):
+    if is_current or (isinstance(site, MarkedSite) and stored.find(name)):
         return stored.take(name, like=site.kernel)
     arranged = jax.ShapeDtypeStruct((*site.stack, *site.arrangement.arranged), site.kernel.dtype)
     return site.arrangement.undo(stored.take(name, joined(name, "data"), like=arranged))

@@ -15,7 +15,7 @@ from bnnjax.arrays._packed import kind_of
 from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.deploy._copy import Copy
 from bnnjax.deploy._freeze import abstract_kernel, freeze_sites
-from bnnjax.deploy._sites import INPUT, KERNEL, LinenSite, Site
+from bnnjax.deploy._sites import INPUT, KERNEL, MarkedSite, Site
 from bnnjax.deploy.files import _arrays, _contents, _layers, _separate
 from bnnjax.deploy.files._arrays import Fields, joined
 from bnnjax.deploy.files._container import File, Refused, as_bytes
@@ -81,7 +81,7 @@ class _Tensors(_separate.Stored):
 
 
 def into(file: File, like: Any) -> Any:
-    copy = Copy(like)
+    copy = Copy(_separate.as_stored(like, file.names))
     copy.set_inference_mode()
     freeze_sites(sites := copy.sites, abstract_kernel)
     arrays = copy.arrays()
@@ -173,7 +173,7 @@ def _notes_on_kernel(site: Site, version: int) -> list[str]:
         "input codes": version > 1 and _layers.codes_of_custom_input(site),
     }
     notes = [of_input + "".join(f", {name} {text}" for name, text in texts.items() if text)]
-    if isinstance(site, LinenSite):
+    if isinstance(site, MarkedSite):
         notes += [of_input] * site.mark.is_converted + [""] * (site.quantizer(KERNEL) is None)
     blocks = getattr(site.kernel, "block_size", None)
     return [f"{note}, blocks of {blocks}" if blocks else note for note in notes]

@@ -1,7 +1,6 @@
 """Rewrites a frozen model's program so that activations stay packed between its kernels."""
 
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,26 +9,25 @@ import numpy as np
 from flax import linen as nn
 from flax import nnx
 
-from bnnjax.deploy._copy import LinenPair, is_linen_pair
-from bnnjax.deploy._freeze import freeze
+from bnnjax.deploy._freeze import frozen_copy
+from bnnjax.deploy._models import Pair, as_function, code_and_tree, is_pair, with_own_buffers
 from bnnjax.deploy.fuse import _thresholds
+from bnnjax.deploy.fuse._attention import fuse_attention
 from bnnjax.deploy.fuse._constants import Folder, outside_tracing
 from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph
 from bnnjax.deploy.fuse._joins import pack_before_joining
 from bnnjax.deploy.fuse._nans import carry_nans_aside
 from bnnjax.deploy.fuse._pools import unroll_pools
-from bnnjax.deploy.fuse._prepared import join_products, with_prepared_kernels
+from bnnjax.deploy.fuse._prepared import join_products, prepare_kernels
 from bnnjax.deploy.fuse._program import DeviceArrays, Program
 from bnnjax.deploy.fuse._signs import pack_in_kernels
 from bnnjax.deploy.fuse._snapshot import Snapshot, require_concrete
 from bnnjax.deploy.fuse._tap_sums import TapSums
-from bnnjax.layers._mark import Variables
+from bnnjax.deploy.fuse._views import sink_views
 
 
-def fuse(
-    model: Callable[..., Any] | LinenPair, variables: Variables | None = None
-) -> Callable[..., Any]:
+def fuse(model: Callable[..., Any] | Pair, variables: Any = None) -> Callable[..., Any]:
     """A function that computes `model`, with activations that stay packed between kernels.
 
     Wherever a packed product leads to a sign through BatchNorm, activations, max-pools and reshapes
@@ -57,8 +55,8 @@ def fuse(
             taken now. Or any function that closes over frozen weights: every call then uses those
             of the first, or raises if they have changed and cannot be put back. Arguments that are
             bools or strings are static.
-        variables: For a linen module, its variables. The function then takes `apply`'s other
-            arguments.
+        variables: A linen module's variables, or a function's params. The result then takes
+            `apply`'s other arguments.
     """
     apply, weights = _frozen(model, variables)
 
@@ -82,13 +80,15 @@ def fuse(
         jaxpr, results = snapshot.jaxpr(static, arrays)
         graph = Graph(jaxpr)
         folder.fold(graph)
-        join_products(graph)
+        fuse_attention(graph)
+        sink_views(graph)
         carry_nans_aside(graph)
         tap_sums.add_to(graph)
         pack_before_joining(graph)
         pack_in_kernels(graph, find_thresholds)
         add_epilogues(graph)
         pack_in_kernels(graph, find_thresholds)
+        join_products(graph)
         unroll_pools(graph)
         return Program(graph, results, on_device)
 
@@ -101,31 +101,25 @@ def fuse(
     return fused
 
 
-def _frozen(model: Any, variables: Variables | None) -> tuple[Callable[..., Any], Any]:
-    """`apply(weights, *args)`, and a frozen copy of the weights. A plain function has none."""
-    if is_linen_pair(model) and variables is None:
+def _frozen(model: Any, variables: Any) -> tuple[Callable[..., Any], Any]:
+    """`apply(weights, *args)`, and a frozen copy of the weights. A closure has none."""
+    if is_pair(model) and variables is None:
         model, variables = model
-    method = operator.call
-    if inspect.ismethod(model) and isinstance(model.__self__, nnx.Module):
-        model, method = model.__self__, model.__func__  # type: ignore[assignment]
+    method = None
+    if inspect.ismethod(model) and isinstance(model.__self__, nnx.Module) and variables is None:
+        model, method = model.__self__, model.__func__
     if not isinstance(model, nnx.Module) and not callable(model):
         raise TypeError(f"model must be a module or a function, got {type(model).__name__}.")
     if not isinstance(model, nnx.Module | nn.Module) and variables is None:
         return lambda _, /, *args, **kwargs: model(*args, **kwargs), None
-    require_concrete(nnx.state(model) if isinstance(model, nnx.Module) else variables)
+    code, tree = code_and_tree("fuse", model, variables)
+    require_concrete(nnx.state(tree) if code is None else tree)
     # Were `fuse` called under jit, even copying concrete weights would make tracers of them.
     with jax.ensure_compile_time_eval():
-        frozen: Any = freeze(model) if variables is None else freeze(model, variables)[1]
-        frozen = with_prepared_kernels(frozen)
-    if variables is not None:
-        return model.apply, _off_the_mesh(frozen)
-    graph, state = nnx.split(frozen)
-
-    def apply(state: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # Flax lets a module sow or be transformed only in the trace that made it.
-        return method(nnx.merge(graph, state, copy=True), *args, **kwargs)
-
-    return apply, _off_the_mesh(state)
+        copy = frozen_copy(code, tree)
+        prepare_kernels(copy)
+        apply, weights = as_function(code, with_own_buffers(copy.tree(), tree), method)
+    return apply, _off_the_mesh(weights)
 
 
 def _is_replicated(leaf: Any) -> bool:

@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 from bnnjax._core._code import Code
 from bnnjax._core._epilogue import MOST_BITS, Epilogue
 from bnnjax.deploy.fuse._chains import Chain, chain_to, is_end
-from bnnjax.deploy.fuse._constants import foldable, take_known_branches
+from bnnjax.deploy.fuse._constants import foldable, is_plain, take_known_branches
 from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._joins import pack_before_joining
@@ -16,6 +16,7 @@ from bnnjax.deploy.fuse._kernels import has_epilogues
 from bnnjax.deploy.fuse._nans import carry_nans_aside
 from bnnjax.deploy.fuse._signs import pack_in_kernels
 from bnnjax.deploy.fuse._thresholds import Thresholds
+from bnnjax.deploy.fuse._views import sink_views
 
 
 def boundaries(graph: Graph, weights: int) -> Iterator[tuple[JaxprEqn, str]]:
@@ -23,13 +24,14 @@ def boundaries(graph: Graph, weights: int) -> Iterator[tuple[JaxprEqn, str]]:
 
     The first `weights` inputs are the weights, whose values are not known.
     """
-    for value in graph.inputs[:weights]:
+    for value in filter(is_plain, graph.inputs[:weights]):
         _make_constant(value)
     while True:
         for value in foldable(graph):
             _make_constant(value)
         if not take_known_branches(graph):
             break
+    sink_views(graph)
     carry_nans_aside(graph)
     products = [(node, node.equation) for node in graph.nodes if _reads_bits(node)]
     doubtful: set[Node] = set()

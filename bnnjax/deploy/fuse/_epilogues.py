@@ -1,18 +1,20 @@
 """Moves the arithmetic that follows a product into its kernel, as an epilogue."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from bnnjax._core._dense import Matrix
 from bnnjax._core._epilogue import MOST_STEPS, Epilogue, Step
 from bnnjax._core._stages import Scale, Sums
+from bnnjax.deploy.fuse._activations import activation_after
 from bnnjax.deploy.fuse._chains import find_chains, stage_vectors
 from bnnjax.deploy.fuse._constants import on_host
-from bnnjax.deploy.fuse._graph import Graph, Node, Value
+from bnnjax.deploy.fuse._graph import Graph, Node, Users, Value
 from bnnjax.deploy.fuse._kernels import has_epilogues, set_stage
 from bnnjax.deploy.fuse._steps import per_channel
 
-Users = dict[Value, set[Node | None]]
 Steps = list[tuple[Step, list[np.ndarray]]]  # each with the vectors that it reads
 
 _BY_NAME = {"add": Step.ADD, "mul": Step.MULTIPLY, "max": Step.MAX, "min": Step.MIN}
@@ -49,6 +51,8 @@ class _Fusion:
         if any((v.shape, v.aval.sharding) != like for node in nodes for v in node.outputs):
             return False
         steps = self._step(*nodes) if len(nodes) == 1 else self._prelu(nodes, users)
+        if steps is None and (activation := activation_after(self.result, users)):
+            steps, nodes = [(activation[0], [])], activation[1]
         if steps is None:
             return False
         self.nodes += nodes
@@ -114,9 +118,16 @@ def add_epilogues(graph: Graph) -> None:
 
     for fusion in fusions:
         product, steps = fusion.product, _simplified(fusion.scale_and_bias, fusion.steps)
-        vectors = np.array([vector for _, own in steps for vector in own], np.float32)
-        stage = Epilogue(steps=tuple(step for step, _ in steps))
-        set_stage(product, stage, {"vectors": vectors, "residual": fusion.residual or vectors})
+        changes: dict[str, Any] = {}
+        operands: dict[str, Any] = {"residual": fusion.residual} if fusion.residual else {}
+        if product.name == "bnn_dense" and steps and steps[0][0] == Step.ADD:
+            # As a bias, it lets the product share its call with others.
+            ((layout, _),), (_, (bias,)) = product.params["problem"].matrices, steps.pop(0)
+            own = product.params["problem"].named(product.inputs).get("bias0")
+            operands["bias0"] = np.float32(bias + (on_host(own) if own else 0))
+            changes["matrices"] = (Matrix(layout, True),)
+        operands["vectors"] = np.array([vector for _, own in steps for vector in own], np.float32)
+        set_stage(product, Epilogue(steps=tuple(step for step, _ in steps)), operands, **changes)
         product.outputs, fusion.result.node = [fusion.result], product
         if fusion.nodes:  # it moves to its last step, so that the residual is computed before it
             order[product] = order[fusion.nodes[-1]]
@@ -128,6 +139,11 @@ def add_epilogues(graph: Graph) -> None:
 
 def _fusion_of(product: Node) -> _Fusion | None:
     """With no steps yet. None if this is no product whose kernel can have an epilogue."""
+    if product.name == "bnn_dense":
+        problem, (result, *others) = product.params["problem"], product.outputs
+        is_plain = not (others or problem.gate or problem.stage.steps or result.sharding)
+        are_known = all(value.constant is not None for value in product.inputs[1:])
+        return _Fusion(product, [], result) if is_plain and are_known else None
     if not product.is_product:
         return None
     stage, result = product.params["problem"].stage, product.outputs[0]

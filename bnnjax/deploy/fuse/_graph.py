@@ -72,13 +72,14 @@ class Node:
     def run(self, *operands: Any, **changes: Any) -> list[Any]:
         if self.rewritten:
             return [self.rewritten(*operands)]
-        primitive = self.equation.primitive
-        results = primitive.bind(*operands, **_internals.bind_params(self.equation, changes))
-        return results if primitive.multiple_results else [results]
+        return _internals.bind(self.equation, operands, **changes)
 
     def run_unsharded(self, *operands: Any) -> list[Any]:
         shardings = (name for name, value in self.params.items() if isinstance(value, Sharding))
         return self.run(*operands, **dict.fromkeys(shardings))
+
+
+Users = dict[Value, set[Node | None]]
 
 
 class Graph:
@@ -110,9 +111,9 @@ class Graph:
         node.rewritten = lambda result: result
         self.nodes += later
 
-    def users(self) -> dict[Value, set[Node | None]]:
+    def users(self) -> Users:
         """The nodes that read each value. None stands for the caller."""
-        users: dict[Value, set[Node | None]] = collections.defaultdict(set)
+        users: Users = collections.defaultdict(set)
         for value in self.outputs:
             users[value].add(None)
         for node in self.nodes:
@@ -158,7 +159,7 @@ class Graph:
         node = Node(equation, inputs, [])
         if not node.code and (body := _internals.body_of(equation)):
             return self._inline(*body, inputs)
-        if name == "stop_gradient":
+        if name in ("stop_gradient", "copy"):
             return inputs
         node.outputs = [Value(variable.aval, node) for variable in equation.outvars]
         self.nodes.append(node)

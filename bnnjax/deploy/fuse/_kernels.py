@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,10 +29,12 @@ def has_epilogues(product: Node) -> bool:
     return backend_of(product).applies_stage(Epilogue())
 
 
-def set_stage(product: Node, stage: Stage, operands: Mapping[str, Value | np.ndarray]) -> None:
+def set_stage(
+    product: Node, stage: Stage, operands: Mapping[str, Value | np.ndarray], **changes: Any
+) -> None:
     """Gives a product this stage and these new operands. Its results become new, unread values."""
     before, like = product.params["problem"], product.outputs[0].aval
-    problem = dataclasses.replace(before, stage=stage)
+    problem = dataclasses.replace(before, stage=stage, **changes)
     given = before.named(product.inputs)
     given |= {name: x if isinstance(x, Value) else Value.of(x) for name, x in operands.items()}
     product.equation = product.equation.replace(params=product.params | {"problem": problem})

@@ -1,5 +1,6 @@
 """A block's dense layers. With prepared weights, one call does all that surrounds them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,10 @@ import jax
 import numpy as np
 from flax import nnx
 
+from bnnjax._core._custom_jvp import differentiated_as
 from bnnjax._core._dense import GATES
 from bnnjax.layers import Linear, _prepared
+from bnnjax.layers._prepared_kernel import PreparedKernel
 
 Layer = Callable[[jax.Array], jax.Array] | None
 
@@ -21,11 +24,22 @@ def dense(
     residual: jax.Array | None = None,
 ) -> list[jax.Array]:
     """Each `layer(norm(x))`; or `gate(first) * second`; or the only one plus `residual`."""
-    gains = plain_norm(norm)
-    if (gains or norm is None) and all(type(own) is Linear and own._is_frozen for own in layers):
+    apart = functools.partial(_apart, gate)
+    kernels = (type(own) is Linear and own.kernel.get_raw_value() for own in layers)
+    if not all(isinstance(own, PreparedKernel) for own in kernels):
+        return apart(x, norm, layers, residual)
+    if norm is not None and not plain_norm(norm):
+        return apart(x, norm, layers, residual)
+
+    def together(x: jax.Array, norm: Layer, layers: Any, residual: Any) -> list[jax.Array]:
         parameters = [layer._parameters(x) for layer in layers]
-        if results := _prepared.products(x, parameters, gains, gate, residual):
-            return results
+        results = _prepared.products(x, parameters, plain_norm(norm), gate, residual)
+        return results or apart(x, norm, layers, residual)
+
+    return differentiated_as(together, apart, x, norm, layers, residual)
+
+
+def _apart(gate: str | None, x: jax.Array, norm: Layer, layers: Any, residual: Any) -> list[Any]:
     x = apply(x, norm)
     results = [apply(x, layer) for layer in layers]
     if gate:

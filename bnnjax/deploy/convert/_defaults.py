@@ -1,0 +1,33 @@
+"""The quantizers that `convert` chooses, and how it names a layer that it cannot convert."""
+
+import contextlib
+from collections.abc import Iterator
+
+from bnnjax._core._inputs import shown
+from bnnjax.deploy._sites import INPUT, KERNEL, Site
+from bnnjax.deploy._walk import Path, dotted
+from bnnjax.quant import Uniform
+
+DEFAULTS = {INPUT: None, KERNEL: Uniform(8)}
+_BLOCK = 32
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"Cannot convert the layer {shown(dotted(path)) or '(the model itself)'}: {error} "
+            f"To leave it as it is, pass where=lambda path, layer: path != {path!r:.160}."
+        ) from error
+
+
+def for_bits(bits: int, site: Site) -> dict[str, Uniform]:
+    """Quantizers that are accurate and fast, once they are calibrated."""
+    *window, depth, _ = site.arrangement.product_shape
+    # Short sums and tables gain little from fewer bits, and lose the most.
+    is_narrow = bits < 8 and depth >= _BLOCK and site.weight != "embedding"
+    kernel = Uniform(bits, _BLOCK, "minmax", "float16") if is_narrow else Uniform(8)
+    # Where the weights have blocks, those of a dense layer's input cost nothing more.
+    return {INPUT: Uniform(8, _BLOCK if is_narrow and not window else None), KERNEL: kernel}
