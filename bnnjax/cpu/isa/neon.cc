@@ -51,7 +51,8 @@ BNNJAX_INLINE Words total_dots(Dots sum) { return Words(vpaddlq_s16(int16x8_t(su
 #endif
 
 BNNJAX_INLINE Words pair_dots(Words a, Words w) {
-  return Words(vpaddlq_s16(int16x8_t(Shorts(a) * Shorts(w))));
+  const int16x8_t x = int16x8_t(a), y = int16x8_t(w);
+  return Words(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
 }
 
 BNNJAX_INLINE Floats load_float16(const void* at) {

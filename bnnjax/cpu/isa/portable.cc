@@ -49,7 +49,9 @@ BNNJAX_INLINE Words total_dots(Dots sum) {
   return Words((Ints(Words(sum) << 16) >> 16) + (Ints(sum) >> 16));
 }
 
-BNNJAX_INLINE Words pair_dots(Words a, Words w) { return total_dots(Shorts(a) * Shorts(w)); }
+BNNJAX_INLINE Words pair_dots(Words a, Words w) {
+  return Words((Ints(a << 16) >> 16) * Ints(w & 0xFFFF) + (Ints(a) >> 16) * Ints(w >> 16));
+}
 
 BNNJAX_INLINE Floats load_float16(const void* at) {
   Floats floats;

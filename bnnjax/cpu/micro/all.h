@@ -6,7 +6,7 @@
 //   add_dots(sum, a, w)           adds signed bytes times codes of up to kDotBits bits, into each
 //                                 lane if Dots is Ints, and into its two halves if Dots is Shorts
 //   total_dots(sum)               their lane sums
-//   pair_dots(a, w)               the lane sums of 16-bit products, of a signed byte and a code
+//   pair_dots(a, w)               the lane sums of signed 16-bit numbers times codes, in 32 bits
 //   multiply_add(a, b, c)         a * b + c
 //   load_float16(at)              a vector of them, as floats
 //   select_bits(mask, a, b)       a where the mask is set, else b; with BNNJAX_HAS_SELECT_BITS
