@@ -1,6 +1,5 @@
 """A pretrained ResNet-18 at 8 and 4 bits, beside qwix: `python -m bench.convert_resnet`.
 
-Activations have 8 bits, and weights a scale per channel unless a row says otherwise.
 There are no labels, so every model is compared with the float one: on photographs that calibration
 did not see, and on other crops of those that it did.
 """
@@ -25,7 +24,7 @@ import photographs
 import resnet
 
 BATCH, CROPS = 8, 200
-TARGETS = {8: "0.995", 4: "0.97"}
+BITS = [8, 4]
 
 Predict = Callable[[jax.Array], jax.Array]
 
@@ -51,15 +50,12 @@ def with_qwix(model: nnx.Module, bits: int, x: np.ndarray) -> nnx.Module:
 
 
 def contenders(model: nnx.Module, bits: int, images: np.ndarray) -> Iterator[tuple[str, Predict]]:
-    uniform, batches = bnn.quant.Uniform, np.split(images, len(images) // BATCH)
-    convert = functools.partial(bnn.convert, model, input_quantizer=uniform(8))
-    low = convert(kernel_quantizer=uniform(bits))
-    yield "converted", bnn.fuse(bnn.freeze(low))
-    low = bnn.calibrate(low, batches)
-    yield "calibrated", bnn.fuse(bnn.freeze(low))
+    low, batches = bnn.convert(model, bits=bits), np.split(images, len(images) // BATCH)
+    yield "converted", bnn.fuse(low)
+    yield "calibrated", bnn.fuse(bnn.calibrate(low, batches))
     if bits == 4:
-        low = convert(kernel_quantizer=uniform(4, block_size=32, calibration="minmax"))
-        yield "calibrated, blocks of 32", bnn.fuse(bnn.freeze(bnn.calibrate(low, batches)))
+        low = bnn.convert(model, bits=4, kernel_quantizer=bnn.quant.Uniform(4))
+        yield "calibrated, a scale per channel", bnn.fuse(bnn.calibrate(low, batches))
     name = "qwix" if bits == 8 else "qwix, held as int8"
     yield name, jitted(with_qwix(model, bits, images[:1]))
 
@@ -77,7 +73,7 @@ def agreement(ours: np.ndarray, theirs: np.ndarray) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bits", type=int, nargs="+", choices=TARGETS, default=[8, 4])
+    parser.add_argument("--bits", type=int, nargs="+", choices=BITS, default=BITS)
     parser.add_argument("--only", choices=["accuracy", "time"], help="by default, both")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
@@ -88,12 +84,11 @@ def main() -> None:
     models = {(bits, name): f for bits in options.bits for name, f in contenders(model, bits, seen)}
 
     if options.only != "time":
-        header = ["Bits", "Model", "Correlation", "Target", "Worst crop's", "Same top class"]
+        header = ["Bits", "Model", "Correlation", "Worst crop's", "Same top class"]
         for source, crops in (("other photographs", images), ("the same photographs", alike)):
             expected, rows = logits(float32, crops), []
             for (bits, name), predict in models.items():
-                correlation, *rest = agreement(logits(predict, crops), expected)
-                rows.append([str(bits), name, correlation, TARGETS[bits], *rest])
+                rows.append([str(bits), name, *agreement(logits(predict, crops), expected)])
             harness.print_table(
                 f"Logits against float32's: {CROPS} crops of {source}", header, rows
             )
@@ -110,7 +105,7 @@ def main() -> None:
                         f"ResNet-18, {bits} bits{name.removeprefix('calibrated')}, batch {len(x)}"
                     )
                     shown[label] = theirs / times[f"{bits} bits, {name}"]
-        if options.bits == list(TARGETS):
+        if options.bits == BITS:
             chart.draw(shown, "the better of qwix and float32", chart.FOLDER / "converting.svg")
         rows = list(zip(timed, *columns, strict=True))
         harness.print_table(

@@ -34,8 +34,8 @@ def fuse(model: Callable[..., Any] | Pair, variables: Any = None) -> Callable[..
     alone, the kernel compares its sums with a threshold per channel, and the pools run on bits. On
     a CPU that extends to activations of up to four bits. Where the floats are needed too, as for a
     residual, the kernel there computes them, and writes them and their bits in one pass.
-    On a CPU, a module's dense layers whose inputs have an uncalibrated `Uniform` get their weights
-    in the kernels' own layout, and round their inputs inside the call.
+    On a CPU, layers whose inputs have a `Uniform` get their weights in the kernels' own layout, and
+    round their inputs inside the call. Softmax attention is one call too.
     Whatever depends only on the weights is computed once. The rest runs as it was written.
     Called as it is, the function passes the weights to its program as arguments. An outer `jax.jit`
     makes them constants, which saves some microseconds a call, but compiles slowly if they are big.
