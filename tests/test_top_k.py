@@ -184,6 +184,20 @@ def test_one_program_serves_every_mask(lhs, implementation):
         assert_best(run(a, b, mask), scores, 10, mask)
 
 
+@complete_backends
+@pytest.mark.parametrize("lhs", [BINARY, "float32"], ids=kind_id)
+def test_a_bias_is_added_before_ranking(lhs, implementation):
+    a, b, scores = operands((3, 2, 40), (3, 40, 300), lhs)
+    bias, mask = np.arange(900).reshape(3, 300) % 11 / 2, np.arange(300) % 7 > 0
+
+    def run(bias):
+        return bnn.top_k(a, b, 9, mask, implementation, bias=bias)
+
+    assert_best(run(bias), np.float32(scores + bias[:, None]), 9, mask)
+    counts = [np.bincount(np.ravel(own), minlength=300) for own in run(bias)[1]]
+    np.testing.assert_array_equal(jax.grad(lambda bias: run(bias)[0].sum())(bias), counts)
+
+
 def test_rising_and_equal_scores_on_many_threads():
     levels = np.repeat(np.arange(256), 400)[None]
     for b in (levels, levels[:, ::-1], 0 * levels):

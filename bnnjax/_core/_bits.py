@@ -63,9 +63,12 @@ def unpack_plane(words: jax.Array, size: int, axis: int) -> jax.Array:
     return lax.slice_in_dim(bits, 0, size, axis=axis).astype(jnp.int32)
 
 
+def pack_codes(codes: jax.Array, bits: int, axis: int) -> jax.Array:
+    return jnp.concatenate([pack_plane((codes >> i) & 1, axis) for i in range(bits)], axis)
+
+
 def pack_values(values: jax.Array, code: Code, axis: int) -> jax.Array:
-    codes = code.encode(values)
-    return jnp.concatenate([pack_plane((codes >> i) & 1, axis) for i in range(code.bits)], axis)
+    return pack_codes(code.encode(values), code.bits, axis)
 
 
 def unpack_values(words: jax.Array, code: Code, size: int, axis: int) -> jax.Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bnnjax._core._axes import Axes, Axis
-from bnnjax._core._bits import Shape, pack_plane, pack_signs, with_length, word_count
+from bnnjax._core._bits import Shape, pack_codes, pack_plane, pack_signs, with_length, word_count
 from bnnjax._core._code import Code, code_of
 from bnnjax._core._stages import Stage, Sums
 from bnnjax._core._window import Window
@@ -54,9 +54,12 @@ class Binarize(Problem):
 
     axis: int  # negative
     within: float | None = None  # if given, a bit says instead whether `abs(x) <= within`
+    planes: int = 1  # if more, x holds codes as uint8, and the axis is the last
 
     def apply(self, x: jax.Array) -> jax.Array:
         """The words, in plain jnp."""
+        if self.planes > 1:
+            return pack_codes(x, self.planes, self.axis)
         if self.within is None:
             return pack_signs(x, self.axis)
         wide = x.astype(jnp.promote_types(x.dtype, np.float32))
@@ -72,7 +75,7 @@ class Binarize(Problem):
 
     def results(self, operands: Shaped) -> list[jax.ShapeDtypeStruct]:
         shape = operands["lhs"].shape
-        words = with_length(shape, self.axis, word_count(shape[self.axis]))
+        words = with_length(shape, self.axis, self.planes * word_count(shape[self.axis]))
         return [jax.ShapeDtypeStruct(words, np.uint32)]
 
 

@@ -28,8 +28,8 @@ class TopK(Problem):
 
         (sum - row_terms[row] @ column_terms[:, column]) * (row_scale[row] * column_scale[column])
 
-    in `dtype`, where the terms correct integer sums for zero points. Ties go to the lowest column,
-    and NaN comes last. Where the mask leaves too few columns, the rest are -1.
+    plus bias[column], in `dtype`. The terms correct integer sums for zero points. Ties go to the
+    lowest column, and NaN comes last. Where the mask leaves too few columns, the rest are -1.
     """
 
     product: Matmul  # which ends in its sums
@@ -37,6 +37,7 @@ class TopK(Problem):
     dtype: np.dtype  # of at least 32 bits, since scores that round alike would tie
     is_scaled: bool = False
     corrections: int = 0  # how many such terms there are; only with scales
+    has_bias: bool = False  # only with scales
     has_mask: bool = False
     summed: tuple[str, ...] = ()  # the mesh axes over which the sums still have to be added
 
@@ -47,6 +48,8 @@ class TopK(Problem):
             operands |= {"row_scale": of_rows, "column_scale": (Axis.COLUMNS,)}
         if self.corrections:
             operands |= {"row_terms": of_rows, "column_terms": (Axis.INNER, Axis.COLUMNS)}
+        if self.has_bias:
+            operands |= {"bias": (Axis.COLUMNS,)}
         return operands | ({"mask": (Axis.COLUMNS,)} if self.has_mask else {})
 
     @property
@@ -70,6 +73,8 @@ class TopK(Problem):
         if self.is_scaled:
             scale = operands["row_scale"] * with_rank(operands["column_scale"], sums.ndim)
             sums = sums.astype(jnp.float32) * scale
+        if self.has_bias:
+            sums += with_rank(operands["bias"], sums.ndim)
         return sums.astype(self.dtype)
 
     def best(self, scores: jax.Array, columns: jax.Array) -> list[jax.Array]:

@@ -33,6 +33,7 @@ from bnnjax._core._problem import (
     Shaped,
     Target,
 )
+from bnnjax._core._rounding import Round
 from bnnjax._core._stack import Stack, over_items, unstacked
 from bnnjax._core._top_k import TopK
 from bnnjax._dispatch import _backends, _chunks, _internals, _sharding
@@ -45,6 +46,7 @@ _PRIMITIVES: dict[type[Problem], Primitive] = {
     Dense: Primitive("bnn_dense"),
     FloatConv: Primitive("bnn_float_conv"),
     Gradient: Primitive("bnn_gradient"),
+    Round: Primitive("bnn_round"),
     SoftmaxAttention: Primitive("bnn_attention"),
     Stack: Primitive("bnn_stack"),
     TopK: Primitive("bnn_top_k"),

@@ -286,7 +286,11 @@ def packer_name(code: Code, axis: int) -> str:
 @functools.cache
 def _packer(code: Code, axis: int) -> Callable[[Any], jax.Array]:
     def packer(values: jax.Array) -> jax.Array:
-        return _bits.pack_values(values, code, axis)
+        if axis != -1 or code.bits == 1 or jax.typeof(values).sharding.spec[-1] is not None:
+            return _bits.pack_values(values, code, axis)
+        from bnnjax.ops._binarize import planes_of  # which imports this module
+
+        return planes_of(code.encode(values), code.bits)
 
     packer.__name__ = packer_name(code, axis)
     return jax.jit(packer)

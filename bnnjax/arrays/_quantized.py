@@ -219,19 +219,19 @@ def centred_codes(q: QuantizedArray) -> jax.Array:
     """`codes - zero_point`, in int32."""
     codes = unpack(q.codes) if isinstance(q.codes, PackedArray) else jnp.asarray(q.codes)
     codes = _codebook.look_up(q._codebook, codes) if q._codebook else codes
-    return codes.astype(jnp.int32) - _per_element(q, q.zero_point, np.int32)
+    return codes.astype(jnp.int32) - per_element(q, q.zero_point, np.int32)
 
 
 def real_values(q: QuantizedArray) -> jax.Array:
     """`scale * (codes - zero_point) + offset`, in float32."""
     q._check_codes()
-    values = centred_codes(q).astype(jnp.float32) * _per_element(q, q.scale, np.float32)
+    values = centred_codes(q).astype(jnp.float32) * per_element(q, q.scale, np.float32)
     if not _scales.is_zero(q.offset):
-        values += _per_element(q, q.offset, np.float32)
+        values += per_element(q, q.offset, np.float32)
     return values
 
 
-def _per_element(q: QuantizedArray, part: Any, dtype: type) -> Any:
+def per_element(q: QuantizedArray, part: Any, dtype: type) -> Any:
     if _scales.is_static(part):
         return part
     part = _scales.with_rank(part.astype(dtype), q.ndim)

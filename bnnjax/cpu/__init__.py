@@ -31,6 +31,7 @@ from bnnjax._core._problem import (
     Shaped,
     Target,
 )
+from bnnjax._core._rounding import Round
 from bnnjax._core._stages import Scale, Stage, Sums, Threshold
 from bnnjax._core._top_k import TopK
 from bnnjax.cpu import _attributes, _gradients, _library, _serving
@@ -66,6 +67,8 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> Any:
     lhs = operands["lhs"]
     if isinstance(problem, Binarize):
         return _binarize(problem, lhs)
+    if isinstance(problem, Round):
+        return _round(problem, operands)
     if call := _OWN_CALLS.get(type(problem)):
         return call(problem, operands)
     if isinstance(problem, TopK):
@@ -107,16 +110,31 @@ def _is_faster_in_float(problem: Product) -> bool:
 
 
 def _binarize(problem: Binarize, x: jax.Array) -> jax.Array:
-    axis, optional = problem.axis, {}
-    if x.dtype.itemsize > 4:
+    axis, optional = problem.axis, dict[str, Any]()
+    if problem.planes > 1:
+        optional["planes"] = np.int64(problem.planes)
+    elif x.dtype.itemsize > 4:
         passes = _bits.is_nonnegative(x) if problem.within is None else abs(x) <= problem.within
         x = jnp.where(passes, np.float32(1), np.float32(-1))
     elif problem.within is not None:
         optional["within"] = _attributes.largest_pattern(problem.within, x.dtype)
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis:][1:])
-    words = jax.ShapeDtypeStruct((outer, _bits.word_count(x.shape[axis]), inner), np.uint32)
+    count = problem.planes * _bits.word_count(x.shape[axis])
+    words = jax.ShapeDtypeStruct((outer, count, inner), np.uint32)
     x = x.reshape(outer, x.shape[axis], inner)
     return jax.ffi.ffi_call("bnnjax_binarize", words)(x, **optional)
+
+
+def _round(problem: Round, operands: Operands) -> jax.Array:
+    how = (
+        problem.code.bits,
+        *problem.limits,
+        problem.of_nan,
+        problem.ties_to_even,
+        problem.multiplies,
+    )
+    call = jax.ffi.ffi_call("bnnjax_round", problem.results(operands)[0])
+    return call(operands["lhs"], operands["scale"].reshape(-1), rounding=np.array(how, np.int64))
 
 
 def _grouped_conv(problem: Conv, operands: dict[str, jax.Array]) -> list[jax.Array]:
@@ -158,7 +176,7 @@ def _top_k(problem: TopK, operands: Operands) -> list[jax.Array]:
         (product.lhs_code, product.rhs),
         names=problem.operands,
         stage=np.int64(_TOP_K),
-        search=np.array(search, np.int64),
+        search=np.array(search + (1,) * problem.has_bias, np.int64),
     )
     return [found.astype(scores.dtype), indices]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-_CALLS = "attention binarize dense gradient product reserve softmax_attention transposed"
+_CALLS = "attention binarize dense gradient product reserve round softmax_attention transposed"
 
 
 class Status(NamedTuple):

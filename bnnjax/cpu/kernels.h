@@ -175,17 +175,17 @@ struct Epilogue {
 
 class Candidates;
 
-// As TopK in _top_k.py. The stage's vectors are the columns' scale, and then their terms.
+// As TopK in _top_k.py. The stage's vectors are the columns' scale, their terms and their bias.
 //
 // A score's rank is an int32 with the same order: an integer itself, or a float's magnitude, as
 // bits, with its sign. NaN has the lowest. A candidate's key is its rank, and below that the
 // complement of its column, so that the larger key always wins.
 struct Search {
   int64_t k;
-  int terms, dropped_bits;  // of a float32: 13 for float16, and 16 for bfloat16
-  const float* row_scale;   // null without scales
-  const uint32_t* row_terms;
-  const uint8_t* mask;  // may be null
+  int terms, dropped_bits;           // of a float32: 13 for float16, and 16 for bfloat16
+  const float* row_scale;            // null without scales
+  const uint32_t *row_terms, *bias;  // a bias comes only with scales
+  const uint8_t* mask;               // may be null
   int32_t* indices;
 
   // Threads share these. A key has to beat its row's limit, which only rises.
@@ -224,14 +224,27 @@ struct BitTest {
   uint32_t mask, limit;
 };
 
+// As Round in _rounding.py.
+struct Rounding {
+  const float* scale;  // null if nothing is rounded
+  int64_t scale_stride;
+  float lowest, highest, of_nan;
+  bool ties_to_even, multiplies;
+};
+
+constexpr int64_t kMostPackedAtOnce = 1 << 14;  // elements: a multiple of the word size
+
 // The signs of [count, length] floats packed along length, or of [length, count] floats, with
-// length at most a word, packed into one row of `count` words.
+// length at most a word, packed into one row of `count` words. Or the lowest bit planes of [count,
+// length] bytes, whose words lie as [count, planes, ceil(stride / 32)].
 struct Signs {
   const std::byte* x;
   int64_t count, length, stride;  // `stride` elements lie between rows of x
-  int bytes;                      // per element: 2 or 4
+  int bytes;                      // per element: 1, 2 or 4
   BitTest test;
   uint32_t* out;
+  int planes;  // of bytes, or of floats that are rounded to those
+  Rounding rounding;
 };
 
 // A depthwise convolution of one strip of channels, on int32 or float values.

@@ -108,10 +108,12 @@ def summary(model: Callable[..., Any] | Pair, x: Any, *args: Any, **kwargs: Any)
     sources = [_Source(frozenset([by_id[id(x)]] if id(x) in by_id else ())) for x in weights]
     direct = "not converted" if isinstance(code, Converted) else "not a bnnjax layer"
     products = list(_products(closed.jaxpr, [*sources, *[None] * len(inputs)], "", 1, direct))
-    tables = [_layers(products, sizes, errors)]
+    tables = [_as_text(_layers(products, sizes, errors))]
     if any(map(_reads_bits, products[1:])):
         tables.append(_inputs_when_fused(products, boundaries(Graph(closed), len(weights))))
-    return _Text("\n\n".join(map(_as_text, tables)))
+    elif len(products) > 1:
+        tables.append("No activations stay packed: no later layer takes bits.")
+    return _Text("\n\n".join(tables))
 
 
 class _Owners:
@@ -270,16 +272,20 @@ def _layers(products: list[_Product], sizes: Mapping[str, int], errors: dict[str
     return table
 
 
-def _inputs_when_fused(products: list[_Product], found: Iterable[tuple[Any, str]]) -> Table:
+def _inputs_when_fused(products: list[_Product], found: Iterable[tuple[Any, str]]) -> str:
     """An equation stands for several products if a jitted function is called again."""
     notes = collections.defaultdict(list)
     for equation, note in found:
         notes[id(equation)].append(note)
     table = Table("layer", "its inputs under fuse", box=None, pad_edge=False)
+    between = []
     for product in filter(_reads_bits, products):
         own = notes[id(product.equation)] or ["not packed: it is in a loop, a branch or a stack"]
-        table.add_row(product.layer, own.pop(0))
-    return table
+        table.add_row(product.layer, note := own.pop(0))
+        between += [note.startswith("packed")] * (product is not products[0])
+    verdict = "All" if all(between) else "Some" if any(between) else "No"
+    counts = f"{sum(between)} of the {len(between)} inputs in bits after the first layer"
+    return f"{_as_text(table)}\n\n{verdict} activations stay packed: {counts}."
 
 
 def _as_text(table: Table) -> str:

@@ -30,6 +30,8 @@ def top_k(
     k: int,
     mask: _inputs.ArrayLike | None = None,
     implementation: Implementation | None = None,
+    *,
+    bias: _inputs.ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The `k` largest entries in each row of `matmul(a, b)`, which is never formed.
 
@@ -48,6 +50,8 @@ def top_k(
         k: At least 1, and static under `jit`. It may exceed N, up to 2**20.
         mask: bool [N], true for the columns that may be chosen. A stack may have one for each item.
         implementation: The back end, as in `matmul`.
+        bias: Real numbers [N], which are added to the columns' scores. Integer scores become
+            float32. A stack may have one for each item.
 
     Returns:
         The scores [..., k], in `matmul`'s dtype, and their columns, as int32. The best comes first,
@@ -60,7 +64,10 @@ def top_k(
     a, b, _ = _matmul.checked(a, b, implementation)
     k = _checked_k(k, b.shape)
     mask = None if mask is None else _checked_mask(mask, b.shape)[..., None, :]
-    return _matmul.over_stack(functools.partial(_search, k, implementation), a, b, mask)
+    if bias is not None:
+        bias = _per_column("bias", _inputs.as_array(bias, "bias"), b.shape)
+        bias = bias.astype(np.float32)[..., None, :]
+    return _matmul.over_stack(functools.partial(_search, k, implementation), a, b, mask, bias)
 
 
 def _check_corpus(a: Any, b: Any) -> None:
@@ -109,24 +116,33 @@ def _checked_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
             f"mask must be bool, true for the columns that may be chosen, got {kind}. Compare "
             "numbers with 0, and turn indices into np.isin(np.arange(N), list(indices))."
         )
+    return _per_column("mask", mask, shape)
+
+
+def _per_column(name: str, values: Any, shape: tuple[int, ...]) -> jax.Array:
     wanted = (*shape[:-2], shape[-1])
-    of_stack = zip(mask.shape[-2::-1], wanted[-2::-1], strict=False)
-    broadcasts = mask.ndim <= len(wanted) and all(own in (1, length) for own, length in of_stack)
-    if mask.shape[-1:] != wanted[-1:] or not broadcasts:
+    of_stack = zip(values.shape[-2::-1], wanted[-2::-1], strict=False)
+    broadcasts = values.ndim <= len(wanted) and all(own in (1, length) for own, length in of_stack)
+    if values.shape[-1:] != wanted[-1:] or not broadcasts:
         raise ValueError(
-            f"mask must have the shape {wanted}, an entry for each column of b, got {mask.shape}. "
-            "For a mask per query, use jax.vmap."
+            f"{name} must have the shape {wanted}, an entry for each column of b, got "
+            f"{values.shape}. For a {name} per query, use jax.vmap."
         )
-    return jnp.asarray(mask)
+    return jnp.asarray(values)
 
 
 def _search(
-    k: int, implementation: str | None, a: Any, b: Weights, mask: jax.Array | None
+    k: int,
+    implementation: str | None,
+    a: Any,
+    b: Weights,
+    mask: jax.Array | None,
+    bias: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """`top_k` in one corpus of a stack."""
-    real = a, b
+    real = a, b, None if bias is None else bias.reshape(-1)
     a, b, call = _matmul.checked(*lax.stop_gradient((a, b)), implementation)
-    problem, operands = _described(call, a, b, min(k, b.shape[-1]))
+    problem, operands = _described(call, a, b, min(k, b.shape[-1]), lax.stop_gradient(real[2]))
     if mask is not None:
         problem, operands["mask"] = dataclasses.replace(problem, has_mask=True), mask.reshape(-1)
     scores, indices = _primitives.bind(problem, implementation, operands)
@@ -142,7 +158,9 @@ def _search(
     return scores, indices
 
 
-def _described(call: Call, a: Any, b: Weights, k: int) -> tuple[TopK, dict[str, jax.Array]]:
+def _described(
+    call: Call, a: Any, b: Weights, k: int, bias: jax.Array | None
+) -> tuple[TopK, dict[str, jax.Array]]:
     """The problem and its operands. It scales the sums as `matmul` does, so they round alike."""
     parts: dict[str, jax.Array] = {}
     dtype, terms = call.problem.stage.dtype, []
@@ -156,6 +174,9 @@ def _described(call: Call, a: Any, b: Weights, k: int) -> tuple[TopK, dict[str, 
         return jnp.broadcast_to(jnp.asarray(value, dtype), (*a.shape[:-1], 1))
 
     operands = call.operands(parts)
+    if bias is not None:
+        operands["bias"], dtype = bias, np.dtype(np.float32) if dtype == np.int32 else dtype
+        row_scale, column_scale = (1.0, 1.0) if row_scale is None else (row_scale, column_scale)
     if row_scale is not None:
         operands["row_scale"] = per_row(row_scale, np.float32)
         operands["column_scale"] = call.per_column(column_scale)
@@ -165,11 +186,11 @@ def _described(call: Call, a: Any, b: Weights, k: int) -> tuple[TopK, dict[str, 
     dtype = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
     product = call.problem.without_stage()
     assert isinstance(product, Matmul)
-    return TopK(product, k, dtype, row_scale is not None, len(terms)), operands
+    return TopK(product, k, dtype, row_scale is not None, len(terms), bias is not None), operands
 
 
 @custom_jvp
-def _with_derivative(scores: jax.Array, indices: jax.Array, a: Any, b: Any) -> jax.Array:
+def _with_derivative(scores: jax.Array, indices: jax.Array, *operands: Any) -> jax.Array:
     """`scores`, differentiated as the products of the rows with their chosen columns alone."""
     return scores
 
@@ -178,16 +199,16 @@ def _with_derivative(scores: jax.Array, indices: jax.Array, a: Any, b: Any) -> j
 def _chosen_products(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     scores, indices, *operands = primals
 
-    def products(indices: jax.Array, a: Any, b: Any) -> jax.Array:
+    def products(indices: jax.Array, a: Any, b: Any, bias: Any) -> jax.Array:
         rows, columns = (_real(x).astype(np.float32) for x in (a, b.T[indices]))
-        sums = (rows[..., None, :] * columns).sum(-1)
+        sums = (rows[..., None, :] * columns).sum(-1) + (0 if bias is None else bias[indices])
         return jnp.where(indices < 0, 0, sums).astype(scores.dtype)
 
-    def on_any_mesh(a: Any, b: Any) -> jax.Array:
+    def on_any_mesh(*operands: Any) -> jax.Array:
         if not (sharding := jax.typeof(scores).sharding).mesh.explicit_axes:
-            return products(indices, a, b)
+            return products(indices, *operands)
         with jax.sharding.use_abstract_mesh(sharding.mesh):  # the compiler places the gather
-            return jax.sharding.auto_axes(products, out_sharding=sharding)(indices, a, b)
+            return jax.sharding.auto_axes(products, out_sharding=sharding)(indices, *operands)
 
     return _with_derivative(*primals), jax.jvp(on_any_mesh, operands, list(tangents[2:]))[1]
 

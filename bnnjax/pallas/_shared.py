@@ -36,6 +36,8 @@ def backend(
             return "it has no convolution with float weights"
         if isinstance(problem, Gradient):
             return "it has no kernels for the backward pass"
+        if not isinstance(problem, Product | Binarize):
+            return "it has kernels only for packed products"
         if isinstance(problem, Conv) and problem.groups > 1:
             return f"it has no grouped convolution, got groups={problem.groups}"
         lengths = (length for operand in operands.values() for length in operand.shape)

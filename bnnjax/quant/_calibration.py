@@ -121,6 +121,9 @@ def _reduce(how: str, x: Any, sharing: Sharing, magnitudes: bool = False) -> jax
 @jax.jit(static_argnums=(0, 2, 3))
 def _reduce_whole(how: str, x: jax.Array, sharing: Sharing, magnitudes: bool) -> jax.Array:
     x = x.astype(jnp.float32)
+    if magnitudes and how == "max" and not sharing.blocking:
+        low, high = (own(sharing.axes, keepdims=True, initial=0) for own in (x.min, x.max))
+        return jnp.maximum(high, abs(low))
     if magnitudes:  # fused into a reduction, XLA's CPU would write them to fresh pages on each call
         x = lax.optimization_barrier(abs(x))
     neutral = np.inf if magnitudes and how == "min" else 0

@@ -16,10 +16,11 @@ from jax import lax
 from bnnjax._core import _inputs
 from bnnjax._core._code import BINARY, Code
 from bnnjax._core._inputs import ArrayLike
-from bnnjax._core._scales import with_rank
+from bnnjax._core._rounding import Round
+from bnnjax._core._scales import is_visible, with_rank
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import straight_through, unchecked_quantized
+from bnnjax.ops._binarize import pack_rounded
 from bnnjax.quant._numeric import divide, floats, wide
 from bnnjax.quant._protocol import Encoded, Role, State, Stateful
 from bnnjax.quant._training import ApproxSign, SteSign
@@ -104,6 +105,8 @@ class Lsq(Learned):
         return 2 * mean_magnitude / math.sqrt(self._code.highest)
 
     def _step_or_first(self, step: jax.Array, x: jax.Array) -> jax.Array:
+        if is_visible(step) and np.asarray(step).all():
+            return jnp.asarray(step)
         mean = abs(lax.stop_gradient(x)).sum(dtype=np.float32) / max(x.size, 1)
         return jnp.where(step == 0, self._first_step(mean).astype(step.dtype), step)
 
@@ -121,10 +124,11 @@ class Lsq(Learned):
         code, step = self._code, self._positive_step(x)
         if code == BINARY:
             return unchecked_quantized(SteSign().encode(x, role.axis, implementation), step)
-        codes = jnp.nan_to_num(self._codes(divide(wide(x), step)))
+        problem = Round(code, (code.lowest, code.highest), ties_to_even=True, of_nan=0)
         if code.bits == 8 and _inputs.negative_axis(role.axis, x.ndim) == -1:
+            codes = problem.levels(wide(x), step)
             return unchecked_quantized(codes.astype("int8" if code.lowest else "uint8"), step)
-        return unchecked_quantized(pack_held(codes, code, role.axis), step)
+        return unchecked_quantized(pack_rounded(problem, wide(x), step, role.axis), step)
 
     def _positive_step(self, x: jax.Array) -> jax.Array:
         """Training may push the step through 0, and the data may be all 0."""

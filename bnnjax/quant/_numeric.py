@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from bnnjax._core import _inputs
+from bnnjax._core._rounding import divide as divide
 
 Rounding = Literal["away", "even", "floor", "ceil", "trunc"]
 
@@ -31,14 +32,6 @@ def floats(x: _inputs.ArrayLike, name: str = "x") -> jax.Array:
 
 def wide(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
-
-
-def divide(x: jax.Array, divisor: Any) -> jax.Array:
-    """A true division. XLA would multiply by the reciprocal of a broadcast divisor, and move ties.
-
-    The `where` changes no result, but keeps XLA from seeing a broadcast.
-    """
-    return x / jnp.where(jnp.isnan(x), lax.stop_gradient(x), jnp.asarray(divisor, x.dtype))
 
 
 def multiply_once(x: jax.Array, factor: Any) -> jax.Array:

@@ -13,10 +13,11 @@ from bnnjax._core import _blocks, _inputs, _scales
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code, Encoding, range_of
 from bnnjax._core._inputs import ArrayLike, one_of
-from bnnjax.arrays import QuantizedArray
+from bnnjax._core._rounding import Round
+from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import unchecked_quantized
-from bnnjax.ops._binarize import refuse_unsigned
+from bnnjax.ops._binarize import pack_rounded, refuse_unsigned
 from bnnjax.quant import _no_gradient, _slabs
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._numeric import (
@@ -141,8 +142,9 @@ def quantize(
     def encode(x: Any, step: Any, zero: Any) -> Any:
         if kind == BINARY and mode == "away" and not may_be_negative:
             return ops.binarize(x if _inputs.is_float(x) else floats(x), axis)
-        codes = rounded(x, step, zero, kind, mode, limits, blocking)
-        return pack_held(codes, kind, axis) if isinstance(kind, Code) else codes
+        if isinstance(kind, Code):
+            return packed(x, step, zero, kind, mode, limits, blocking, axis)
+        return rounded(x, step, zero, kind, mode, limits, blocking)
 
     if _slabs.are_needed(values) and values.ndim > 1:  # no slab may cut a word or a block
         across = set(range(values.ndim)) - {_inputs.as_int(axis, "axis") % values.ndim}
@@ -243,6 +245,24 @@ def _scale_axes(axes: Any, ndim: int) -> tuple[int, ...]:
 def _in_32_bits(array: Any) -> Any:
     """Narrows 64-bit host data. Anything else is not copied, since weights may be big."""
     return floats(array) if isinstance(array, np.ndarray) and array.dtype.itemsize > 4 else array
+
+
+def packed(
+    x: Any,
+    scale: Any,
+    zero: Any,
+    code: Code,
+    mode: str,
+    limits: tuple[int, int],
+    blocking: Blocking | None,
+    axis: int,
+) -> PackedArray:
+    """The codes that `rounded` gives, packed."""
+    is_plain = _scales.is_zero(zero) and not blocking and mode in ("away", "even")
+    if not is_plain or code.encoding == "bipolar" or _inputs.negative_axis(axis, x.ndim) != -1:
+        return pack_held(rounded(x, scale, zero, code, mode, limits, blocking), code, axis)
+    problem = Round(code, limits, ties_to_even=mode == "even", of_nan=limits[0])
+    return pack_rounded(problem, jnp.asarray(x, np.float32), jnp.where(scale == 0, 1, scale), axis)
 
 
 @jax.jit(static_argnums=(3, 4, 5, 6))

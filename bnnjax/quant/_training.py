@@ -15,10 +15,12 @@ from bnnjax import ops
 from bnnjax._core import _bits, _inputs
 from bnnjax._core._code import INT8, Code
 from bnnjax._core._inputs import ArrayLike
+from bnnjax._core._rounding import Round
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import unchecked_quantized
+from bnnjax.ops._binarize import pack_rounded
 from bnnjax.quant._masks import clipped, masked
 from bnnjax.quant._numeric import divide, floats, wide
 from bnnjax.quant._protocol import Encoded, Surrogate
@@ -232,7 +234,11 @@ class DoReFa(Surrogate):
         code = Code(self.k_bit, "unsigned" if self.mode == "activations" else "bipolar")
         if self.k_bit == 1:
             return _pack_truth(codes > 0, code.encoding, axis, implementation)
-        return unchecked_quantized(pack_held(codes, code, axis), 1 / code.highest)
+        if self.mode == "weights":
+            return unchecked_quantized(pack_held(codes, code, axis), 1 / code.highest)
+        problem = Round(code, (0, code.highest), ties_to_even=True, of_nan=0, multiplies=True)
+        packed = pack_rounded(problem, wide(floats(x)), code.highest, axis)
+        return unchecked_quantized(packed, 1 / code.highest)
 
 
 class _BitNet(Surrogate):

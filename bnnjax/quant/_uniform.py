@@ -16,13 +16,12 @@ from bnnjax._core._custom_jvp import custom_jvp
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray
-from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import real_values, unchecked_quantized
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._masks import masked
 from bnnjax.quant._numeric import floats
 from bnnjax.quant._protocol import Pytree, Role, State, Stateful
-from bnnjax.quant._quantize import checked_scale_dtype, rounded
+from bnnjax.quant._quantize import checked_scale_dtype, packed, rounded
 
 # The leaf of an input's quantizer that is chosen if outliers call for a scale for each block.
 IN_BLOCKS, CHOSEN_BLOCK_SIZE = "in_blocks", 64
@@ -120,17 +119,13 @@ class Uniform(Pytree, Stateful):
     def _encoded(
         self, x: jax.Array, role: Role, implementation: Implementation | None
     ) -> QuantizedArray:
-        code, q = self._code, self._in_effect()._quantized(x, role)
-        if code == BINARY:
-            codes: Any = ops.binarize(x, role.axis, implementation)
-        elif code.bits == 8 and _inputs.negative_axis(role.axis, x.ndim) == -1:
-            codes = q.codes
-        else:
-            codes = pack_held(q.codes, code, role.axis)  # type: ignore[arg-type]
+        is_byte = self.bits == 8 and _inputs.negative_axis(role.axis, x.ndim) == -1
+        q = self._in_effect()._quantized(x, role, packs=not is_byte)
+        codes = ops.binarize(x, role.axis, implementation) if self._code == BINARY else q.codes
         return unchecked_quantized(codes, q.scale, q.zero_point, q.offset, blocking=q._blocking)
 
-    def _quantized(self, x: jax.Array, role: Role) -> QuantizedArray:
-        """With plain codes."""
+    def _quantized(self, x: jax.Array, role: Role, packs: bool = False) -> QuantizedArray:
+        """Signs stay plain in any case."""
         code, axis = self._code, _inputs.negative_axis(role.axis, x.ndim)
         blocking = Blocking(self.block_size, axis) if self.block_size else None
         limits, dtype = (code.lowest, code.highest), np.dtype(self.scale_dtype)
@@ -146,10 +141,11 @@ class Uniform(Pytree, Stateful):
             method, is_bipolar = str(self.calibration), code == BINARY
             scale, zero_point, limits = calibrate(x, method, sharing, limits, is_bipolar, dtype)
         if code == BINARY:
-            codes = jnp.where(x >= 0, np.int8(1), np.int8(-1))
+            codes: Any = jnp.where(x >= 0, np.int8(1), np.int8(-1))
         else:
             centred = x if _scales.is_zero(offset) else x - _spread(offset, blocking, x.shape)
-            codes = rounded(centred, scale, zero_point, code, "away", limits, blocking)
+            how = scale, zero_point, code, "away", limits, blocking
+            codes = packed(centred, *how, axis) if packs else rounded(centred, *how)
         if axis != -1 and not _scales.is_zero(zero_point):
             # A calibrated kernel has an offset. With one here too, both freeze to the same form.
             offset = stored_scale(-jnp.float32(zero_point) * jnp.float32(scale), dtype)

@@ -37,6 +37,9 @@ bool check_search(const Kernels& kernels) {
   p.stage = Stage::kTopK, p.out = scores.data(), s.indices = indices.data();
   p.first = reinterpret_cast<const uint32_t*>(column_scale.data()), p.second = column_terms.data();
   s.row_scale = is_scaled ? row_scale.data() : nullptr, s.row_terms = row_terms.data();
+  std::vector<float> bias(is_scaled * between(0, 1) * columns);
+  for (float& value : bias) value = 4096 * between(-9, 9);
+  s.bias = bias.empty() ? nullptr : reinterpret_cast<const uint32_t*>(bias.data());
   run_on_threads(p, kernels);
 
   for (int64_t row = 0; row < rows; ++row) {
@@ -47,6 +50,7 @@ bool check_search(const Kernels& kernels) {
         own[c] -= int32_t(row_terms[row * s.terms + i] * column_terms[i * columns + c]);
       }
       if (are_floats) own[c] = float(own[c]) * (row_scale[row] * column_scale[c]);
+      if (s.bias) own[c] = float(own[c] + bias[c]);
       if (mask[c]) order.push_back(c);
     }
     std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return own[a] > own[b]; });

@@ -96,7 +96,7 @@ struct Product {
   Search search;
 
   int stage_vectors() const {
-    if (stage == Stage::kTopK) return search.row_scale ? 1 + search.terms : 0;
+    if (stage == Stage::kTopK) return search.row_scale ? 1 + search.terms + !!search.bias : 0;
     if (stage != Stage::kEpilogue) return stage == Stage::kSums ? 0 : 2;
     int count = vectors_of_steps(epilogue);
     for (int i = 0; i < epilogue.code_count; ++i) count += 2 * ((1 << epilogue.code_bits[i]) - 1);
@@ -104,6 +104,7 @@ struct Product {
   }
   const uint32_t* stage_vector(int i) const {
     if (stage == Stage::kEpilogue) return first + i * channels_out();
+    if (stage == Stage::kTopK && i > search.terms) return search.bias;
     return i ? second + (i - 1) * channels_out() : first;
   }
 
@@ -115,13 +116,16 @@ struct Product {
   bool is_depthwise() const { return groups > 1 && depth == 1 && columns == 1; }
 };
 
-// x [outer, length, inner] to words [outer, ceil(length / 32), inner].
+// x [outer, length, inner] to words [outer, ceil(length / 32), inner]. Bytes, and floats that are
+// rounded, give each of their lowest `planes` instead, and have no inner axis.
 struct Binarize {
   const std::byte* x;
   int64_t outer, length, inner;
   int bytes;
   BitTest test;
   uint32_t* out;
+  int planes = 1;
+  Rounding rounding = {};
 };
 
 // One of the two products of a backward pass, whose other factor is one plane of bits.

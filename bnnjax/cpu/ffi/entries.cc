@@ -83,10 +83,13 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
   return run_checked(pool, *out, [&] {
     const ffi::DataType type = x.element_type();
     const Numbers shape = x.dimensions();
-    require(shape.size() == 3 && (type == ffi::F32 || type == ffi::BF16 || type == ffi::F16),
-            "x must be [outer, length, inner] in float32, bfloat16 or float16");
+    const bool are_floats = type == ffi::F32 || type == ffi::BF16 || type == ffi::F16;
+    require(shape.size() == 3 && (are_floats || (type == ffi::U8 && shape[2] == 1)),
+            "x must be [outer, length, inner] in float32, bfloat16 or float16, or rows of bytes");
+    const int64_t planes = are_floats ? 1 : attribute<int64_t>(attributes, "planes");
+    require(1 <= planes && planes <= 8, "a byte has 1 to 8 planes");
     require_buffer("the result", *out, ffi::U32,
-                   {shape[0], ceil_div(shape[1], kWordBits), shape[2]});
+                   {shape[0], planes * ceil_div(shape[1], kWordBits), shape[2]});
     BitTest test = {UINT32_MAX, type == ffi::F16 ? 0x7C000000u : 0x7F800000u};
     if (attributes.contains("within")) {
       test = {INT32_MAX, attribute<uint32_t>(attributes, "within") << (type == ffi::F32 ? 0 : 16)};
@@ -95,9 +98,37 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
                     shape[0],
                     shape[1],
                     shape[2],
-                    type == ffi::F32 ? 4 : 2,
+                    type == ffi::F32 ? 4 : 1 + are_floats,
                     test,
-                    static_cast<uint32_t*>(out->untyped_data())};
+                    static_cast<uint32_t*>(out->untyped_data()),
+                    int(planes)};
+  });
+}
+
+// `rounding` holds the bits, the two limits, the level of NaN, whether ties go to the even level,
+// and whether the scale multiplies.
+ffi::Error round_rows(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer scale,
+                      ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
+  return run_checked(pool, *out, [&] {
+    const Numbers shape = x.dimensions(), how = attribute<Numbers>(attributes, "rounding");
+    require(shape.size() == 2 && x.element_type() == ffi::F32, "x must be a float32 matrix");
+    require(how.size() == 6 && 1 <= how[0] && how[0] <= 8 && -128 <= how[1] && how[1] <= how[2] &&
+                how[2] <= 255,
+            "the rounding must be to levels of 1 to 8 bits");
+    const bool by_row = scale.element_count() != 1;
+    require_buffer("the scale", scale, ffi::F32, {by_row ? shape[0] : 1});
+    require_buffer("the result", *out, ffi::U32,
+                   {shape[0], how[0] * ceil_div(shape[1], kWordBits)});
+    Binarize p = {static_cast<const std::byte*>(x.untyped_data()), shape[0],   shape[1], 1, 4, {},
+                  static_cast<uint32_t*>(out->untyped_data()),     int(how[0])};
+    p.rounding = {static_cast<const float*>(scale.untyped_data()),
+                  by_row,
+                  float(how[1]),
+                  float(how[2]),
+                  float(how[3]),
+                  how[4] != 0,
+                  how[5] != 0};
+    return p;
   });
 }
 
@@ -164,6 +195,14 @@ BNNJAX_HANDLER(attention);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_binarize, bnnjax::binarize,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .Ret<xla::ffi::AnyBuffer>()
+                                  .Attrs());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_round, bnnjax::round_rows,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::AnyBuffer>()
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .Attrs());

@@ -99,11 +99,13 @@ inline void read_epilogue(Product& p, Numbers steps, Numbers codes, std::vector<
   for (size_t i = 0; i < planes; ++i) results.take(e.planes[i], "a packed result", shape, ffi::U32);
 }
 
-// `search` holds whether there are scales, the count of terms, whether there is a mask, and the
-// bits that rounding drops from a score.
+// `search` holds whether there are scales, the count of terms, whether there is a mask, the bits
+// that rounding drops from a score, and a fifth number if there is a bias.
 inline void read_search(Product& p, Numbers search, const std::vector<int64_t>& shape, int64_t k,
                         Operands& operands, Results& results) {
-  require(search.size() == 4 && shape.size() == 2 && p.groups == 1, "a search is of one matmul");
+  require((search.size() == 4 || (search.size() == 5 && search[0])) && shape.size() == 2 &&
+              p.groups == 1,
+          "a search is of one matmul");
   const int64_t rows = shape[0], columns = shape[1], terms = search[1], dropped_bits = search[3];
   require(1 <= k && k <= columns && columns <= INT32_MAX, "k must be from 1 to the columns");
   require(!terms || (search[0] && !p.has_float_sums() && 1 <= terms && terms <= 2),
@@ -119,6 +121,7 @@ inline void read_search(Product& p, Numbers search, const std::vector<int64_t>& 
     operands.take(s.row_terms, "row_terms", {rows, terms}, ffi::S32);
     operands.take(p.second, "column_terms", {terms, columns}, ffi::S32);
   }
+  if (search.size() == 5) operands.take(s.bias, "the bias", {columns}, ffi::F32);
   if (search[2]) operands.take(s.mask, "the mask", {columns}, ffi::PRED);
   results.take(p.out, "the scores", {rows, k},
                search[0] || p.has_float_sums() ? ffi::F32 : ffi::S32);

@@ -71,6 +71,11 @@ BNNJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_
 
 BNNJAX_INLINE uint32_t lane_bits(Ints mask) { return _mm256_movemask_ps(__m256(mask)); }
 
+#define BNNJAX_HAS_PLANE_WORD
+BNNJAX_INLINE uint32_t plane_word(const uint8_t* codes, int plane) {
+  return _mm256_movemask_epi8(__m256i(load<Words>(codes) << (7 - plane)));
+}
+
 struct Tables {
   static constexpr int kIndexBits = 2;  // the eight-entry permute is slow before Zen 4
   static BNNJAX_INLINE Words load_table(const std::byte* at) { return repeat_16_bytes(at); }

@@ -91,6 +91,11 @@ BNNJAX_INLINE Words select_bits(Words mask, Words a, Words b) {
 
 BNNJAX_INLINE uint32_t lane_bits(Ints mask) { return _mm512_movepi32_mask(__m512i(mask)); }
 
+#define BNNJAX_HAS_PLANE_WORD
+BNNJAX_INLINE uint32_t plane_word(const uint8_t* codes, int plane) {
+  return _mm256_movemask_epi8(_mm256_slli_epi32(load<__m256i>(codes), 7 - plane));
+}
+
 struct Tables {
   static constexpr int kIndexBits = 4;
   static BNNJAX_INLINE Words load_table(const std::byte* at) { return load<Words>(at); }

@@ -14,6 +14,7 @@
 //   shuffle_bytes(table, index)   the entry for each byte of the index, which is below 16
 //   low_bytes(v)                  LaneBytes, from lanes that fit a signed byte
 //   lane_bits(mask)               one bit per lane
+//   plane_word(codes, plane)      that bit of each of 32 bytes; with BNNJAX_HAS_PLANE_WORD
 //   Tables                        kIndexBits (0 for none), load_table(at), look_up(table, index)
 
 // Each of these builds on those before it.

@@ -39,11 +39,6 @@ float largest_magnitude(const float* x, int64_t count) {
   return largest_of(largest);
 }
 
-BNNJAX_INLINE Ints rounded_away(Floats x) {
-  const Floats half = Floats((Words(x) & 1u << 31) | Words(splat(0x1.fffffep-2f)));
-  return __builtin_convertvector(x + half, Ints);
-}
-
 bool round_to_grid(const float* x, int64_t count, Grid grid, int8_t* bytes) {
   const Floats lowest = splat(grid.lowest), highest = splat(grid.highest);
   const int32_t shift = int32_t(grid.shift);

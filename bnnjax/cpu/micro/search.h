@@ -41,6 +41,9 @@ __attribute__((noinline)) void search_as(const Finish f) {
       }
       Floats scores = kFloat ? Floats(sum) : to_floats(sum);
       if (s.row_scale) scores *= s.row_scale[row] * load<Floats>(f.vectors + c);
+      const uint32_t* const bias = f.vectors + (1 + s.terms) * f.vector_stride;
+      // Not fused with the product, so that every instruction set gives the same scores.
+      if (s.bias) scores = Floats(in_register(Words(scores))) + load<Floats>(bias + c);
       return ranks_of(scores, s.dropped_bits);
     };
     Ints least = least_rank(s, row, f.first_column);

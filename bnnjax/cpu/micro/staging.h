@@ -80,21 +80,17 @@ inline void stage_bytes(const Pixels& pixels) {
   }
 }
 
-// Compilers turn this into one sum of absolute differences.
-BNNJAX_INLINE int32_t sum_32_bytes(const int8_t* bytes) {
-  uint8_t zeros[kWordBits] = {};
-  asm("" : "+m"(zeros));
-  int32_t sum = 0;
-#pragma GCC unroll 1
-  for (int k = 0; k < kWordBits; ++k) sum += __builtin_abs(uint8_t(bytes[k] ^ 128) - zeros[k]);
-  return sum - 128 * kWordBits;
-}
-
 BNNJAX_INLINE int32_t sum_bytes(const std::byte* staged, int64_t steps) {
   const auto* const bytes = reinterpret_cast<const int8_t*>(staged);
-  int32_t sum = 0;
+  using Quad = uint32_t __attribute__((vector_size(16)));  // as short as the shortest run
+  Quad lanes = {};                                         // of bytes that are raised by 128
   int64_t k = 0;
-  for (; k + kWordBits <= 4 * steps; k += kWordBits) sum += sum_32_bytes(bytes + k);
+  for (; k + 16 <= 4 * steps; k += 16) {
+    const Quad raised = load<Quad>(bytes + k) ^ 0x80808080;
+    const Quad pairs = (raised & 0x00FF00FF) + (raised >> 8 & 0x00FF00FF);
+    lanes += (pairs + (pairs << 16)) >> 16;
+  }
+  int32_t sum = lanes[0] + lanes[1] + lanes[2] + lanes[3] - 128 * uint32_t(k);
   for (; k < 4 * steps; ++k) sum += bytes[k];
   return sum;
 }

@@ -10,8 +10,6 @@ _checkpoints  Flax's and Orbax's checkpoints
 _separate     what those two have in common
 """
 
-import os
-from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from bnnjax.deploy._models import code_and_tree, is_pair
@@ -21,7 +19,7 @@ from bnnjax.deploy.rewrite import Converted
 Saved = TypeVar("Saved")
 
 
-def save(model: Any, path: str | os.PathLike[str]) -> None:
+def save(model: Any, path: _container.PathLike) -> None:
     """Writes weights to one safetensors file, atomically. A file that is replaced keeps its mode.
 
     Args:
@@ -30,16 +28,16 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         path: The file to write or replace.
     """
     tensors, metadata = _contents.tensors_and_metadata(model[1] if is_pair(model) else model)
-    _container.write(_as_path(path), tensors, metadata)
+    _container.write(_container.as_path(path), tensors, metadata)
 
 
 @overload
-def load(path: str | os.PathLike[str]) -> Any: ...
+def load(path: _container.PathLike) -> Any: ...
 @overload
-def load(path: str | os.PathLike[str], like: Saved) -> Saved: ...
+def load(path: _container.PathLike, like: Saved) -> Saved: ...
 
 
-def load(path: str | os.PathLike[str], like: Any = None) -> Any:
+def load(path: _container.PathLike, like: Any = None) -> Any:
     """What `save` wrote. The file holds weights and settings, and no code.
 
     A file that is truncated, damaged, from a newer version or for other weights or layer settings
@@ -54,7 +52,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
             of arrays. Any other model comes back as nested dicts of its arrays.
     """
     module, tree = code_and_tree("load", like, None) if is_pair(like) else (None, like)
-    with _container.opened(_as_path(path)) as file:
+    with _container.opened(_container.as_path(path)) as file:
         if file.version < _container.VERSION:
             loaded = _version2.without_like(file) if like is None else _version2.into(file, tree)
         elif like is None:
@@ -88,12 +86,3 @@ def restore(checkpoint: Any, like: Saved) -> Saved:
     if isinstance(code, Converted):
         return _checkpoints.restored_function(checkpoint, code, tree)  # type: ignore[return-value]
     return code, _checkpoints.restored(checkpoint, tree)  # type: ignore[return-value]
-
-
-def _as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(
-            f"path must be a str or a Path, got {type(path).__name__}. The calls are "
-            "save(model, path) and load(path, like=model)."
-        )
-    return Path(os.path.expanduser(path))

@@ -18,6 +18,7 @@ from bnnjax._core._inputs import shown
 from bnnjax._core._memory import aligned_empty
 
 FORMAT, VERSION = "bnnjax", 3
+PathLike = str | os.PathLike[str]
 
 # The dtypes that every safetensors can write, by its names for them.
 DTYPES = {
@@ -43,6 +44,15 @@ class Refused(ValueError):
     """What is wrong with a file, to follow its name."""
 
 
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"path must be a str or a Path, got {type(path).__name__}. The calls are "
+            "save(model, path, ...) and load(path, ...)."
+        )
+    return Path(os.path.expanduser(path))
+
+
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """The array's bytes in C order, without a copy where it has that order."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -56,19 +66,27 @@ def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, 
     metadata = {**metadata, "format": FORMAT, "version": str(VERSION)}
     forms = {name: (array.dtype.name, list(array.shape)) for name, array in arrays.items()}
     metadata["checksum"] = f"{_text_checksum(metadata, forms)} {_data_checksum(arrays)}"
+    try:
+        with replacing(path) as partial:
+            safetensors.numpy.save_file(arrays, partial, metadata)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from None
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the place of `path` whole."""
     target = _checked_target(path)
     try:
         # The folder is private, so no one can open the new file before it has its permissions.
         with tempfile.TemporaryDirectory(".partial", ".", target.parent) as folder:
             partial, blank = Path(folder, "file"), Path(folder, "blank")
-            safetensors.numpy.save_file(arrays, partial, metadata)
+            yield partial
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())
             blank.touch()  # has the permissions that the umask gives a new file
             shutil.copymode(target if target.exists() else blank, partial)
             partial.replace(target)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"Cannot write {path}: {error}") from None
     except OSError as error:
         if error.filename is None:
             raise

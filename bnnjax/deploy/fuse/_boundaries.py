@@ -88,6 +88,8 @@ def _describe(graph: Graph, end: Node, doubtful: set[Node]) -> str:
         computes_floats = isinstance(stage, Epilogue) and (stage.steps or stage.writes_values)
         how = "an epilogue" if computes_floats else "thresholds"
         return f"packed by {how}" + ", unless a channel rises and falls" * (end in doubtful)
+    if end.name == "bnn_round" and end.params["problem"].code.bits <= MOST_BITS:
+        return "not packed: no packed product comes before them"
     if not is_end(end):
         return f"not packed: codes of more than {MOST_BITS} bits, or made by {end.name}"
     chain = chain_to(graph, end)

@@ -19,6 +19,7 @@ from jax import lax
 from bnnjax._core._bits import is_nonnegative
 from bnnjax._core._code import Code
 from bnnjax._core._epilogue import Epilogue
+from bnnjax._core._problem import Binarize
 from bnnjax._core._stages import Scale, Sums
 from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
@@ -135,7 +136,9 @@ def find_chains(graph: Graph) -> list[Chain]:
 
 
 def is_end(node: Node) -> bool:
-    is_sign = node.name == "bnn_binarize" and node.params["problem"].within is None
+    is_sign = node.name == "bnn_binarize" and node.params["problem"] == Binarize(
+        node.params["problem"].axis
+    )
     return is_sign or node.code is not None
 
 

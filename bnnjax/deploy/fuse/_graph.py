@@ -1,6 +1,7 @@
 """A traced function as one flat list of operations, which is easy to rewrite and to run again."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -12,8 +13,9 @@ from jax.sharding import NamedSharding, Sharding
 
 from bnnjax._core._code import Code, Encoding
 from bnnjax._core._epilogue import MOST_BITS
+from bnnjax._core._rounding import Round
 from bnnjax._dispatch import _internals
-from bnnjax.arrays._packed import packer_name
+from bnnjax.arrays._packed import pack_held, packer_name
 
 # These calls are not inlined, so that they can be told from other arithmetic.
 _PACKERS = {
@@ -159,6 +161,8 @@ class Graph:
         node = Node(equation, inputs, [])
         if not node.code and (body := _internals.body_of(equation)):
             return self._inline(*body, inputs)
+        if name == "bnn_round" and self._follows_product(params["problem"]):
+            return [self.append(functools.partial(_rounded_apart, params["problem"]), *inputs)]
         if name in ("stop_gradient", "copy"):
             return inputs
         node.outputs = [Value(variable.aval, node) for variable in equation.outvars]
@@ -166,6 +170,14 @@ class Graph:
         if name == "bnn_binarize" or node.code:  # branches that pack the same value share its bits
             return self._signs.setdefault((inputs[0], node.code or params["problem"]), node.outputs)
         return node.outputs
+
+    def _follows_product(self, problem: Round) -> bool:
+        return problem.code.bits <= MOST_BITS and any(node.is_product for node in self.nodes)
+
+
+def _rounded_apart(problem: Round, x: jax.Array, scale: jax.Array) -> jax.Array:
+    """As arithmetic and a packer, which thresholds may then replace."""
+    return pack_held(problem.levels(x, scale), problem.code, -1).words
 
 
 def needed(

@@ -12,7 +12,7 @@ import numpy as np
 
 from bnnjax.deploy.fuse._constants import is_plain, on_host
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
-from bnnjax.deploy.fuse._steps import ELEMENTWISE, is_reshape
+from bnnjax.deploy.fuse._steps import ELEMENTWISE, POOLS, is_reshape
 
 
 def sink_views(graph: Graph) -> None:
@@ -33,7 +33,7 @@ def sink_views(graph: Graph) -> None:
             new[node.outputs[0]] = graph.append(lambda x, view=view: view.run(x)[0], result)
         else:
             graph.nodes.append(node)
-            follows = node.name in ELEMENTWISE and not results.isdisjoint(node.inputs)
+            follows = node.name in (*ELEMENTWISE, *POOLS) and not results.isdisjoint(node.inputs)
             results.update(
                 node.outputs if follows or node.is_product or node.name == "bnn_dense" else ()
             )
