@@ -1,5 +1,5 @@
 """Other tools' operators and files, on our ops and layers."""
 
-from bnnjax.compat import bitnet, gguf, huggingface, larq, tvm, xnor
+from bnnjax.compat import bitnet, gguf, huggingface, larq, qonnx, tvm, xnor
 
-__all__ = ["bitnet", "gguf", "huggingface", "larq", "tvm", "xnor"]
+__all__ = ["bitnet", "gguf", "huggingface", "larq", "qonnx", "tvm", "xnor"]
