@@ -16,9 +16,13 @@ from bnnjax.layers import Conv, Linear
 class DigitNet(nnx.Module):
     """With `binary=False`, the same network in float32."""
 
-    def __init__(self, *, binary: bool = True, rngs: nnx.Rngs) -> None:
+    def __init__(self, *, binary: bool = True, binary_weights: bool = True, rngs: nnx.Rngs) -> None:
         sign = bnn.quant.SteSign() if binary else None
-        options = {"kernel_quantizer": sign, "use_bias": False, "rngs": rngs}
+        options = {
+            "kernel_quantizer": sign if binary_weights else None,
+            "use_bias": False,
+            "rngs": rngs,
+        }
         norm = functools.partial(nnx.BatchNorm, momentum=0.9, rngs=rngs)
         # The pixels stay in float; every other activation is one bit.
         self.conv1, self.norm1 = Conv(1, 64, (3, 3), input_quantizer=None, **options), norm(64)
@@ -33,12 +37,14 @@ class DigitNet(nnx.Module):
         return self.norm4(self.dense(x.reshape(x.shape[0], -1)))
 
 
-def main(epochs: int = 15) -> None:
+def read_digits() -> list[np.ndarray]:
     digits = load_digits()
     images = (digits.images[..., None] / 8 - 1).astype(np.float32)
-    train_images, test_images, train_labels, test_labels = train_test_split(
-        images, digits.target, test_size=0.2, random_state=0
-    )
+    return train_test_split(images, digits.target, test_size=0.2, random_state=0)
+
+
+def main(epochs: int = 15) -> None:
+    train_images, test_images, train_labels, test_labels = read_digits()
     model = DigitNet(rngs=nnx.Rngs(0))
     training.train(model, train_images, train_labels, epochs, batch_size=64)
 

@@ -13,22 +13,33 @@ import bnnjax as bnn
 
 
 def train(
-    model: nnx.Module, images: np.ndarray, labels: np.ndarray, epochs: int, batch_size: int
+    model: nnx.Module,
+    images: np.ndarray,
+    labels: np.ndarray,
+    epochs: int,
+    batch_size: int,
+    weight_decay: float = 0,
 ) -> float:
     """Adam on the latent weights, which are clipped to [-1, 1]. Ends in inference mode.
 
+    The labels are classes, or a teacher's probabilities for them. Weight decay is for a
+    model whose weights are in float.
     Returns the seconds that it took, compiling included.
     """
     start = time.perf_counter()
     batches = len(images) // batch_size
+    kernels = bnn.optim.quantized_kernels(model, which="all" if weight_decay else "bounded")
+    schedule = optax.cosine_decay_schedule(1e-2, epochs * batches)
     transformation = optax.chain(
-        optax.adam(optax.cosine_decay_schedule(1e-2, epochs * batches)),
-        optax.masked(bnn.optim.clip_latent_weights(), bnn.optim.quantized_kernels(model)),
+        optax.adamw(schedule, weight_decay=weight_decay, mask=kernels),
+        optax.masked(bnn.optim.clip_latent_weights(), kernels),
     )
     optimizer = nnx.Optimizer(model, transformation, wrt=nnx.Param)
 
     def loss(model: nnx.Module, x: jax.Array, y: jax.Array) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
+        logits = model(x)
+        wanted = y if y.ndim > 1 else jax.nn.one_hot(y, logits.shape[-1])
+        return optax.softmax_cross_entropy(logits, wanted).mean()
 
     @nnx.jit
     def step(model: nnx.Module, optimizer: nnx.Optimizer, x: jax.Array, y: jax.Array) -> jax.Array:

@@ -93,3 +93,15 @@ def test_the_names_in_saved_files_stay(kind, paths):
         if isinstance(module, layers.Conv | layers.Linear | nnx.BatchNorm)
     }
     assert found == set(paths.split())
+
+
+@pytest.mark.parametrize("name", ["QuickNet", "BiRealNet", "ReActNet", "BinaryNet"])
+def test_the_first_stage_has_float_weights_and_the_same_state(name):
+    first, second = (
+        nnx.eval_shape(lambda b=b: getattr(models, name)(binary_weights=b, rngs=nnx.Rngs(0)))
+        for b in (False, True)
+    )
+    assert jax.tree.structure(nnx.state(first)) == jax.tree.structure(nnx.state(second))
+    layers = [own for _, own in nnx.iter_modules(first) if hasattr(own, "kernel_quantizer")]
+    assert any(own.input_quantizer for own in layers)
+    assert not any(own.kernel_quantizer for own in layers)

@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 
 from bnnjax import layers, quant
+from bnnjax.models._parts import use_float_weights
 
 _Norm = functools.partial(nnx.BatchNorm, momentum=0.9, epsilon=1e-4)
 
@@ -17,7 +18,14 @@ class BinaryNet(nnx.Module):
     Every kernel is binary, and so is every layer's input but the first's.
     """
 
-    def __init__(self, num_classes: int = 10, in_features: int = 3, *, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self,
+        num_classes: int = 10,
+        in_features: int = 3,
+        *,
+        binary_weights: bool = True,
+        rngs: nnx.Rngs,
+    ) -> None:
         widths = (in_features, 128, 128, 256, 256, 512, 512)
         self.convs = nnx.List(
             layers.Conv(
@@ -37,6 +45,8 @@ class BinaryNet(nnx.Module):
             for before, after in itertools.pairwise(units)
         )
         self.linear_norms = nnx.List(_Norm(width, rngs=rngs) for width in units[1:])
+        if not binary_weights:
+            use_float_weights(self)
 
     def __call__(self, images: jax.Array) -> jax.Array:
         x = images

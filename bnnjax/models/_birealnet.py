@@ -6,7 +6,7 @@ import jax
 from flax import nnx
 
 from bnnjax import layers, quant
-from bnnjax.models._parts import FloatConv, head
+from bnnjax.models._parts import FloatConv, head, use_float_weights
 
 _Norm = functools.partial(nnx.BatchNorm, momentum=0.8, epsilon=1e-3)
 
@@ -57,7 +57,12 @@ class BiRealNet(nnx.Module):
     """Maps images to logits, with `QuickNet`'s arguments. 11,699,112 parameters for ImageNet."""
 
     def __init__(
-        self, num_classes: int | None = 1000, in_features: int = 3, *, rngs: nnx.Rngs
+        self,
+        num_classes: int | None = 1000,
+        in_features: int = 3,
+        *,
+        binary_weights: bool = True,
+        rngs: nnx.Rngs,
     ) -> None:
         widths = [width for width in (64, 128, 256, 512) for _ in range(4)]
         self.stem = Stem(in_features, 64, rngs)
@@ -65,6 +70,8 @@ class BiRealNet(nnx.Module):
             Block(before, after, rngs) for before, after in zip([64, *widths], widths, strict=False)
         )
         self.head = head(512, num_classes, rngs)
+        if not binary_weights:
+            use_float_weights(self)
 
     def __call__(self, images: jax.Array) -> jax.Array:
         x = self.stem(images)

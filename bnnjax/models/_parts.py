@@ -22,6 +22,13 @@ def fix(module: nnx.Module) -> None:
             setattr(module, name, Fixed(value.get_value()))
 
 
+def use_float_weights(model: nnx.Module) -> None:
+    """For the first stage of training, in which only the activations are binary."""
+    for _, layer in nnx.iter_modules(model):
+        if isinstance(layer, layers.Conv | layers.Linear):
+            layer.kernel_quantizer = None
+
+
 def head(features: int, num_classes: int | None, rngs: nnx.Rngs) -> layers.Linear | None:
     if num_classes is None:
         return None

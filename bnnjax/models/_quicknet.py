@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from bnnjax import layers, quant
-from bnnjax.models._parts import FloatConv, fix, head
+from bnnjax.models._parts import FloatConv, fix, head, use_float_weights
 
 _SIGN = quant.SteSign(clip_value=1.25)
 _Norm = functools.partial(nnx.BatchNorm, momentum=0.9, epsilon=1e-5)
@@ -79,13 +79,19 @@ class QuickNet(nnx.Module):
     Args:
         num_classes: None leaves out the pooling and the head, to return the last feature map.
         in_features: The channels of an image.
+        binary_weights: False for the first of two stages of training. The state is the same.
     """
 
     _depths = (4, 4, 4, 4)
     _widths = (64, 128, 256, 512)
 
     def __init__(
-        self, num_classes: int | None = 1000, in_features: int = 3, *, rngs: nnx.Rngs
+        self,
+        num_classes: int | None = 1000,
+        in_features: int = 3,
+        *,
+        binary_weights: bool = True,
+        rngs: nnx.Rngs,
     ) -> None:
         features = self._widths[0]
         self.stem = Stem(in_features, features, rngs)
@@ -96,6 +102,8 @@ class QuickNet(nnx.Module):
             self.blocks.extend(Residual(width, rngs) for _ in range(depth))
             features = width
         self.head = head(features, num_classes, rngs)
+        if not binary_weights:
+            use_float_weights(self)
 
     def __call__(self, images: jax.Array) -> jax.Array:
         x = self.stem(images)

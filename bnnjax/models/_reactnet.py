@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from bnnjax import layers, quant
-from bnnjax.models._parts import FloatConv, head
+from bnnjax.models._parts import FloatConv, head, use_float_weights
 
 _WIDTHS = (32, 64, 128, 128, 256, 256, *[512] * 6, 1024, 1024)
 _Norm = functools.partial(nnx.BatchNorm, momentum=0.9, epsilon=1e-5)
@@ -66,7 +66,12 @@ class ReActNet(nnx.Module):
     """Maps images to logits, with `QuickNet`'s arguments. 29.3 million parameters for ImageNet."""
 
     def __init__(
-        self, num_classes: int | None = 1000, in_features: int = 3, *, rngs: nnx.Rngs
+        self,
+        num_classes: int | None = 1000,
+        in_features: int = 3,
+        *,
+        binary_weights: bool = True,
+        rngs: nnx.Rngs,
     ) -> None:
         self.stem = Stem(in_features, _WIDTHS[0], rngs)
         # Every widening but the first halves the image.
@@ -75,6 +80,8 @@ class ReActNet(nnx.Module):
             for before, after in itertools.pairwise(_WIDTHS)
         )
         self.head = head(_WIDTHS[-1], num_classes, rngs)
+        if not binary_weights:
+            use_float_weights(self)
 
     def __call__(self, images: jax.Array) -> jax.Array:
         x = self.stem(images)
