@@ -65,7 +65,7 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
     seen, unseen = np.array_split(np.int32(tokenizer.encode(text).ids), 2)
-    batches = [batch(part, 8, 128) for part in np.array_split(seen, 8)]
+    batches = [batch(part, 8, 128) for part in np.array_split(seen, 16)]
 
     models = {"float32": functools.partial(jax.jit(apply), weights), PEER: onnx_runtime()}
     for bits in (8, 4):

@@ -1,6 +1,7 @@
 """Binary and low-bit neural networks for JAX."""
 
 from bnnjax import compat, layers, models, optim, quant
+from bnnjax._index import Index
 from bnnjax.arrays import PackedArray, QuantizedArray, pack, unpack
 from bnnjax.cpu._library import register_native
 from bnnjax.deploy._freeze import freeze
@@ -14,6 +15,7 @@ from bnnjax.ops import binarize, conv, matmul, max_pool, top_k
 __version__ = "0.3.0"
 
 __all__ = [
+    "Index",
     "PackedArray",
     "QuantizedArray",
     "__version__",

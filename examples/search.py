@@ -1,4 +1,4 @@
-"""Searches sentences by the signs of their embeddings, and compares that with a float search.
+"""Searches sentences by their embeddings at a few bits, and compares that with a float search.
 
 The embeddings are all-MiniLM-L6-v2's, a download of 91 MB from the Hugging Face Hub. Some of the
 sentences are held out as queries. By default they come from the docstrings of Python's own library.
@@ -10,6 +10,7 @@ import re
 import sysconfig
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +23,7 @@ from rich.table import Table
 
 import bnnjax as bnn
 
-K, CANDIDATES, QUERIES = 10, 100, 200
-FEWEST = QUERIES + CANDIDATES
+K, QUERIES, FEWEST = 10, 200, 300
 
 
 def docstring_sentences() -> list[str]:
@@ -46,47 +46,32 @@ def by_floats(queries: jax.Array, embeddings: jax.Array) -> jax.Array:
     return jax.lax.top_k(queries @ embeddings.T, K)[1]
 
 
-@jax.jit
-def by_bits(queries: jax.Array, corpus: bnn.PackedArray) -> jax.Array:
-    return bnn.top_k(bnn.binarize(queries), corpus, K)[1]
-
-
-@jax.jit
-def floats_by_bits(queries: jax.Array, corpus: bnn.PackedArray) -> jax.Array:
-    return bnn.top_k(queries, corpus, K)[1]
-
-
-@jax.jit
-def rescored(queries: jax.Array, corpus: bnn.PackedArray, embeddings: jax.Array) -> jax.Array:
-    """Reads only the candidates' floats, so a large corpus could keep those on disk."""
-    _, candidates = bnn.top_k(bnn.binarize(queries), corpus, CANDIDATES)
-    _, best = jax.lax.top_k((embeddings[candidates] * queries[:, None]).sum(-1), K)
-    return jnp.take_along_axis(candidates, best, -1)
+def by_index(index: bnn.Index, queries: jax.Array, **options: Any) -> jax.Array:
+    return index.search(queries, K, **options)[1]
 
 
 def main(sentences: list[str], model: Path) -> None:
     queries, embeddings = jnp.split(minilm.embed(model, sentences), [QUERIES])
-    corpus = bnn.binarize(embeddings).T
-    searches = {
-        "Floats": partial(by_floats, embeddings=embeddings),
-        "Bits": partial(by_bits, corpus=corpus),
-        "Float queries by bits": partial(floats_by_bits, corpus=corpus),
-        f"Bits, {CANDIDATES} rescored": partial(rescored, corpus=corpus, embeddings=embeddings),
-    }
+    searches = {"Floats": partial(by_floats, embeddings=embeddings)}
+    sizes = [embeddings.nbytes]
+    for bits, rescore in ((1, None), (2, None), (1, embeddings)):
+        index = bnn.Index(embeddings, bits)
+        name = f"{bits}-bit index" + ", rescored" * (rescore is not None)
+        searches[name] = partial(by_index, index, rescore=rescore)
+        sizes.append(index.nbytes)
     found = {name: np.asarray(search(queries)) for name, search in searches.items()}
     times = training.milliseconds(list(searches.values()), queries)
 
     table = Table(
         "Search", f"Recall of the top {K}", "Milliseconds", "KiB searched", box=box.SIMPLE
     )
-    for (name, indices), time in zip(found.items(), times, strict=True):
+    for (name, indices), time, size in zip(found.items(), times, sizes, strict=True):
         recall = (found["Floats"][..., None] == indices[:, None]).any(-1).mean()
-        size = (embeddings if name == "Floats" else corpus).nbytes
         table.add_row(name, f"{recall:.1%}", f"{time:.2f}", f"{size / 1024:,.0f}")
     Console().print(f"{QUERIES} queries in {len(embeddings):,} sentences", table)
     print(f"Nearest to: {sentences[0]}")
-    for index in indices[0, :3]:
-        print(f"    {sentences[QUERIES + index]}")
+    for row in indices[0, :3]:
+        print(f"    {sentences[QUERIES + row]}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import safetensors.numpy
 import tokenizers
 from flax import nnx
 
+import bnnjax as bnn
 from tests import decoders
 
 pytestmark = pytest.mark.slow
@@ -41,6 +42,11 @@ def test_digits_learns_and_the_packed_model_agrees(example, capsys):
     text = capsys.readouterr().out
     assert percentages(text, "Accuracy")[0] > 50
     assert percentages(text, "Agreement") == [100]
+
+
+def test_both_stages_learn(example, capsys):
+    example("two_stages").main(epochs=1)
+    assert min(percentages(capsys.readouterr().out, "Accuracy")) > 50
 
 
 @pytest.fixture
@@ -103,6 +109,16 @@ def test_generate_gives_one_answer_from_a_folder_and_from_a_gguf_file(example, t
         assert "4 more came at" in speeds
         answers.append(answer.strip())
     assert answers[0] == answers[1] != ""
+
+
+def test_adapters_win_back_some_of_the_float_models_predictions(example):
+    adapters, tokens = example("adapters"), np.arange(32)[None] * 7 % 31
+    sizes = {"vocabulary": 31, "width": 32, "hidden": 32, "layers": 1, "heads": 1, "kv_heads": 1}
+    model = bnn.models.Decoder(bnn.models.DecoderConfig(**sizes, head_size=32), rngs=nnx.Rngs(0))
+    low, wanted = adapters.with_adapters(bnn.freeze(bnn.convert(model, bits=2))), model(tokens)
+    tuner, before = adapters.Tuner(low, 20), bnn.fuse(low)(tokens)
+    nnx.update(low, [tuner.step(tokens, wanted) for _ in range(20)][-1])
+    assert (bnn.fuse(low)(tokens) - wanted).std() < 0.8 * (before - wanted).std()
 
 
 TEMPLATE = "{% for m in messages %}<|start|>{{ m.content }}<|end|>{% endfor %}<|start|>"
@@ -195,9 +211,9 @@ def test_an_embedding_ignores_padding(example, tiny_encoder):
     np.testing.assert_allclose(alone[0], padded[1], atol=1e-5)
 
 
-def test_search_gains_recall_from_floats_and_more_from_rescoring(example, tiny_encoder, capsys):
+def test_search_gains_recall_from_bits_and_more_from_rescoring(example, tiny_encoder, capsys):
     sentences = np.random.default_rng(0).integers(256, size=(600, 4)).astype(str)
     example("search").main([" ".join(words) for words in sentences], tiny_encoder)
     recalls = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
-    floats, bits, floats_by_bits, rescored = recalls
-    assert 30 < bits < floats_by_bits < rescored <= floats == 100
+    floats, one_bit, two_bits, rescored = recalls
+    assert 30 < one_bit < two_bits < rescored <= floats == 100

@@ -16,7 +16,7 @@ from bnnjax.quant._uniform import CHOSEN_BLOCK_SIZE
 
 Rows = tuple[np.ndarray, np.ndarray]  # [groups, rows, depth], as they are and rounded
 
-_TOLERATED_ERROR = 0.02  # of a layer's results, from rounding its input to 8 bits
+_TOLERATED_ERROR = 0.04  # of a layer's results, from rounding its input to 8 bits
 _LEAST_GAIN = 1.4  # for which blocks are worth their time
 
 _rounded = jax.jit(_quantizers.values, static_argnums=2)

@@ -10,6 +10,7 @@ from flax import linen as nn
 from flax import nnx
 
 from bnnjax._core._inputs import shown
+from bnnjax._index import Index
 from bnnjax.deploy._copy import Copy
 from bnnjax.deploy._freeze import abstract_kernel, freeze_sites
 from bnnjax.deploy._models import Code
@@ -41,7 +42,7 @@ def without_like(file: File) -> Any:
             copy, own = Copy(_abstract_decoder(row["config"], children)), contents.within(name)
             _convert_nnx(copy, own)
             return _filled(copy, own, any_dtypes=True)
-        return children
+        return children if (index := Index._from_parts(children)) is None else index
 
     with _contents.trusting_no_field():
         tree = _contents.nested(contents.outline(), (), contents.array, node)
