@@ -62,10 +62,10 @@ def _memory(work: str, side: int) -> float:
 
 def memory() -> None:
     rows = [
-        [work, *(f"{harness.in_new_process(_memory, work, side):.2f}x" for side in SIDES), "3x"]
+        [work, *(f"{harness.in_new_process(_memory, work, side):.2f}x" for side in SIDES)]
         for work in ("pack", "quantize", "quantize in blocks", "save", "load")
     ]
-    header = ["Peak memory over the data", *(f"{side} x {side}" for side in SIDES), "At most"]
+    header = ["Peak memory over the data", *(f"{side} x {side}" for side in SIDES)]
     harness.print_table("Memory", header, rows)
 
 
@@ -129,10 +129,8 @@ def fusing() -> None:
             (peer, expected), (own, result) = _first_call(jitted, batch), _first_call(fused, batch)
             np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-6)
             times = (f"{seconds:.2g}" for seconds in (peer, own + extra))
-            rows.append([f"{layers} layers, {label}", *times, f"{(own + extra) / peer:.2g}x", "3x"])
-    harness.print_table(
-        "Compiling", ["Work", "jit(frozen), s", "fuse, s", "Ratio", "At most"], rows
-    )
+            rows.append([f"{layers} layers, {label}", *times, f"{(own + extra) / peer:.2g}x"])
+    harness.print_table("Compiling", ["Work", "jit(frozen), s", "fuse, s", "Ratio"], rows)
 
 
 def main() -> None:

@@ -20,12 +20,9 @@ from bnnjax.cpu import _library
 
 CUBE, WIDE, ROW = (2048, 2048, 2048), (256, 4096, 4096), (1, 4096, 4096)
 
-# The loops of peak.cc, with our targets.
-PEAKS = {
-    "avx2": ("peak of its own instructions", "0.7x"),
-    "avx512": ("peak of xor, popcount and add", "0.85x"),
-    "pairs": ("peak of its own instructions", ""),
-}
+# The loops of peak.cc.
+PEAKS = dict.fromkeys(["avx2", "pairs"], "peak of its own instructions")
+PEAKS["avx512"] = "peak of xor, popcount and add"
 
 
 class Result(NamedTuple):
@@ -33,7 +30,6 @@ class Result(NamedTuple):
     peer: str
     peer_seconds: float
     seconds: float
-    target: str
 
     @property
     def ratio(self) -> float:
@@ -41,37 +37,35 @@ class Result(NamedTuple):
 
     def cells(self) -> list[str]:
         times = (f"{1e3 * seconds:.3g}" for seconds in (self.peer_seconds, self.seconds))
-        return [self.work, self.peer, *times, f"{self.ratio:.3g}x", self.target]
+        return [self.work, self.peer, *times, f"{self.ratio:.3g}x"]
 
 
-def measure(work: str, contenders: workloads.Contenders, target: str = "") -> Result:
+def measure(work: str, contenders: workloads.Contenders) -> Result:
     times = harness.race(contenders, seconds=3)
     ours = times.pop("bnnjax")
     ((peer, theirs),) = times.items()
-    return Result(work, peer, theirs, ours, target)
+    return Result(work, peer, theirs, ours)
 
 
-def matmul(shape: tuple[int, int, int], lhs: str, rhs: str, target: str = "") -> Result:
-    return measure(f"{lhs} by {rhs} matmul {shape}", workloads.matmul(shape, lhs, rhs), target)
+def matmul(shape: tuple[int, int, int], lhs: str, rhs: str) -> Result:
+    return measure(f"{lhs} by {rhs} matmul {shape}", workloads.matmul(shape, lhs, rhs))
 
 
-def convs(lhs: str, label: str, each: str, mean: str) -> Iterator[Result]:
+def convs(lhs: str, label: str) -> Iterator[Result]:
     results = [
-        measure(f"{label} conv {n}x{n}x{c}", workloads.conv(n, c, lhs), each)
+        measure(f"{label} conv {n}x{n}x{c}", workloads.conv(n, c, lhs))
         for n, c in workloads.RESNET_CONVS
     ]
     yield from results
     times = zip(*((result.peer_seconds, result.seconds) for result in results), strict=True)
-    yield Result(
-        f"{label} conv, geometric mean", "float32", *map(statistics.geometric_mean, times), mean
-    )
+    yield Result(f"{label} conv, geometric mean", "float32", *map(statistics.geometric_mean, times))
 
 
 def share_of_peak(name: str) -> Result:
-    peer, target = PEAKS[name]
+    peer = PEAKS[name]
     ours = workloads.matmul(CUBE, "1-bit", "1-bit")["bnnjax"]
     contenders = {peer: peers.peak(name, 2048**3), "bnnjax": ours}
-    return measure(f"1-bit matmul {CUBE}", contenders, target)
+    return measure(f"1-bit matmul {CUBE}", contenders)
 
 
 def capped_to_avx2(function: Callable[..., Result], *arguments: object) -> Result:
@@ -85,31 +79,31 @@ def capped_to_avx2(function: Callable[..., Result], *arguments: object) -> Resul
 
 
 def against_float32(isa: str) -> Iterator[Result]:
-    for shape, target in ((CUBE, "15x"), (WIDE, "15x"), (ROW, "30x")):
-        yield matmul(shape, "1-bit", "1-bit", target)
+    for shape in (CUBE, WIDE, ROW):
+        yield matmul(shape, "1-bit", "1-bit")
     if isa.startswith("avx512"):
-        yield capped_to_avx2(matmul, CUBE, "1-bit", "1-bit", "4x")
-    yield from convs("float32", "binarize + 1-bit", "8x", "12x")
-    yield from convs("2-bit", "2-bit by 1-bit", "", "6x")
-    for lhs, rhs, targets in (
-        ("int8", "1-bit", ("", "5x")),
-        ("int8", "ternary", ("20x", "3x")),
-        ("int8", "4-bit", ("", "")),
-        ("float32", "1-bit", ("15x", "3x")),
-        ("float32", "4-bit", ("", "")),
+        yield capped_to_avx2(matmul, CUBE, "1-bit", "1-bit")
+    yield from convs("float32", "binarize + 1-bit")
+    yield from convs("2-bit", "2-bit by 1-bit")
+    for lhs, rhs in (
+        ("int8", "1-bit"),
+        ("int8", "ternary"),
+        ("int8", "4-bit"),
+        ("float32", "1-bit"),
+        ("float32", "4-bit"),
     ):
-        for shape, target in zip((ROW, WIDE), targets, strict=True):
-            yield matmul(shape, lhs, rhs, target)
+        for shape in (ROW, WIDE):
+            yield matmul(shape, lhs, rhs)
     rngs = nnx.Rngs(0)
-    yield measure("QuickNet, 224x224", networks.network(bnn.models.QuickNet(rngs=rngs), 224), "6x")
+    yield measure("QuickNet, 224x224", networks.network(bnn.models.QuickNet(rngs=rngs), 224))
     yield measure("BinaryNet, 32x32", networks.network(bnn.models.BinaryNet(rngs=rngs), 32))
 
 
 def training() -> Iterator[Result]:
     for layers, shape in (("dense layers", (512, 2048)), ("convolutions", (16, 28, 28, 128))):
-        yield measure(f"grad of four {layers} {shape}", train.gradient(shape), "2.5x")
+        yield measure(f"grad of four {layers} {shape}", train.gradient(shape))
     for shape in ((4, 6, 197, 64), (64, 3, 49, 32)):
-        yield measure(f"attention scores {shape}", train.attention_scores(shape), "2x")
+        yield measure(f"attention scores {shape}", train.attention_scores(shape))
 
 
 def against_peers(isa: str, lce: str | None) -> Iterator[Result]:
@@ -123,23 +117,21 @@ def against_peers(isa: str, lce: str | None) -> Iterator[Result]:
     if isa.startswith("avx512"):
         yield capped_to_avx2(share_of_peak, "avx2")
     if importlib.util.find_spec("numkong"):
-        for shape, target in ((CUBE, "1.4x"), (WIDE, "1.4x"), (ROW, "")):
-            yield measure(f"1-bit matmul {shape}", peers.numkong_matmul(shape), target)
+        for shape in (CUBE, WIDE, ROW):
+            yield measure(f"1-bit matmul {shape}", peers.numkong_matmul(shape))
     if lce:
         with peers.lce_quicknet(lce) as contenders:
-            yield measure("QuickNet, 224x224", contenders, "10x")
+            yield measure("QuickNet, 224x224", contenders)
 
 
 def fallback() -> Iterator[Result]:
     for shape in (CUBE, WIDE, ROW, (64, 64, 64), (4096, 4096, 10)):
-        yield measure(
-            f"1-bit matmul {shape}", workloads.matmul(shape, "1-bit", "1-bit", "xla"), "1x"
-        )
+        yield measure(f"1-bit matmul {shape}", workloads.matmul(shape, "1-bit", "1-bit", "xla"))
 
 
 def report(title: str, results: Iterator[Result]) -> list[Result]:
     rows = list(results)
-    header = ["Work", "Peer", "Peer, ms", "bnnjax, ms", "Speed-up", "Target"]
+    header = ["Work", "Peer", "Peer, ms", "bnnjax, ms", "Speed-up"]
     harness.print_table(title, header, [row.cells() for row in rows])
     return rows
 
@@ -154,7 +146,7 @@ def main() -> None:
     if not isa:
         raise SystemExit(f"Cannot time the native back end: {problem}.")
     machine = f"{harness.describe_machine()}; {peers.THREADS} threads, {isa} kernels"
-    print(f"{machine}. The targets for bits by bits are for the avx512 kernels.\n")
+    print(f"{machine}\n")
     report("Against float32", against_float32(isa))
     shown = {r.work: r.ratio for r in report("Training and attention", training())}
     others = report("Against the machine and other libraries", against_peers(isa, options.lce))

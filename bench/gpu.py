@@ -39,7 +39,6 @@ class Workload:
     rhs_shape: tuple[int, ...]
     peer: str  # the dtype that XLA multiplies
     packed_output: bool = False
-    target: int | None = None  # the least speed-up wanted on an H100
     block_size: int | None = None  # of the weights, with a float16 scale for each block
 
     def __str__(self) -> str:
@@ -104,9 +103,9 @@ DECODING = tuple(
     for lhs in ("int8", "bfloat16")
 )
 WORKLOADS = (
-    Workload("1-bit", "1-bit", (8192, 8192), (8192, 8192), "int8", True, target=4),
-    Workload("1-bit", "1-bit", (256, 14, 14, 256), (3, 3, 256, 256), "bfloat16", True, target=4),
-    Workload("int8", "ternary", (8, 16384), (16384, 16384), "bfloat16", target=5),
+    Workload("1-bit", "1-bit", (8192, 8192), (8192, 8192), "int8", True),
+    Workload("1-bit", "1-bit", (256, 14, 14, 256), (3, 3, 256, 256), "bfloat16", True),
+    Workload("int8", "ternary", (8, 16384), (16384, 16384), "bfloat16"),
     Workload("1-bit", "1-bit", (8, 16384), (16384, 16384), "bfloat16"),
     Workload("bfloat16", "ternary", (8, 16384), (16384, 16384), "bfloat16"),
     Workload("int8", "ternary", (4096, 4096), (4096, 4096), "int8"),
@@ -183,7 +182,6 @@ def _measure(
             name,
             *(f"{seconds * 1e6:.1f}" for seconds in times),
             *(f"{theirs / ours:.2f}x" for theirs, ours in zip(best[peer_name], times, strict=True)),
-            f"{work.target}x" if work.target and name != peer_name else "",
             "yes" if right[name] else "NO",
         ]
         for name, times in best.items()
@@ -212,7 +210,7 @@ def main() -> None:
             print(*row, sep=" | ", file=sys.stderr, flush=True)
         table += rows
         all_right &= right
-    print_table(describe_machine(), [*header, "Target", "Agrees"], table)
+    print_table(describe_machine(), [*header, "Agrees"], table)
     if not all_right:
         sys.exit("A kernel's result differs from XLA's.")
 

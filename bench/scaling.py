@@ -39,5 +39,5 @@ def report() -> None:
         if sys.platform == "linux":
             memory = f"{harness.in_new_process(_memory, name):.2f}x"
         rows.append([name, f"{times['ten'] / times['one']:.1f}x", memory])
-    header = ["1-bit work", "Time (at most 11x)", "Memory over inputs and outputs (at most 2x)"]
+    header = ["1-bit work", "Time", "Memory over inputs and outputs"]
     harness.print_table("Ten times the work", header, rows)

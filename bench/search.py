@@ -14,7 +14,7 @@ from bench import chart, harness, peers
 from bench.workloads import Contenders
 
 BITS, MILLION = 1024, 10**6
-TARGETS = {1: "2x", 16: "2.5x", 256: "3.5x"}  # by the number of queries
+QUERIES = 1, 16, 256
 
 _rng = np.random.default_rng(0)
 _search = jax.jit(bnn.top_k, static_argnums=2)
@@ -54,16 +54,16 @@ def against_faiss() -> dict[str, float]:
     index.add(codes)
     corpus, rows, speedups = bnn.PackedArray.from_bytes(codes).T, [], {}
     for k in (10, 1000):
-        for queries, target in TARGETS.items():
+        for queries in QUERIES:
             times = harness.race(_contenders(index, corpus, queries, k), seconds=3)
             ours, theirs = times.pop("bnnjax"), min(times.values())
             cells = f"{1e3 * theirs:.4g}", f"{1e3 * ours:.3g}", f"{theirs / ours:.1f}x"
-            rows.append([str(queries), f"{k:,}", *cells, target * (k == 10)])
+            rows.append([str(queries), f"{k:,}", *cells])
             if k == 10:
                 speedups[
                     f"top 10 of a million, {queries} {'query' if queries == 1 else 'queries'}"
                 ] = theirs / ours
-    header = ["Queries", "k", f"faiss {faiss.__version__}, ms", "bnnjax, ms", "Speed-up", "Target"]
+    header = ["Queries", "k", f"faiss {faiss.__version__}, ms", "bnnjax, ms", "Speed-up"]
     harness.print_table("A million codes of 1,024 bits", header, rows)
     return speedups
 
@@ -78,7 +78,7 @@ def _memory(queries: int, k: int) -> float:
 
 def scaling() -> None:
     one, ten, rows = _random_corpus(MILLION), _random_corpus(10 * MILLION), []
-    for queries in TARGETS:
+    for queries in QUERIES:
         codes = _codes(queries)
         # Ten corpora in turn, so that a million codes come from memory, as ten million do.
         others = [one, *(_random_corpus(MILLION) for _ in range(9))]
@@ -93,8 +93,8 @@ def scaling() -> None:
         if sys.platform == "linux":
             memory = [f"{harness.in_new_process(_memory, queries, k):.1%}" for k in (10, 1000)]
         rows.append([str(queries), f"{10 * times['ten'] / times['one']:.1f}x", *memory])
-    header = ["Queries", "Time for ten million (at most 11x)", "Memory, k = 10", "k = 1,000"]
-    harness.print_table("More codes, and memory beyond them (at most 20%)", header, rows)
+    header = ["Queries", "Time for ten million", "Memory, k = 10", "k = 1,000"]
+    harness.print_table("More codes, and memory beyond them", header, rows)
 
 
 def main() -> None:
