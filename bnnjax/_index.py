@@ -5,6 +5,7 @@ spreads it evenly over the features, and then rounded. Its scale makes products 
 """
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, Self, get_args
 
@@ -48,13 +49,14 @@ class Index:
         metric: `"inner_product"`, `"cosine"`, or `"l2"` for the squared distance.
     """
 
-    # The columns beyond `_size` are room to grow into, so that most sizes share their programs.
     _codes: PackedArray  # [features, columns]
     _scale: jax.Array
     _bias: jax.Array  # the part of a score that does not depend on the query; -inf for no vector
     _centre: jax.Array
     _rotation: jax.Array
-    _size: jax.Array
+    # Spare columns are room to grow into, so that most sizes share their programs. This has an
+    # entry for each and one more, so the size is known under `jit`, and files hold it.
+    _spare: jax.Array
     metric: Metric
 
     def __init__(
@@ -75,15 +77,14 @@ class Index:
         words = jnp.zeros((code.bits * word_count(features), 0), np.uint32)
         self._codes = PackedArray(words, features, code.bits, "bipolar", -2)
         self._scale = self._bias = jnp.zeros(0, np.float32)
-        self._size = jnp.zeros((), np.int32)
+        self._spare = jnp.zeros(1, bool)
         vars(self).update(vars(self._with_more(rows, room=1)))
 
     def __len__(self) -> int:
-        return int(self._size)
+        return self._scale.shape[0] + 1 - self._spare.shape[0]
 
     def __repr__(self) -> str:
-        size = len(self) if _is_known(self._size) else "?"
-        return f"Index([{size}, {self._codes.size}], bits={self.bits}, metric={self.metric!r})"
+        return f"Index([{len(self)}, {self._codes.size}], bits={self.bits}, metric={self.metric!r})"
 
     @property
     def bits(self) -> int:
@@ -134,14 +135,18 @@ class Index:
             mask = self._per_vector("mask", mask, 1)
             if mask.dtype != bool:
                 raise TypeError(f"mask must be bool, true for what may be found, got {mask.dtype}.")
+            xp = np if isinstance(mask, np.ndarray) else jnp
+            mask = xp.pad(mask, (0, len(self._bias) - len(self)))
+        arrays = self._codes, self._scale, self._bias, self._centre, self._rotation
+        search = functools.partial(_search, *arrays, np.int32(len(self)), x, mask, self.metric)
         if rescore is None:
             if candidates is not None:
                 raise ValueError("candidates is for rescoring: pass rescore=vectors too.")
-            return _search(self, x, mask, k)
+            return search(k)
         count = _CANDIDATES * k if candidates is None else candidates
         count = min(_inputs.as_int(count, "candidates", minimum=k), max(len(self._bias), k))
         vectors = self._per_vector("rescore", rescore, 2)
-        ids = jnp.sort(_search(self, x, mask, count)[1])  # so that ties go to the lowest id
+        ids = jnp.sort(search(count)[1])  # so that ties go to the lowest id
         if not len(vectors):
             vectors = np.zeros((1, self._codes.size), np.float32)
         if isinstance(vectors, np.ndarray) and not _inputs.is_traced(ids):
@@ -152,8 +157,7 @@ class Index:
 
     def _per_vector(self, name: str, value: ArrayLike, rank: int) -> Any:
         array = _inputs.as_array(value, name)
-        size = len(self) if _is_known(self._size) else min((*array.shape[:1], len(self._bias)))
-        if array.shape != (wanted := (size, self._codes.size)[:rank]):
+        if array.shape != (wanted := (len(self), self._codes.size)[:rank]):
             raise ValueError(f"{name} must have the shape {wanted}, got {array.shape}.")
         return array
 
@@ -194,7 +198,9 @@ class Index:
 
         new = copy.copy(self)
         words, new._scale, new._bias = (placed(part, has_columns=True) for part in parts)
-        new._centre, new._rotation, new._size = map(placed, (*frame, np.int32(end)))
+        new._centre, new._rotation, new._spare = map(
+            placed, (*frame, np.zeros(columns - end + 1, bool))
+        )
         new._codes = self._codes.replace(words=words)
         return new
 
@@ -221,12 +227,8 @@ class Index:
 
 def _leaf_names(metric: str) -> dict[str, str]:
     """Each key and its attribute. One key tells the metric, so that files and checkpoints do."""
-    own = {name: f"_{name}" for name in ("codes", "scale", "centre", "rotation", "size")}
+    own = {name: f"_{name}" for name in ("codes", "scale", "centre", "rotation", "spare")}
     return own | {f"bias_of_{metric}_index": "_bias"}
-
-
-def _is_known(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray | np.generic) and not _inputs.is_traced(x)
 
 
 def _rows(vectors: ArrayLike, features: int | None = None) -> Any:
@@ -288,28 +290,45 @@ def _encoded(
     return pack_held(levels, Code(bits, "bipolar"), -1).words.T, scale, bias
 
 
-@jax.jit(static_argnums=3)
+@jax.jit(static_argnums=(8, 9))
 def _search(
-    index: Index, queries: jax.Array, mask: jax.Array | None, k: int
+    codes: PackedArray,
+    scale: jax.Array,
+    bias: jax.Array,
+    centre: jax.Array,
+    rotation: jax.Array,
+    size: jax.Array,
+    queries: jax.Array,
+    mask: jax.Array | None,
+    metric: str,
+    k: int,
 ) -> tuple[jax.Array, jax.Array]:
-    x = _as_compared(jnp, index.metric, queries)
-    centre = jnp.expand_dims(index._centre, range(x.ndim - 1))
-    offsets, rows = x - centre, range(x.ndim - 1)
-    rounded = quant.quantize(
-        lax.stop_gradient(_rotated(offsets, index._rotation)), scale_axes=tuple(rows)
-    )
-    if mask is not None:
-        mask = jnp.pad(mask, (0, len(index._bias) - len(mask)))
-        if (sharding := jax.typeof(index._bias).sharding).mesh.explicit_axes:
-            mask = jax.sharding.reshard(mask, sharding)
-    corpus = unchecked_quantized(index._codes, index._scale[None])
-    scores, ids = ops.top_k(rounded, corpus, k, mask, bias=index._bias)
-    if index.metric == "l2":
+    x, rows = _as_compared(jnp, metric, queries), tuple(range(queries.ndim - 1))
+    centre = jnp.expand_dims(centre, rows)
+    stretch = 1 if metric == "l2" else _stretch(x, centre)
+    offsets = x / _or_one(jnp, stretch) - centre
+    rounded = quant.quantize(lax.stop_gradient(_rotated(offsets, rotation)), scale_axes=rows)
+    if mask is not None and (sharding := jax.typeof(bias).sharding).mesh.explicit_axes:
+        mask = jax.sharding.reshard(mask, sharding)
+    scores, ids = ops.top_k(rounded, unchecked_quantized(codes, scale[None]), k, mask, bias=bias)
+    if metric == "l2":
         scores = jnp.maximum(jnp.square(offsets).sum(-1, keepdims=True) - 2 * scores, 0)
     else:
-        scores += (x * centre).sum(-1, keepdims=True)
-    is_found = (ids >= 0) & (ids < index._size) & ~jnp.isnan(scores)
-    return jnp.where(is_found, scores, _farthest(index.metric)), jnp.where(is_found, ids, -1)
+        scores = stretch * scores + (x * centre).sum(-1, keepdims=True)
+    is_found = (ids >= 0) & (ids < size) & ~jnp.isnan(scores)
+    return jnp.where(is_found, scores, _farthest(metric)), jnp.where(is_found, ids, -1)
+
+
+def _stretch(x: jax.Array, centre: jax.Array) -> jax.Array:
+    """The positive multiple of the centre that is nearest to each query.
+
+    A score's error grows with the query's offset from the centre. Dividing the query by this makes
+    that least, and does not change the order of its products.
+    """
+    length = jnp.sqrt(jnp.square(centre).sum())
+    along = (x * (centre / _or_one(jnp, length))).sum(-1, keepdims=True)
+    least = abs(x).max(-1, keepdims=True) / 1024
+    return jnp.where(length == 0, 1, jnp.maximum(along, least) / _or_one(jnp, length))
 
 
 @jax.jit(static_argnums=(0, 4))

@@ -315,3 +315,10 @@ def test_bad_arguments(params):
         bnn.convert(language_model)
     with pytest.raises(ValueError, match="no quantized layer"):
         bnn.freeze(language_model, params)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e6])
+def test_bits_suit_weights_of_any_size(size):
+    w = size * normal(32, 8)
+    apply, low = bnn.convert(lambda w, x: x @ w, w, bits=4, example=X)
+    assert error(apply(low, X), X @ w) < 0.12

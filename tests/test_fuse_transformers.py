@@ -76,6 +76,13 @@ def test_a_bias_an_activation_and_a_residual_are_the_epilogue(function, step, in
     np.testing.assert_allclose(fused(x), jax.jit(own)(packed, x), atol=1e-5)
 
 
+def test_a_bias_that_equals_the_masks_fill_is_no_mask():
+    def function(*x):
+        return by_hand(*x, lambda s: jnp.where(MASK, s + np.float32(-1e4) * (BIAS < 9), -1e4))
+
+    assert error(bnn.fuse(function)(Q, K, V), function(Q, K, V)) < 2e-3
+
+
 def test_a_model_with_its_channels_first_transposes_only_at_its_ends():
     def apply(params, x):
         for w, gains in zip(params["kernels"], params["gains"], strict=True):

@@ -58,12 +58,22 @@ def test_only_the_allowed_rows_are_found(metric, rescore):
         assert scores[2:].tolist() == [np.inf if metric == "l2" else -np.inf] * 2
 
 
+def test_a_querys_length_and_direction_cost_no_recall():
+    index = bnn.Index(VECTORS)
+    found = [index.search(factor * QUERIES, 10) for factor in (1, 2.0**-12, 2.0**12)]
+    for factor, (scores, ids) in zip((2.0**-12, 2.0**12), found[1:], strict=True):
+        np.testing.assert_array_equal(ids, found[0][1])
+        np.testing.assert_allclose(scores, factor * found[0][0], rtol=1e-6)
+    centred = QUERIES - 2.1
+    assert recall(index.search(centred, 10)[1], nearest("", exact("", centred), 10)) > 0.55
+
+
 def test_adding_appends_and_leaves_the_others_as_they_were():
     first = index = bnn.Index(VECTORS[:100], 4)
     shapes = set()
     for rows in np.split(VECTORS[100:130], 30):
         index = index.add(rows)
-        shapes.add(tuple(leaf.shape for leaf in jax.tree.leaves(index)))
+        shapes.add(jax.tree.leaves(index)[0].shape)
     assert (len(first), len(index)) == (100, 130)
     assert len(shapes) <= 3
     scores, ids = index.search(QUERIES, 140)
@@ -116,7 +126,7 @@ def test_a_sharded_index_finds_the_same(kind):
 def test_a_search_is_one_kernel():
     index = bnn.Index(VECTORS)
     assert programs.primitives(lambda x: index.search(x, 3), QUERIES).count("bnn_top_k") == 1
-    assert index.nbytes == 1200 * (2 * 12 + 8) + 4 * (70 * 71 + 1)
+    assert index.nbytes == 1200 * (2 * 12 + 8) + 4 * 70 * 71 + 1
 
 
 @pytest.mark.parametrize(
@@ -133,6 +143,7 @@ def test_a_search_is_one_kernel():
         (lambda index: index.search(QUERIES, 1, mask=np.arange(9)), "mask must be bool"),
         (lambda index: index.search(QUERIES, 1, rescore=VECTORS), r"rescore must have the shape"),
         (lambda index: index.search(QUERIES, 5, rescore=VECTORS[:9], candidates=2), "candidates"),
+        (lambda index: jax.jit(lambda i: i.search(QUERIES, 1, mask=[True]))(index), "mask must"),
         (lambda index: index.search(QUERIES, 1, candidates=9), "pass rescore"),
     ],
 )

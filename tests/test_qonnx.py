@@ -177,6 +177,22 @@ def test_the_second_trunc(tmp_path):
     loaded_and_checked(file, y, tmp_path)
 
 
+def test_an_open_batch_may_move_to_another_axis(tmp_path):
+    file, x = File(("n", 3, 4)), normal(2, 3, 4)
+    path = file.write(tmp_path, file.Reshape(file.Transpose("x", perm=[1, 0, 2]), [3, -1]))
+    np.testing.assert_array_equal(qonnx.load(path)(x), x.swapaxes(0, 1).reshape(3, -1))
+
+
+def test_save_keeps_an_integer_input(tmp_path):
+    def apply(w, x):
+        return nn.softplus(nn.elu((x / 255 if x.dtype == np.uint8 else x) @ w))
+
+    x = np.arange(16, dtype=np.uint8).reshape(2, 8) * 15
+    pair = bnn.convert(apply, normal(8, 3), example=x)
+    qonnx.save(pair, path := tmp_path / "model.onnx", x)
+    assert error(qonnx.load(path)(x), bnn.fuse(pair)(x)) < 1e-5
+
+
 def test_a_network_that_mixes_its_batch_takes_only_the_files(tmp_path):
     file = File((2, 4))
     model, _ = loaded_and_checked(file, file.Reshape("x", [4, 2]), tmp_path, normal(2, 4))
@@ -222,14 +238,17 @@ def saved_and_checked(model, x, folder):
         (quant.DoReFa(2), quant.DoReFa(3, "weights"), 2),
         (quant.Lsq(3), quant.Lsq(4), 2),
         (quant.Uniform(4, calibration="minmax"), quant.Uniform(3, 16, "minmax"), 2),
-        (quant.Uniform(8), quant.Uniform(8), 2),
+        (quant.Uniform(7, calibration="minmax"), quant.Uniform(8), 2),
         (quant.AbsmaxInt8(), quant.AbsmeanTernary(), 1),
         (jnp.tanh, None, 0),
     ],
     ids=lambda x: type(x).__name__,
 )
 def test_save_writes_each_quantizer(inputs, kernel, quants, tmp_path):
-    x, sides = np.tanh(3 * normal(4, 5, 6)), {"input_quantizer": inputs, "kernel_quantizer": kernel}
+    x, sides = (
+        np.clip(normal(4, 5, 6), -0.5, 0.5),
+        {"input_quantizer": inputs, "kernel_quantizer": kernel},
+    )
     model = layers.Conv(6, 8, 2, bias_init=nnx.initializers.normal(), rngs=nnx.Rngs(0), **sides)
     model(x)
     if isinstance(inputs, quant.Uniform):

@@ -135,9 +135,12 @@ def _with_open_batch(step: Step, contents: Contents, shapes: Mapping[str, Any]) 
     if step.operator != "Reshape" or step.inputs[0] in contents.constants:
         return step
     before, after = (shapes[name].shape for name in (step.inputs[0], step.output))
-    if step.inputs[1] not in contents.constants or before[:1] != after[:1] or 0 in after:
+    first, *others = [*np.ravel(contents.constants.get(step.inputs[1], [])), -1][
+        : max(len(after), 1)
+    ]
+    if first <= 0 or before[:1] != after[:1] or 0 in after:
         return step
-    contents.constants[name := f"{step.output} (shape)"] = np.array([0, *after[1:]][: len(after)])
+    contents.constants[name := f"{step.output} (shape)"] = np.array([0, *others])
     return step._replace(inputs=(step.inputs[0], name), attributes=())
 
 

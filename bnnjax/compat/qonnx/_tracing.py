@@ -60,7 +60,9 @@ def traced(model: Any, example: Any) -> tuple[Graph, Named]:
 
 def _form_of(x: Any) -> jax.ShapeDtypeStruct:
     x = x if isinstance(x, jax.ShapeDtypeStruct) else _inputs.as_array(x, "example")
-    return jax.ShapeDtypeStruct(x.shape, np.float32)
+    return jax.ShapeDtypeStruct(
+        x.shape, np.float32 if _inputs.is_float(x) else jax.dtypes.canonicalize_dtype(x.dtype)
+    )
 
 
 def _with_name(name: str, shift: np.ndarray | None, x: jax.Array) -> jax.Array:

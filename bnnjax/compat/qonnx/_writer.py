@@ -27,7 +27,8 @@ _SAME_NAME = "add sub mul div neg abs max min sign floor ceil sqrt exp log tanh 
 _ELEMENTWISE = {name: name.capitalize() for name in _SAME_NAME.split()}
 _ELEMENTWISE |= {"logistic": "Sigmoid", "eq": "Equal", "gt": "Greater", "lt": "Less"}
 _ELEMENTWISE |= {"ge": "GreaterOrEqual", "le": "LessOrEqual"}
-_COMPOSED = ("ne", "select_n", "round", "rsqrt", "square", "integer_pow", "convert_element_type")
+_COMPOSED = ["ne", "select_n", "round", "rsqrt", "square", "integer_pow", "convert_element_type"]
+_COMPOSED += ["expm1", "log1p"]
 _PREDICATES = {"Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual", "And", "Or", "Not"}
 
 
@@ -41,7 +42,7 @@ class Tensor(NamedTuple):
 def to_onnx(graph: Graph, named: Named) -> onnx.ModelProto:
     writer = _Writer(named)
     inputs = [
-        writer.described(f"input_{i}", value.shape, np.float32)
+        writer.described(f"input_{i}", value.shape, value.aval.dtype)
         for i, value in enumerate(graph.inputs)
     ]
     for value, own in zip(graph.inputs, inputs, strict=True):
@@ -203,6 +204,10 @@ class _Writer:
             case "round":
                 half = self.constant(np.nextafter(np.float32(0.5), np.float32(0)))
                 y = of("Mul", of("Sign", x), of("Floor", of("Add", of("Abs", x), half)))
+            case "expm1":
+                y = of("Sub", of("Exp", x), self.constant(1, np.float32))
+            case "log1p":
+                y = of("Log", of("Add", x, self.constant(1, np.float32)))
             case "rsqrt":
                 y = of("Reciprocal", of("Sqrt", x))
             case "square" | "integer_pow":

@@ -199,6 +199,9 @@ class _Attention:
             mask = terms.pop("mask", None)
             bias = sum(terms.values(), jnp.zeros((1,) * 4, np.float32))
             if mask is not None:
+                # The kernel knows a masked slot by this value, so no other may have it.
+                beside = np.nextafter(np.float32(self._hidden), np.float32(0))
+                bias = jnp.where((bias == self._hidden) & jnp.isfinite(bias), beside, bias)
                 bias = jnp.where(mask == self._keeps_true, bias, self._hidden)
             shape = operands["keys"].shape[0], *bias.shape[1:3], lengths[self._slots]
             operands["bias"] = jnp.broadcast_to(bias, shape)
