@@ -53,7 +53,7 @@ def test_every_step_of_an_epilogue(rows, columns, implementation):
     count = passed[1:].sum(0)
     planes = [passed[0], count & 1, count >> 1 & 1, count >> 2]
 
-    stage, code = Epilogue(steps=tuple(Step), codes=(1, 3)), Code(*BINARY)
+    stage, code = Epilogue(steps=tuple(Step)[: Step.GELU], codes=(1, 3)), Code(*BINARY)
     vectors = np.concatenate([v, np.stack([thresholds, flips], 1).reshape(-1, columns)])
     operands = {"lhs": a.words, "rhs": b.words, "vectors": vectors, "residual": residual}
     operands |= {name: operands[name].astype("f4") for name in ("vectors", "residual")}
@@ -67,8 +67,11 @@ def test_every_step_of_an_epilogue(rows, columns, implementation):
 
 def separate_passes(function, x):
     """How often values are binarized or packed outside a product's kernel."""
-    names = (e.params.get("name", e.primitive.name) for e in programs.equations(function, x))
-    return sum(name == "bnn_binarize" or name.startswith("pack ") for name in names)
+    equations = list(programs.equations(function, x))
+    signs = [e for e in equations if e.primitive.name == "bnn_binarize"]
+    names = [e.params.get("name", e.primitive.name) for e in equations]
+    others = sum(name.startswith(("pack ", "bnn_round")) for name in names)
+    return others + sum(e.params["problem"].planes == 1 for e in signs)
 
 
 def fused_and_equal(function, x=X):
@@ -125,7 +128,7 @@ def test_a_residual_block_is_one_kernel(name):
 
 BESIDE_AN_EPILOGUE = {
     "a product that is added and binarized": lambda net, y, x: net.convs[0](y := y * 0.1) + y,
-    "an addition behind a reshape": lambda net, y, x: (y / 7).reshape(-1) + x.reshape(-1),
+    "a residual behind a reshape": lambda net, y, x: (y / 7).reshape(-1) + x.reshape(-1),
     "a scale per row": lambda net, y, x: y * 0.3 * np.float32([0.1, 0.7, 3, 9]).reshape(4, 1, 1, 1),
     "a slope and a residual": lambda net, y, x: x + nnx.leaky_relu(y / 7),
     "a squared residual": lambda net, y, x: net.norm(y) + x**2,
@@ -245,7 +248,7 @@ def test_nans_pass_calibrated_layers_whose_activations_stay_packed():
         expected = jax.jit(wanted)(images)
         assert 0 < np.isnan(expected).mean() < 1 / 16
         np.testing.assert_allclose(bnn.fuse(function)(images), expected, atol=1e-5)
-    assert separate_passes(bnn.fuse(frozen), x[1]) == 2  # all but the second layer's
+    assert separate_passes(bnn.fuse(frozen), x[1]) == 1  # the first layer's
 
 
 def test_a_calibrated_input_gets_thresholds():
@@ -308,8 +311,10 @@ def test_epilogues_under_vmap_and_on_a_mesh():
 
 
 def boundaries(model):
-    _, table = bnn.summary(model, X).split("\n\n")
-    return [re.split(r"\s{2,}", line)[1] for line in table.splitlines()[1:]]
+    _, table, verdict = bnn.summary(model, X).split("\n\n")
+    notes = [re.split(r"\s{2,}", line)[1] for line in table.splitlines()[1:]]
+    assert verdict.startswith("All") == all(note.startswith("packed") for note in notes[1:])
+    return notes
 
 
 def test_summary_tells_what_fuse_does():

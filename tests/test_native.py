@@ -127,7 +127,7 @@ def call_product(operands=None, result=(2, 5), dtype=np.int32, **changes):
             "strides",
         ),
         ({"operands": (words(3, 2, 2), words(2, 2, 5)), "result": (3, 2, 5)}, "must broadcast"),
-        ({"stage": 3, "steps": [8], "codes": []}, "no such step"),
+        ({"stage": 3, "steps": [11], "codes": []}, "no such step"),
         ({"stage": 3, "steps": [], "codes": [4, 4, 1]}, "too many bits"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -79,7 +79,8 @@ def test_a_linen_model_with_an_argument():
             return head(nn.BatchNorm(use_running_average=not train)(x))
 
     text = bnn.summary(Model(), X, train=False)
-    conv, head, other, _ = (re.split(r"\s{2,}", line) for line in text.splitlines()[1:])
+    conv, head, other, _ = (re.split(r"\s{2,}", line) for line in text.splitlines()[1:5])
+    assert text.endswith("No activations stay packed: no later layer takes bits.")
     assert conv[:4] == ["conv", "1-bit bipolar", "1-bit bipolar", f"{(9 + 2) * 32 * 4:,}"]
     assert (head[0], head[-1], other[1]) == ("head", "not packed: not a bnnjax layer", "512")
     variables = jax.eval_shape(lambda x: Model().init(jax.random.key(0), x, False), X)

@@ -56,8 +56,8 @@ def pack_rounded(problem: Round, x: jax.Array, scale: Any, axis: int) -> PackedA
     is_whole = jax.typeof(x).sharding.mesh.empty
     if not (is_last and is_whole and x.dtype == np.float32):
         return pack_held(problem.levels(x, scale), code, axis)
-    problem = dataclasses.replace(problem, has_row_scales=scale.ndim > 0)
-    scale = jnp.broadcast_to(scale, (*x.shape[:-1], 1)) if scale.ndim else scale
+    problem = dataclasses.replace(problem, has_row_scales=scale.size != 1)
+    scale = jnp.broadcast_to(scale, (*x.shape[:-1], 1)) if scale.size != 1 else scale.reshape(())
     (words,) = _primitives.bind(problem, None, lax.stop_gradient({"lhs": x, "scale": scale}))
     return PackedArray(words, x.shape[-1], code.bits, code.encoding, -1)
 

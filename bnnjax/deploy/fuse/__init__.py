@@ -43,6 +43,7 @@ def fuse(model: Callable[..., Any] | Pair, variables: Any = None) -> Callable[..
     The result is `jax.jit(model)`'s, except that floats may differ in their last bits, and so may
     the sign of a value within rounding of zero, or of NaN. It cannot be differentiated.
 
+    >>> from bnnjax import freeze
     >>> from bnnjax.layers import Linear
     >>> rngs = nnx.Rngs(0)
     >>> layers = Linear(8, 64, rngs=rngs), nnx.BatchNorm(64, rngs=rngs), Linear(64, 2, rngs=rngs)

@@ -30,8 +30,8 @@ _DESCRIPTIONS = {
     "reduce_sum": "a mean or a sum",
     "dot_general": "a float layer",
     "conv_general_dilated": "a float layer",
-    "optimization_barrier": "a quantizer that finds its scale in each call",
 }
+SCALED_IN_CALL = "they come from a quantizer that finds its scale in each call"
 
 
 @dataclass(frozen=True)
@@ -160,6 +160,8 @@ def chain_to(graph: Graph, end: Node) -> Chain | str:
             pending += stage_vectors(node).values()
         elif _steps.is_step(node):
             pending += node.inputs
+        elif node.name in ("optimization_barrier", "reduce_min"):
+            return SCALED_IN_CALL
         else:
             return f"they come from {_DESCRIPTIONS.get(node.name, node.name)}"
     if not products:

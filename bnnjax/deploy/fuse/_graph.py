@@ -161,7 +161,7 @@ class Graph:
         node = Node(equation, inputs, [])
         if not node.code and (body := _internals.body_of(equation)):
             return self._inline(*body, inputs)
-        if name == "bnn_round" and self._follows_product(params["problem"]):
+        if name == "bnn_round" and self._may_be_thresholds(params["problem"]):
             return [self.append(functools.partial(_rounded_apart, params["problem"]), *inputs)]
         if name in ("stop_gradient", "copy"):
             return inputs
@@ -171,8 +171,9 @@ class Graph:
             return self._signs.setdefault((inputs[0], node.code or params["problem"]), node.outputs)
         return node.outputs
 
-    def _follows_product(self, problem: Round) -> bool:
-        return problem.code.bits <= MOST_BITS and any(node.is_product for node in self.nodes)
+    def _may_be_thresholds(self, problem: Round) -> bool:
+        is_fixed = problem.code.bits <= MOST_BITS and not problem.has_row_scales
+        return is_fixed and any(node.is_product for node in self.nodes)
 
 
 def _rounded_apart(problem: Round, x: jax.Array, scale: jax.Array) -> jax.Array:
