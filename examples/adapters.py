@@ -18,7 +18,7 @@ import bnnjax as bnn
 from bnnjax.models import Decoder
 
 ADAPTED = ("query", "key", "value", "out", "gate", "up", "down")
-RANK, STEPS, LENGTH = 16, 200, 256
+RANK, STEPS, LENGTH = 8, 150, 256
 
 
 def with_adapters(model: Decoder) -> Decoder:
@@ -34,7 +34,7 @@ def with_adapters(model: Decoder) -> Decoder:
 class Tuner:
     def __init__(self, model: Decoder, steps: int) -> None:
         self._graph, self._adapters, self._rest = nnx.split(model, nnx.LoRAParam, ...)
-        self._optimizer = optax.adam(optax.cosine_decay_schedule(1e-3, steps))
+        self._optimizer = optax.adam(optax.cosine_decay_schedule(2e-4, steps))
         self._moments = self._optimizer.init(self._adapters)
 
     @functools.partial(jax.jit, static_argnums=0)

@@ -135,12 +135,10 @@ def _with_open_batch(step: Step, contents: Contents, shapes: Mapping[str, Any]) 
     if step.operator != "Reshape" or step.inputs[0] in contents.constants:
         return step
     before, after = (shapes[name].shape for name in (step.inputs[0], step.output))
-    first, *others = [*np.ravel(contents.constants.get(step.inputs[1], [])), -1][
-        : max(len(after), 1)
-    ]
-    if first <= 0 or before[:1] != after[:1] or 0 in after:
+    shape = np.ravel(contents.constants.get(step.inputs[1], []))
+    if not shape.size or shape[0] <= 0 or before[:1] != after[:1] or 0 in after:
         return step
-    contents.constants[name := f"{step.output} (shape)"] = np.array([0, *others])
+    contents.constants[name := f"{step.output} (shape)"] = np.array([0, *shape[1:]])
     return step._replace(inputs=(step.inputs[0], name), attributes=())
 
 
