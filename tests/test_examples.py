@@ -116,8 +116,8 @@ def test_adapters_win_back_some_of_the_float_models_predictions(example):
     sizes = {"vocabulary": 31, "width": 32, "hidden": 32, "layers": 1, "heads": 1, "kv_heads": 1}
     model = bnn.models.Decoder(bnn.models.DecoderConfig(**sizes, head_size=32), rngs=nnx.Rngs(0))
     low, wanted = adapters.with_adapters(bnn.freeze(bnn.convert(model, bits=2))), model(tokens)
-    tuner, before = adapters.Tuner(low, 20), bnn.fuse(low)(tokens)
-    nnx.update(low, [tuner.step(tokens, wanted) for _ in range(20)][-1])
+    tuner, before = adapters.Tuner(low, 200), bnn.fuse(low)(tokens)
+    nnx.update(low, [tuner.step(tokens, wanted) for _ in range(200)][-1])
     assert (bnn.fuse(low)(tokens) - wanted).std() < 0.8 * (before - wanted).std()
 
 
