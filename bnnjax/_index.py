@@ -29,8 +29,8 @@ _MOST_FEATURES = 2**14  # whose rotation takes a gigabyte
 _LARGEST = 1e15  # of an element, so that float32 holds the squared distances
 _CHUNK = 1024  # vectors that are encoded at once
 _CANDIDATES = 10  # for each result, by default
-# By the bits, half of the step that suits a normal distribution best (Max, 1960).
-_HALF_STEPS = np.array([np.nan, 1.596, 0.996, 0.586, 0.335, 0.188, 0.104, 0.057, 0.031]) / 2
+# By the bits, the step that suits a normal distribution best (Max, 1960).
+_STEPS = {1: 1.596, 2: 0.996, 3: 0.586, 4: 0.335, 5: 0.188, 6: 0.104, 7: 0.057, 8: 0.031}
 _STEP_FACTORS = np.geomspace(0.6, 1.5, 16, dtype=np.float32)  # which each vector tries
 
 
@@ -274,7 +274,7 @@ def _encoded(
     unit = rotated / size
 
     def levels_for(factor: jax.Array) -> jax.Array:
-        steps = unit / (2 * float(_HALF_STEPS[bits]) * factor)
+        steps = unit / (_STEPS[bits] * factor)
         return jnp.clip(2 * jnp.floor(steps) + 1, -highest, highest)
 
     def cosine(factor: jax.Array) -> jax.Array:
@@ -336,9 +336,8 @@ def _rescored(
     metric: str, queries: jax.Array, rows: jax.Array, ids: jax.Array, k: int
 ) -> tuple[jax.Array, jax.Array]:
     x, rows = (_as_compared(jnp, metric, own.astype(np.float32)) for own in (queries, rows))
-    scores = (jnp.square(rows - x[..., None, :]) if metric == "l2" else rows * x[..., None, :]).sum(
-        -1
-    )
+    x = x[..., None, :]
+    scores = (jnp.square(rows - x) if metric == "l2" else rows * x).sum(-1)
     scores = jnp.where(ids < 0, _farthest(metric), scores)
     best = lax.top_k(-scores if metric == "l2" else scores, k)[1]
     return jnp.take_along_axis(scores, best, -1), jnp.take_along_axis(ids, best, -1)

@@ -11,9 +11,10 @@ from jax import lax
 from bnnjax._core import _scales
 from bnnjax._core._bits import Shape, with_length
 from bnnjax._core._blocks import Blocking, zero_point_dtype
+from bnnjax._core._rounding import divide
 from bnnjax.arrays._quantized import straight_through
 from bnnjax.quant import _slabs
-from bnnjax.quant._numeric import ROUNDINGS, divide, saturate
+from bnnjax.quant._numeric import ROUNDINGS, saturate
 
 Calibration = Literal["absmax", "minmax", "absmean"]
 

@@ -16,12 +16,12 @@ from jax import lax
 from bnnjax._core import _inputs
 from bnnjax._core._code import BINARY, Code
 from bnnjax._core._inputs import ArrayLike
-from bnnjax._core._rounding import Round
+from bnnjax._core._rounding import Round, divide
 from bnnjax._core._scales import is_visible, with_rank
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays._quantized import straight_through, unchecked_quantized
 from bnnjax.ops._binarize import pack_rounded
-from bnnjax.quant._numeric import divide, floats, wide
+from bnnjax.quant._numeric import floats, wide
 from bnnjax.quant._protocol import Encoded, Role, State, Stateful
 from bnnjax.quant._training import ApproxSign, SteSign
 

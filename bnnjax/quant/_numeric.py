@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 
 from bnnjax._core import _inputs
-from bnnjax._core._rounding import divide as divide
 
 Rounding = Literal["away", "even", "floor", "ceil", "trunc"]
 

@@ -13,7 +13,7 @@ from bnnjax._core import _blocks, _inputs, _scales
 from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code, Encoding, range_of
 from bnnjax._core._inputs import ArrayLike, one_of
-from bnnjax._core._rounding import Round
+from bnnjax._core._rounding import Round, divide
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import unchecked_quantized
@@ -23,7 +23,6 @@ from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_sc
 from bnnjax.quant._numeric import (
     ROUNDINGS,
     Rounding,
-    divide,
     dtype_among,
     floats,
     saturate,

@@ -15,14 +15,14 @@ from bnnjax import ops
 from bnnjax._core import _bits, _inputs
 from bnnjax._core._code import INT8, Code
 from bnnjax._core._inputs import ArrayLike
-from bnnjax._core._rounding import Round
+from bnnjax._core._rounding import Round, divide
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import unchecked_quantized
 from bnnjax.ops._binarize import pack_rounded
 from bnnjax.quant._masks import clipped, masked
-from bnnjax.quant._numeric import divide, floats, wide
+from bnnjax.quant._numeric import floats, wide
 from bnnjax.quant._protocol import Encoded, Surrogate
 
 TERNARY = Code(2, "signed")
@@ -230,14 +230,14 @@ class DoReFa(Surrogate):
                 f"k_bit={self.k_bit} does not pack, as the most is 8. To run it in float, pass the "
                 f"layer DoReFa({self.k_bit}, {self.mode!r}).__call__."
             )
-        codes = self._codes(floats(x))
+        x = floats(x)
         code = Code(self.k_bit, "unsigned" if self.mode == "activations" else "bipolar")
         if self.k_bit == 1:
-            return _pack_truth(codes > 0, code.encoding, axis, implementation)
+            return _pack_truth(self._codes(x) > 0, code.encoding, axis, implementation)
         if self.mode == "weights":
-            return unchecked_quantized(pack_held(codes, code, axis), 1 / code.highest)
+            return unchecked_quantized(pack_held(self._codes(x), code, axis), 1 / code.highest)
         problem = Round(code, (0, code.highest), ties_to_even=True, of_nan=0, multiplies=True)
-        packed = pack_rounded(problem, wide(floats(x)), code.highest, axis)
+        packed = pack_rounded(problem, wide(x), code.highest, axis)
         return unchecked_quantized(packed, 1 / code.highest)
 
 

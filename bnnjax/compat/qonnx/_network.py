@@ -255,24 +255,21 @@ class _Builder:
 
     def _flattened_with_channels_last(self, x: str, like: str) -> tuple[str, Any]:
         """If `x` is a flattened image: another order, in which it stays packed, and its rows."""
-        source = self._sources.get(like)
+        sources = {step.output: step for step in self.steps}
+        source = sources.get(like)
         if not (source and source.operator in ("Flatten", "Reshape")):
             return x, ...
         image, flat = (self._shapes[name].shape for name in (source.inputs[0], like))
-        before = self._sources.get(source.inputs[0])
+        before = sources.get(source.inputs[0])
         follows_conv = any(isinstance(layer, layers.Conv) for layer in self.layers)
         if flat != (image[0], math.prod(image[1:])) or not (follows_conv and before):
             return x, ...
         if len(image) < 3 or before.operator == "Transpose":
             return x, ...
         order, moved = (0, *range(2, len(image)), 1), f"{x} (channels last)"
-        self.steps.append(Step("Transpose", self._sources[x].inputs[:1], moved, (("perm", order),)))
+        self.steps.append(Step("Transpose", sources[x].inputs[:1], moved, (("perm", order),)))
         self.steps.append(Step("Flatten", (moved,), name := f"{moved} (flat)"))
         return name, np.arange(flat[1]).reshape(1, *image[1:]).transpose(order).reshape(-1)
-
-    @property
-    def _sources(self) -> dict[str, Step]:
-        return {step.output: step for step in self.steps}
 
 
 def _is_zero_point(zero: np.ndarray, grid: Grid) -> bool:

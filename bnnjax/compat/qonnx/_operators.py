@@ -16,9 +16,9 @@ from jax import lax
 from onnx import helper
 
 from bnnjax._core._inputs import one_of
+from bnnjax._core._rounding import divide
 from bnnjax._core._window import Window
 from bnnjax.compat.qonnx._grid import ROUNDINGS, Grid
-from bnnjax.quant._numeric import divide
 
 Ints = Sequence[int]
 

@@ -19,7 +19,6 @@ from jax import lax
 from bnnjax._core._bits import is_nonnegative
 from bnnjax._core._code import Code
 from bnnjax._core._epilogue import Epilogue
-from bnnjax._core._problem import Binarize
 from bnnjax._core._stages import Scale, Sums
 from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
@@ -136,9 +135,8 @@ def find_chains(graph: Graph) -> list[Chain]:
 
 
 def is_end(node: Node) -> bool:
-    is_sign = node.name == "bnn_binarize" and node.params["problem"] == Binarize(
-        node.params["problem"].axis
-    )
+    problem = node.params["problem"] if node.name == "bnn_binarize" else None
+    is_sign = problem is not None and problem.within is None and problem.planes == 1
     return is_sign or node.code is not None
 
 
