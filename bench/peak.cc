@@ -45,23 +45,23 @@ extern "C" __attribute__((target("avx512f,avx512vpopcntdq"))) void peak_pairs(in
   }
 }
 
-// AVX2 has no vector popcount. Its kernel does a word of two rows by 32 columns, 2,048 products,
-// with eight table look-ups, eleven adds and three shifts.
+// AVX2 has no vector popcount. Its kernel does seven nibbles of two rows by 32 columns, 1,792
+// products, with seven table look-ups, eight adds and a shift.
 extern "C" __attribute__((target("avx2"))) void peak_avx2(int64_t products) {
   __m256i table = {}, columns = {};
-  __v32qu whole[4] = {}, shifted[4] = {}, three[4] = {};
-  for (; products > 0; products -= 4 * 2048) {
-#pragma GCC unroll 32
-    for (int step = 0; step < 32; ++step) {
+  __v32qu whole[4] = {}, shifted[4] = {}, seven[4] = {};
+  for (; products > 0; products -= 4 * 1792) {
+#pragma GCC unroll 28
+    for (int step = 0; step < 28; ++step) {
       const int nibble = step / 4, i = step % 4;
       OPAQUE(table);
       OPAQUE(columns);
       const __v32qu found = __v32qu(_mm256_shuffle_epi8(table, columns));
-      three[i] = nibble % 3 ? three[i] + found : found;
-      OPAQUE(three[i]);
-      if (nibble % 3 == 2 || nibble == 7) {
-        whole[i] += three[i];
-        shifted[i] += __v32qu(__v16hu(three[i]) >> 4);
+      seven[i] = nibble ? seven[i] + found : found;
+      OPAQUE(seven[i]);
+      if (nibble == 6) {
+        whole[i] += seven[i];
+        shifted[i] += __v32qu(__v16hu(seven[i]) >> 4);
         OPAQUE(whole[i]);
         OPAQUE(shifted[i]);
       }

@@ -170,8 +170,7 @@ def test_the_comparison_notices_one_wrong_sign():
 )
 def test_an_epilogue_packs_other_codes(quantizer):
     fused = fused_and_equal(bnn.freeze(Blocks(RESIDUALS["Bi-Real"], quantizer)))
-    # The form of a ternary quantizer does not show that it only rises, and floats cannot be tried.
-    assert separate_passes(fused, X) == (4 if isinstance(quantizer(), quant.SteTern) else 1)
+    assert separate_passes(fused, X) == 1
 
 
 @pytest.mark.parametrize("options", [{"implementation": "xla"}, {"dtype": jnp.bfloat16}], ids=str)

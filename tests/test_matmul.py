@@ -4,6 +4,7 @@ import chex
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 from backends import complete_backends, every_backend
 from harness import BINARY, CODES, PLAIN, STAGES, TERNARY, check_matmul, kind_id
 from hypothesis import given
@@ -65,6 +66,36 @@ def test_many_tiles(implementation, shape, stage):
 @pytest.mark.parametrize("lhs", ["uint8", "float32"])
 def test_wide_activations_by_many_columns_of_bits(implementation, lhs, rows):
     check_matmul(implementation, (rows, 4200, 270), lhs, stage="scale")
+
+
+@complete_backends
+@pytest.mark.parametrize(
+    ("shape", "lhs", "rhs"),
+    [
+        ((70, 500, 40), (2, "unsigned"), TERNARY),
+        ((1, 1100, 300), (5, "signed"), BINARY),
+        ((5, 300, 260), (3, "bipolar"), TERNARY),
+        ((21, 2700, 270), (6, "signed"), (2, "bipolar")),
+    ],
+    ids=kind_id,
+)
+def test_few_bits_by_few_planes(implementation, shape, lhs, rhs):
+    check_matmul(implementation, shape, lhs, rhs)
+
+
+@complete_backends
+@pytest.mark.parametrize("rows", [1, 34])
+@pytest.mark.parametrize(
+    "lhs", [BINARY, (2, "unsigned"), (4, "signed"), (6, "unsigned")], ids=kind_id
+)
+def test_no_narrow_sum_overflows(implementation, lhs, rows):
+    """Random operands stay far from the limits of a kernel's sums of 4, 8 and 16 bits."""
+    ends = np.resize(np.take(reference.levels(*lhs), [0, -1]), (rows, 1))
+    a = np.repeat(ends, 6400, 1)
+    for rhs in (BINARY, TERNARY, (4, "unsigned")):
+        b = np.tile(np.take(reference.levels(*rhs), [0, -1, 1, 0]), (6400, 64))
+        got = bnn.matmul(bnn.pack(a, *lhs), bnn.pack(b, *rhs, -2), implementation)
+        np.testing.assert_array_equal(got, a[:, :1] * b[:1] * 6400)
 
 
 @complete_backends

@@ -92,6 +92,22 @@ def test_rounding(rounding, signed, bipolar):
     np.testing.assert_array_equal(got, [signed, bipolar])
 
 
+@pytest.mark.parametrize("block_size", [None, 16, 96])
+@pytest.mark.parametrize("kind", [{"bits": 3}, {"dtype": "int8"}, {"dtype": "uint8"}], ids=str)
+@pytest.mark.parametrize("calibration", ["absmax", "minmax"])
+def test_rows_and_columns_quantize_alike(calibration, kind, block_size):
+    """Rows go to a back end, and columns through plain jnp."""
+    x = np.float32(RNG.integers(-40, 90, (3, 200)) / 4)
+    options = kind | {"calibration": calibration, "block_size": block_size}
+    rows = quant.quantize(x, scale_axes=0, **options)
+    columns = quant.quantize(x.T, axis=0, scale_axes=1, **options)
+    np.testing.assert_array_equal(rows.scale, columns.scale.T)
+    np.testing.assert_array_equal(codes_of(rows), codes_of(columns).T)
+    x[1, 199] = -np.nan
+    scale = jax.jit(lambda x: quant.quantize(x, scale_axes=0, **options).scale)(x)
+    assert np.isnan(scale[:, -1]).tolist() == [False, True, False]
+
+
 def test_extremes_saturate_and_one_bit_of_zeros_is_zero():
     q = jax.jit(lambda x: quant.quantize(x, scale=0.1))(np.float32([np.inf, -3e38, np.nan]))
     assert q.codes.tolist() == [127, -128, -128]

@@ -17,6 +17,8 @@ class Coded:
 
 def as_array(value: Any, name: str) -> jax.Array | np.ndarray:
     """An array of real numbers. Host data stays in NumPy, so that 64-bit values are seen whole."""
+    if type(value) is np.ndarray and value.dtype == np.float32:  # spares a short call the checks
+        return value
     if isinstance(value, Coded):
         raise TypeError(
             f"{name} must be an array of real numbers, got {type(value).__name__}: "

@@ -33,7 +33,7 @@ from bnnjax._core._problem import (
     Shaped,
     Target,
 )
-from bnnjax._core._rounding import Round
+from bnnjax._core._rounding import Extent, Round
 from bnnjax._core._stack import Stack, over_items, unstacked
 from bnnjax._core._top_k import TopK
 from bnnjax._dispatch import _backends, _chunks, _internals, _sharding
@@ -44,6 +44,7 @@ _PRIMITIVES: dict[type[Problem], Primitive] = {
     Matmul: Primitive("bnn_matmul"),
     Conv: Primitive("bnn_conv"),
     Dense: Primitive("bnn_dense"),
+    Extent: Primitive("bnn_extent"),
     FloatConv: Primitive("bnn_float_conv"),
     Gradient: Primitive("bnn_gradient"),
     Round: Primitive("bnn_round"),

@@ -19,7 +19,7 @@ from bnnjax._core._problem import (
     Product,
     Target,
 )
-from bnnjax._core._rounding import Round
+from bnnjax._core._rounding import Extent, Round
 from bnnjax._xla import _blocks, _dense, _floats, _integers, _matrix_unit, _popcounts
 
 
@@ -29,7 +29,7 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array 
         return problem.apply(lhs)
     if isinstance(problem, Dense):
         return _dense.results(problem, operands)
-    if isinstance(problem, Gradient | Transposed | Round | SoftmaxAttention):
+    if isinstance(problem, Gradient | Transposed | Extent | Round | SoftmaxAttention):
         return problem.apply(operands)
     if isinstance(problem, FloatConv):
         return _floats.conv(problem, lhs, operands["rhs"])

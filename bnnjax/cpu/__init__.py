@@ -6,7 +6,6 @@ into its neighbours.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -31,18 +30,21 @@ from bnnjax._core._problem import (
     Shaped,
     Target,
 )
-from bnnjax._core._rounding import Round
+from bnnjax._core._rounding import Extent, Round
 from bnnjax._core._stages import Scale, Stage, Sums, Threshold
 from bnnjax._core._top_k import TopK
-from bnnjax.cpu import _attributes, _gradients, _library, _serving
+from bnnjax.cpu import _attributes, _gradients, _library, _rounding, _serving
 
 _FEW_CHANNELS = 8
 _STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold, Epilogue)  # as in kernels.h
 _TOP_K = len(_STAGES)  # the stage after them
 _OPTIONAL_PARTS = ("rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point")  # in order
 _OWN_CALLS: dict[type[Problem], Callable[[Any, Operands], Any]] = {
+    Binarize: _rounding.binarize,
     Dense: _serving.dense,
+    Extent: _rounding.extent,
     Gradient: _gradients.compute,
+    Round: _rounding.round_rows,
     SoftmaxAttention: _serving.softmax_attention,
     Transposed: _serving.transposed,
 }
@@ -65,10 +67,6 @@ def _refusal(problem: Problem, target: Target, operands: Shaped) -> str | None:
 
 def _compute(problem: Problem, target: Target, operands: Operands) -> Any:
     lhs = operands["lhs"]
-    if isinstance(problem, Binarize):
-        return _binarize(problem, lhs)
-    if isinstance(problem, Round):
-        return _round(problem, operands)
     if call := _OWN_CALLS.get(type(problem)):
         return call(problem, operands)
     if isinstance(problem, TopK):
@@ -107,34 +105,6 @@ def _is_faster_in_float(problem: Product) -> bool:
         return False
     largest_sum = problem.terms * code.magnitude * problem.rhs.magnitude
     return problem.depth <= _FEW_CHANNELS and largest_sum < 2**23
-
-
-def _binarize(problem: Binarize, x: jax.Array) -> jax.Array:
-    axis, optional = problem.axis, dict[str, Any]()
-    if problem.planes > 1:
-        optional["planes"] = np.int64(problem.planes)
-    elif x.dtype.itemsize > 4:
-        passes = _bits.is_nonnegative(x) if problem.within is None else abs(x) <= problem.within
-        x = jnp.where(passes, np.float32(1), np.float32(-1))
-    elif problem.within is not None:
-        optional["within"] = _attributes.largest_pattern(problem.within, x.dtype)
-    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis:][1:])
-    count = problem.planes * _bits.word_count(x.shape[axis])
-    words = jax.ShapeDtypeStruct((outer, count, inner), np.uint32)
-    x = x.reshape(outer, x.shape[axis], inner)
-    return jax.ffi.ffi_call("bnnjax_binarize", words)(x, **optional)
-
-
-def _round(problem: Round, operands: Operands) -> jax.Array:
-    how = (
-        problem.code.bits,
-        *problem.limits,
-        problem.of_nan,
-        problem.ties_to_even,
-        problem.multiplies,
-    )
-    call = jax.ffi.ffi_call("bnnjax_round", problem.results(operands)[0])
-    return call(operands["lhs"], operands["scale"].reshape(-1), rounding=np.array(how, np.int64))
 
 
 def _grouped_conv(problem: Conv, operands: dict[str, jax.Array]) -> list[jax.Array]:

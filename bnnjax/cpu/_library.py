@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import jax
 
-_CALLS = "attention binarize dense gradient product reserve round softmax_attention transposed"
+_CALLS = (
+    "attention binarize dense extent gradient product reserve round softmax_attention transposed"
+)
 
 
 class Status(NamedTuple):

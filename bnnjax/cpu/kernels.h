@@ -108,6 +108,8 @@ struct Panel {
   int64_t most_steps;            // as in Method
 };
 
+constexpr int kPairedRows = 32, kPairingSlack = 32;
+
 // One way to multiply. A word of weights is consumed in `steps_per_word` steps, each of which
 // meets `step_bytes` of staged activations per row.
 struct Method {
@@ -115,13 +117,18 @@ struct Method {
   int panel_bytes;     // per step and column
   int64_t most_steps;  // that a register can sum
   int tile_rows, tile_columns;
-  bool takes_pairs;  // of words; its panel is then followed by one more number for each column
+  bool takes_pairs;                // of words
+  bool has_column_terms;           // which follow its panel, in the room of one more step
   int (*steps_for)(int elements);  // the steps that cover a partly used word
   void (*stage)(const Pixels&);
-  // For bytes: the sum of each staged pixel.
+  // For bytes: the sum of each staged pixel. For popcounts: the part that `multiply` leaves out.
   void (*sum_pixels)(const Pixels&, uint32_t* sums);
   // For bytes and floats: sets `sum` in the RowTerms that start `terms` bytes into each pixel.
   void (*sum_runs)(const Pixels&, int64_t terms);
+  // If there is one: merges the windows of each two rows into one row of the panel's steps. It may
+  // read and write kPairingSlack bytes too many. `multiply` then gets such rows one after another,
+  // for at most kPairedRows, and takes panels that are larger than the L1 cache.
+  void (*pair_rows)(const Block&, const Panel&, std::byte* to);
   // Either these two,
   void (*unpack)(const Weights&, const Panel&, int64_t first_step, int64_t steps);
   void (*multiply)(const Block&, const Panel&);
@@ -129,8 +136,11 @@ struct Method {
   void (*stream)(const Block&, const Weights&);
 };
 
+// kSmallBytes is as kBytes, but by tables: for one plane as it is stored, one tap and no scales.
 // kFloats looks up tables of partial sums where that is faster. kFloatProducts never does.
-enum class Arithmetic { kXor, kAnd, kBytes, kFloats, kFloatProducts };
+enum class Arithmetic { kXor, kAnd, kBytes, kSmallBytes, kFloats, kFloatProducts };
+constexpr int kLargestSmallByte = UINT8_MAX / 4;  // in magnitude: four add up within a byte
+
 // Panels are half a strip wide, or a whole one. Row tables are for one plane of weights.
 enum class Form { kStream, kNarrowPanel, kWidePanel, kRowTables };
 enum class Stage { kSums, kScale, kThreshold, kEpilogue, kTopK };
@@ -146,6 +156,8 @@ struct Request {
   Form form;
   bool is_scaled;  // not for popcounts, nor for narrow panels
   bool has_even_words = false;
+  int64_t taps = 1;
+  int largest_byte = 128;  // of the staged ones, in magnitude
 };
 
 // As Step and Epilogue in _epilogue.py.
@@ -208,6 +220,7 @@ struct Finish {
   const Epilogue* epilogue;
   const Search* search;
   // The stage's operands for these columns, such as scale and bias. Each is readable to a strip.
+  // A flip has all of its bits set, or none.
   const uint32_t* vectors;
   int64_t vector_stride;
   uint32_t* out;  // null for an epilogue that writes only bits
@@ -226,10 +239,13 @@ struct BitTest {
 
 // As Round in _rounding.py.
 struct Rounding {
-  const float* scale;  // null if nothing is rounded
-  int64_t scale_stride;
+  const float* scale;       // null if nothing is rounded
+  const float* zero_point;  // null, or laid out as the scales
+  int64_t scale_stride;     // between rows
+  int64_t block_size;       // the elements that share a scale; at most a row
   float lowest, highest, of_nan;
   bool ties_to_even, multiplies;
+  bool writes_bytes;  // in place of planes
 };
 
 constexpr int64_t kMostPackedAtOnce = 1 << 14;  // elements: a multiple of the word size
@@ -245,6 +261,14 @@ struct Signs {
   uint32_t* out;
   int planes;  // of bytes, or of floats that are rounded to those
   Rounding rounding;
+  int64_t first;  // the place of these elements in their rows, for the scales of blocks
+};
+
+// As Extent in _rounding.py, for [count, length] floats. The results are [count, blocks].
+struct Extent {
+  const float* x;
+  int64_t count, length, block_size;
+  float *low, *high;  // without `high`, `low` gets the sums of magnitudes
 };
 
 // A depthwise convolution of one strip of channels, on int32 or float values.
@@ -271,11 +295,17 @@ struct WordProduct {
   std::byte* tables;  // kTableLines of workspace
 };
 
+// Up to where another method is faster than byte dot products.
+struct Crossovers {
+  int plane_pairs;    // for popcounts
+  int weight_planes;  // for kSmallBytes
+};
+
 struct Kernels {
   const char* name;
   int lanes;
-  int most_plane_pairs;  // beyond these, bytes multiply faster than bit planes
-  int dot_bits;          // the widest code that one byte dot product takes
+  Crossovers most;
+  int dot_bits;  // the widest code that one byte dot product takes
   Method (*method)(Request);
   void (*finish)(const Finish&);
   // lowest[i] = start + per_zero_point * zero_points[i], for integers of one or two bytes
@@ -285,6 +315,8 @@ struct Kernels {
   void (*depthwise)(const Depthwise&);
   void (*pack_rows)(const Signs&);
   void (*pack_columns)(const Signs&);
+  void (*round_rows)(const Signs&);
+  void (*find_extent)(const Extent&);
   void (*multiply_word)(const WordProduct&);
   // rows[lane][first + c] += sums[c][lane], for each row that is not null
   void (*add_to_rows)(const float* sums, int64_t columns, float* const* rows, int64_t first);

@@ -1,20 +1,14 @@
 """From real numbers to packed signs, or to the planes of wider codes."""
 
-import dataclasses
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from bnnjax._core import _inputs
 from bnnjax._core._problem import Binarize
-from bnnjax._core._rounding import Round
 from bnnjax._dispatch import _primitives
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray
-from bnnjax.arrays._packed import pack_held
 
 
 def binarize(
@@ -47,19 +41,6 @@ def binarize(
 def planes_of(codes: jax.Array, bits: int) -> jax.Array:
     """The words of codes that have several bits, packed on their last axis."""
     return _primitives.bind(Binarize(-1, planes=bits), None, {"lhs": codes.astype(np.uint8)})[0]
-
-
-def pack_rounded(problem: Round, x: jax.Array, scale: Any, axis: int) -> PackedArray:
-    """`scale` is one number, or broadcasts to `x`."""
-    code, scale = problem.code, jnp.asarray(scale, x.dtype)
-    is_last = _inputs.negative_axis(axis, x.ndim) == -1 and scale.shape[-1:] in ((), (1,))
-    is_whole = jax.typeof(x).sharding.mesh.empty
-    if not (is_last and is_whole and x.dtype == np.float32):
-        return pack_held(problem.levels(x, scale), code, axis)
-    problem = dataclasses.replace(problem, has_row_scales=scale.size != 1)
-    scale = jnp.broadcast_to(scale, (*x.shape[:-1], 1)) if scale.size != 1 else scale.reshape(())
-    (words,) = _primitives.bind(problem, None, lax.stop_gradient({"lhs": x, "scale": scale}))
-    return PackedArray(words, x.shape[-1], code.bits, code.encoding, -1)
 
 
 def refuse_unsigned(x: jax.Array | np.ndarray, name: str) -> None:

@@ -13,10 +13,13 @@ from bnnjax._core._bits import Shape, with_length
 from bnnjax._core._blocks import Blocking, zero_point_dtype
 from bnnjax._core._rounding import divide
 from bnnjax.arrays._quantized import straight_through
+from bnnjax.ops._rounding import extent, has_plain_rows
 from bnnjax.quant import _slabs
 from bnnjax.quant._numeric import ROUNDINGS, saturate
 
 Calibration = Literal["absmax", "minmax", "absmean"]
+
+_SHORTEST_ROW = 32  # that is worth a kernel
 
 
 class Sharing(NamedTuple):
@@ -52,12 +55,12 @@ def calibrate(
             "1-bit signed codes, -1 and 0, are not symmetric: use 'minmax' or bipolar."
         )
     if method == "minmax":
-        low, high = _reduce("min", x, sharing), _reduce("max", x, sharing)
+        low, high = _range(x, sharing)
         scale = divide(high / 2 - low / 2, (highest - lowest) / 2)  # halved, so as not to overflow
     elif method == "absmax":
-        scale = divide(_reduce("max", x, sharing, magnitudes=True), highest)
+        scale = divide(largest_magnitude(x, sharing), highest)
     else:
-        scale = divide(_mean_magnitude(x, sharing), (1 + highest) / 2)
+        scale = divide(mean_magnitude(x, sharing), (1 + highest) / 2)
     if _scales.is_visible(scale) and not np.isfinite(np.asarray(scale)).all():
         raise ValueError(
             "x holds NaN or values too large for float32, so the calibrated scale is not finite: "
@@ -99,7 +102,32 @@ def _in_float16(scale: jax.Array, must_cover: bool) -> jax.Array:
     return straight_through(lax.stop_gradient(rounded), scale).astype(jnp.float16)
 
 
-def _mean_magnitude(x: jax.Array, sharing: Sharing) -> jax.Array:
+def _lies_along_rows(x: Any, sharing: Sharing) -> bool:
+    """Whether a back end can do most of a reduction, by reducing the last axis."""
+    is_last = sharing.blocking.axis == -1 if sharing.blocking else x.ndim - 1 in sharing.axes
+    is_whole = has_plain_rows(x) and not _slabs.are_needed(x)
+    return is_last and is_whole and x.shape[-1] >= _SHORTEST_ROW
+
+
+def _range(x: Any, sharing: Sharing) -> tuple[jax.Array, jax.Array]:
+    low = high = x
+    if _lies_along_rows(x, sharing):
+        low, high = extent(x, sharing.blocking and sharing.blocking.size, sums_magnitudes=False)
+        sharing = Sharing(sharing.axes)
+    return _reduce("min", low, sharing), _reduce("max", high, sharing)
+
+
+def largest_magnitude(x: Any, sharing: Sharing) -> jax.Array:
+    if sharing.blocking and not _lies_along_rows(x, sharing):
+        return _reduce("max", x, sharing, magnitudes=True)
+    low, high = _range(x, sharing)
+    return jnp.maximum(high, abs(low))
+
+
+def mean_magnitude(x: jax.Array, sharing: Sharing) -> jax.Array:
+    if not sharing.blocking and _lies_along_rows(x, sharing):
+        (sums,) = extent(x, None, sums_magnitudes=True)
+        return divide(_reduce("sum", sums, sharing), sharing.counts(x.shape))
     mean = divide(_reduce("sum", x, sharing, magnitudes=True), sharing.counts(x.shape))
     if sharing.blocking is None:
         return mean
@@ -122,9 +150,6 @@ def _reduce(how: str, x: Any, sharing: Sharing, magnitudes: bool = False) -> jax
 @jax.jit(static_argnums=(0, 2, 3))
 def _reduce_whole(how: str, x: jax.Array, sharing: Sharing, magnitudes: bool) -> jax.Array:
     x = x.astype(jnp.float32)
-    if magnitudes and how == "max" and not sharing.blocking:
-        low, high = (own(sharing.axes, keepdims=True, initial=0) for own in (x.min, x.max))
-        return jnp.maximum(high, abs(low))
     if magnitudes:  # fused into a reduction, XLA's CPU would write them to fresh pages on each call
         x = lax.optimization_barrier(abs(x))
     neutral = np.inf if magnitudes and how == "min" else 0

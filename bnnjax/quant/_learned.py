@@ -20,7 +20,7 @@ from bnnjax._core._rounding import Round, divide
 from bnnjax._core._scales import is_visible, with_rank
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays._quantized import straight_through, unchecked_quantized
-from bnnjax.ops._binarize import pack_rounded
+from bnnjax.ops._rounding import codes_of
 from bnnjax.quant._numeric import floats, wide
 from bnnjax.quant._protocol import Encoded, Role, State, Stateful
 from bnnjax.quant._training import ApproxSign, SteSign
@@ -124,11 +124,10 @@ class Lsq(Learned):
         code, step = self._code, self._positive_step(x)
         if code == BINARY:
             return unchecked_quantized(SteSign().encode(x, role.axis, implementation), step)
-        problem = Round(code, (code.lowest, code.highest), ties_to_even=True, of_nan=0)
-        if code.bits == 8 and _inputs.negative_axis(role.axis, x.ndim) == -1:
-            codes = problem.levels(wide(x), step)
-            return unchecked_quantized(codes.astype("int8" if code.lowest else "uint8"), step)
-        return unchecked_quantized(pack_rounded(problem, wide(x), step, role.axis), step)
+        is_packed = code.bits < 8 or _inputs.negative_axis(role.axis, x.ndim) != -1
+        limits = code.lowest, code.highest
+        problem = Round(code, limits, ties_to_even=True, of_nan=0, is_packed=is_packed)
+        return unchecked_quantized(codes_of(problem, wide(x), step, role.axis), step)
 
     def _positive_step(self, x: jax.Array) -> jax.Array:
         """Training may push the step through 0, and the data may be all 0."""

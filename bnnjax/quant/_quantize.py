@@ -14,10 +14,11 @@ from bnnjax._core._blocks import Blocking
 from bnnjax._core._code import BINARY, Code, Encoding, range_of
 from bnnjax._core._inputs import ArrayLike, one_of
 from bnnjax._core._rounding import Round, divide
-from bnnjax.arrays import PackedArray, QuantizedArray
+from bnnjax.arrays import QuantizedArray
 from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import unchecked_quantized
-from bnnjax.ops._binarize import pack_rounded, refuse_unsigned
+from bnnjax.ops._binarize import refuse_unsigned
+from bnnjax.ops._rounding import codes_of
 from bnnjax.quant import _no_gradient, _slabs
 from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_scale
 from bnnjax.quant._numeric import (
@@ -29,6 +30,7 @@ from bnnjax.quant._numeric import (
 )
 
 PLAIN_DTYPES = ("int8", "uint8", "int16")
+_BYTES = {"int8": Code(8, "signed"), "uint8": Code(8, "unsigned")}
 
 
 def quantize(
@@ -141,9 +143,8 @@ def quantize(
     def encode(x: Any, step: Any, zero: Any) -> Any:
         if kind == BINARY and mode == "away" and not may_be_negative:
             return ops.binarize(x if _inputs.is_float(x) else floats(x), axis)
-        if isinstance(kind, Code):
-            return packed(x, step, zero, kind, mode, limits, blocking, axis)
-        return rounded(x, step, zero, kind, mode, limits, blocking)
+        packed_axis = axis if isinstance(kind, Code) else None
+        return rounded(x, step, zero, kind, mode, limits, blocking, packed_axis)
 
     if _slabs.are_needed(values) and values.ndim > 1:  # no slab may cut a word or a block
         across = set(range(values.ndim)) - {_inputs.as_int(axis, "axis") % values.ndim}
@@ -246,26 +247,37 @@ def _in_32_bits(array: Any) -> Any:
     return floats(array) if isinstance(array, np.ndarray) and array.dtype.itemsize > 4 else array
 
 
-def packed(
+def rounded(
     x: Any,
     scale: Any,
     zero: Any,
-    code: Code,
+    kind: Code | np.dtype,
     mode: str,
     limits: tuple[int, int],
     blocking: Blocking | None,
-    axis: int,
-) -> PackedArray:
-    """The codes that `rounded` gives, packed."""
-    is_plain = _scales.is_zero(zero) and not blocking and mode in ("away", "even")
-    if not is_plain or code.encoding == "bipolar" or _inputs.negative_axis(axis, x.ndim) != -1:
-        return pack_held(rounded(x, scale, zero, code, mode, limits, blocking), code, axis)
-    problem = Round(code, limits, ties_to_even=mode == "even", of_nan=limits[0])
-    return pack_rounded(problem, jnp.asarray(x, np.float32), jnp.where(scale == 0, 1, scale), axis)
+    axis: int | None,
+) -> Any:
+    """The codes: packed on `axis`, or without one in the narrowest dtype that holds them."""
+    code = kind if isinstance(kind, Code) else _BYTES.get(kind.name)
+    is_last = all(own in (None, -1, x.ndim - 1) for own in (axis, blocking and blocking.axis))
+    if not (code and code.encoding != "bipolar" and is_last and mode in ("away", "even")):
+        plain = _plain_codes(x, scale, zero, kind, mode, limits, blocking)
+        return plain if axis is None or not code else pack_held(plain, code, axis)
+    size = blocking.size if blocking else None
+    problem = Round(
+        code, limits, mode == "even", of_nan=limits[0], is_packed=axis is not None, block_size=size
+    )
+    return _codes_of_rows(problem, x, scale, None if _scales.is_zero(zero) else zero)
+
+
+@jax.jit(static_argnums=0)
+def _codes_of_rows(problem: Round, x: jax.Array, scale: Any, zero: Any) -> Any:
+    scale = jnp.where(scale == 0, 1, scale)
+    return codes_of(problem, x.astype(np.float32), scale, -1, 0 if zero is None else zero)
 
 
 @jax.jit(static_argnums=(3, 4, 5, 6))
-def rounded(
+def _plain_codes(
     x: jax.Array,
     scale: Any,
     zero: Any,
@@ -274,7 +286,6 @@ def rounded(
     limits: tuple[int, int],
     blocking: Blocking | None,
 ) -> jax.Array:
-    """The codes, in the narrowest dtype that holds them."""
     if blocking:
         scale, zero = (
             blocking.spread(_scales.with_rank(jnp.asarray(part, jnp.float32), x.ndim), x.shape)

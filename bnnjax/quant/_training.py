@@ -20,7 +20,8 @@ from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import unchecked_quantized
-from bnnjax.ops._binarize import pack_rounded
+from bnnjax.ops._rounding import codes_of
+from bnnjax.quant._calibration import Sharing, largest_magnitude, mean_magnitude
 from bnnjax.quant._masks import clipped, masked
 from bnnjax.quant._numeric import floats, wide
 from bnnjax.quant._protocol import Encoded, Surrogate
@@ -119,8 +120,12 @@ class SteTern(Surrogate):
 
     def _values(self, x: jax.Array) -> jax.Array:
         x = wide(x)
-        threshold = 0.7 * abs(x).mean() if self.ternary_weight_networks else self.threshold_value
-        return jnp.where((abs(x) < threshold) | (x == 0), 0, jnp.sign(x))
+        return jnp.where((abs(x) < self._threshold(x)) | (x == 0), 0, jnp.sign(x))
+
+    def _threshold(self, x: jax.Array) -> Any:
+        if not self.ternary_weight_networks:
+            return self.threshold_value
+        return 0.7 * mean_magnitude(x, Sharing(tuple(range(x.ndim))))
 
     def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
         return clipped(tangent, x, self.clip_value)
@@ -128,7 +133,9 @@ class SteTern(Surrogate):
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> PackedArray:
-        return _pack_ternary(self._values(floats(x)), axis)
+        x = wide(floats(x))
+        step = jnp.nan_to_num(2 * jnp.asarray(self._threshold(x), x.dtype))
+        return codes_of(Round(TERNARY, (-1, 1), ties_to_even=False, of_nan=0), x, step, axis)
 
 
 @dataclass(frozen=True)
@@ -237,7 +244,7 @@ class DoReFa(Surrogate):
         if self.mode == "weights":
             return unchecked_quantized(pack_held(self._codes(x), code, axis), 1 / code.highest)
         problem = Round(code, (0, code.highest), ties_to_even=True, of_nan=0, multiplies=True)
-        packed = pack_rounded(problem, wide(x), code.highest, axis)
+        packed = codes_of(problem, wide(x), code.highest, axis)
         return unchecked_quantized(packed, 1 / code.highest)
 
 
@@ -270,7 +277,7 @@ class AbsmeanTernary(_BitNet):
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
         codes, scale = self._codes_and_scale(wide(floats(x)))
-        return _scaled(_pack_ternary(codes, axis), scale)
+        return _scaled(pack_held(jnp.nan_to_num(codes), TERNARY, axis), scale)  # NaN is not -2
 
 
 @dataclass(frozen=True)
@@ -278,15 +285,21 @@ class AbsmaxInt8(_BitNet):
     """BitNet b1.58's activations: `round(x m) / m` for `m = 127 / max(abs(x))` per token."""
 
     def _codes_and_scale(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        peak = abs(x).max(-1, keepdims=True, initial=1e-5)
+        peak = self._peak(x)
         return jnp.round(x * (127 / peak)), peak / 127
+
+    def _peak(self, x: jax.Array) -> jax.Array:
+        return jnp.maximum(largest_magnitude(x, Sharing((x.ndim - 1,))), 1e-5)
 
     def encode(
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
-        codes, scale = self._codes_and_scale(wide(floats(x)))
-        plain = _inputs.negative_axis(axis, codes.ndim) == -1
-        return _scaled(codes.astype(jnp.int8) if plain else pack_held(codes, INT8, axis), scale)
+        x = wide(floats(x))
+        peak, is_packed = self._peak(x), _inputs.negative_axis(axis, x.ndim) != -1
+        problem = Round(
+            INT8, (-127, 127), ties_to_even=True, of_nan=0, multiplies=True, is_packed=is_packed
+        )
+        return _scaled(codes_of(problem, x, 127 / peak, axis), peak / 127)
 
 
 def _sign(x: jax.Array) -> jax.Array:
@@ -307,10 +320,6 @@ def _over_peak(value: jax.Array, x: jax.Array) -> jax.Array:
 
 def _scaled(codes: PackedArray | jax.Array, scale: jax.Array) -> QuantizedArray:
     return unchecked_quantized(codes, scale.astype(jnp.float32))
-
-
-def _pack_ternary(values: jax.Array, axis: int) -> PackedArray:
-    return pack_held(jnp.nan_to_num(values), TERNARY, axis)  # NaN must not become the code -2
 
 
 def _pack_truth(

@@ -21,7 +21,7 @@ from bnnjax.quant._calibration import Calibration, Sharing, calibrate, stored_sc
 from bnnjax.quant._masks import masked
 from bnnjax.quant._numeric import floats
 from bnnjax.quant._protocol import Pytree, Role, State, Stateful
-from bnnjax.quant._quantize import checked_scale_dtype, packed, rounded
+from bnnjax.quant._quantize import checked_scale_dtype, rounded
 
 # The leaf of an input's quantizer that is chosen if outliers call for a scale for each block.
 IN_BLOCKS, CHOSEN_BLOCK_SIZE = "in_blocks", 64
@@ -145,7 +145,7 @@ class Uniform(Pytree, Stateful):
         else:
             centred = x if _scales.is_zero(offset) else x - _spread(offset, blocking, x.shape)
             how = scale, zero_point, code, "away", limits, blocking
-            codes = packed(centred, *how, axis) if packs else rounded(centred, *how)
+            codes = rounded(centred, *how, axis if packs else None)
         if axis != -1 and not _scales.is_zero(zero_point):
             # A calibrated kernel has an offset. With one here too, both freeze to the same form.
             offset = stored_scale(-jnp.float32(zero_point) * jnp.float32(scale), dtype)

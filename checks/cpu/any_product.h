@@ -24,8 +24,14 @@ inline Product any_shape() {
       p.rhs.bits = 1, p.columns += 250, p.depth = between(128, between(0, 3) ? 600 : 4500);
       p.axes[2].input = p.axes[2].output = 32 * between(1, 2) - between(0, 7);
     }
+    if (large == 9) {  // for the tables of small bytes
+      p.storage = Storage::kPacked, p.has_float_weights = false;
+      p.lhs = {int(between(3, 6)), Encoding(between(0, 2))}, p.rhs.bits = between(1, 2);
+      p.columns += 250, p.depth = between(1, between(0, 3) ? 300 : 4500);
+    }
     return p;
   }
+  if (large == 9 && p.storage == Storage::kPacked) p.rhs.bits = between(1, 2), p.columns += 250;
   p.batch = between(1, 3);
   if (between(0, 3) == 0) p.groups = between(2, 3);
   if (between(0, 5) == 0) p.depth = p.columns = 1, p.groups = between(2, 150);

@@ -13,9 +13,8 @@ from bnnjax._core._code import BINARY, Code
 from bnnjax._core._inputs import one_of
 from bnnjax._core._rounding import Round
 from bnnjax._dispatch._backends import Implementation
-from bnnjax.arrays._packed import pack_held
 from bnnjax.arrays._quantized import straight_through, unchecked_quantized
-from bnnjax.ops._binarize import pack_rounded
+from bnnjax.ops._rounding import codes_of
 from bnnjax.quant._protocol import Encoded
 
 # Each takes NumPy or jax.numpy first.
@@ -85,15 +84,19 @@ class OnGrid:
     def encode(
         self, x: jax.Array, axis: int, implementation: Implementation | None = None
     ) -> Encoded:
-        code, levels = self.grid.code, self.grid.levels(jnp, x)
-        assert code
-        if code.bits == 8:
-            codes: Any = levels.astype(np.int8 if self.grid.signed else np.uint8)
-        elif self.grid.rounding in ("ROUND", "HALF_EVEN"):
-            problem = Round(code, self.grid.limits, True, self.grid.limits[0], multiplies=True)
-            codes = pack_rounded(problem, x, 1, axis)
-        else:
-            codes = pack_held(levels, code, axis)
+        grid = self.grid
+        assert grid.code
+        if grid.rounding not in ("ROUND", "HALF_EVEN"):
+            x = grid.levels(jnp, x)
+        problem = Round(
+            grid.code,
+            grid.limits,
+            ties_to_even=True,
+            of_nan=grid.limits[0],
+            multiplies=True,
+            is_packed=grid.bits < 8,
+        )
+        codes = codes_of(problem, x, 1, axis)
         return unchecked_quantized(codes, 1.0, self.zero_point)
 
 

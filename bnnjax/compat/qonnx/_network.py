@@ -203,10 +203,15 @@ class _Builder:
             return
         if not 0 < scale.item() < np.inf or (zero.any() and not _is_zero_point(zero, grid)):
             return
-        if zeros:
+        is_in_steps = not zeros or (scale.item(), zero.item()) == (1, 0)
+        if not is_in_steps:
             self.steps.append(step._replace(operator=_IN_STEPS, output=name))
         quantizer = quant.SteSign() if grid.is_bipolar else OnGrid(grid, int(zero.item()))
-        self._unrounded[step.output] = name if zeros else step.inputs[0], quantizer, scale.item()
+        self._unrounded[step.output] = (
+            step.inputs[0] if is_in_steps else name,
+            quantizer,
+            scale.item(),
+        )
 
     def _add_layer(self, step: Step) -> bool:
         attributes, x = dict(step.attributes), step.inputs[0]

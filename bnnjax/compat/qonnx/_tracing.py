@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from bnnjax._core import _inputs
 from bnnjax._core._code import BINARY, Code
+from bnnjax._core._rounding import Extent, Round
 from bnnjax.arrays import unpack
 from bnnjax.arrays._quantized import per_element
 from bnnjax.compat.qonnx._grid import SIGNS, Grid, OnGrid, Weights
@@ -55,7 +56,14 @@ def traced(model: Any, example: Any) -> tuple[Graph, Named]:
         return function(own, *inputs)
 
     given = example if type(example) is tuple else (example,)
-    return Graph(jax.make_jaxpr(apply)(*map(_form_of, given))), named
+    graph = Graph(jax.make_jaxpr(apply)(*map(_form_of, given)))
+    passes = (node for node in graph.nodes if node.name in ("bnn_extent", "bnn_round"))
+    graph.expand({node: functools.partial(_in_jnp, node.params["problem"]) for node in passes})
+    return graph, named
+
+
+def _in_jnp(problem: Extent | Round, *operands: jax.Array) -> Any:
+    return problem.apply(problem.named(operands))
 
 
 def _form_of(x: Any) -> jax.ShapeDtypeStruct:

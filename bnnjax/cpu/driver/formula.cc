@@ -5,7 +5,13 @@
 namespace bnnjax {
 namespace {
 
-constexpr int kPlanesPerByte = 4;  // up to here, a byte dot product is at its fastest
+constexpr int kPlanesPerByte = 4;             // up to here, a byte dot product is at its fastest
+constexpr int kFewestSmallBits = 3;           // narrower activations are faster as planes
+constexpr int64_t kFewestSmallColumns = 256;  // to pay for the tables of kSmallBytes
+
+int largest_staged(const Code& code) {
+  return code.is_signed() || code.bits == 8 ? 1 << (code.bits - 1) : (1 << code.bits) - 1;
+}
 
 }  // namespace
 
@@ -29,8 +35,12 @@ Formula::Formula(const Product& p, const Kernels& kernels) : padded_with(p.pad_v
     padded_with = p.lhs.lowest();
     padding_error = -p.lhs.lowest();
   }
-  const int64_t most_pairs = kernels.most_plane_pairs * ceil_div(p.rhs.bits, kPlanesPerByte);
-  if (p.storage == Storage::kPacked && p.lhs.bits * p.rhs.bits <= most_pairs) {
+  const int64_t most_pairs = kernels.most.plane_pairs * ceil_div(p.rhs.bits, kPlanesPerByte);
+  if (p.rhs.bits <= kernels.most.weight_planes && p.lhs.bits >= kFewestSmallBits &&
+      largest_staged(p.lhs) <= kLargestSmallByte && p.columns >= kFewestSmallColumns &&
+      p.taps() == 1) {
+    use_small_bytes(p);
+  } else if (p.storage == Storage::kPacked && p.lhs.bits * p.rhs.bits <= most_pairs) {
     use_bit_planes(p);
   } else {
     use_bytes(p, p.rhs.bits <= kernels.dot_bits ? p.rhs.bits : kPlanesPerByte);
@@ -63,7 +73,15 @@ void Formula::use_bytes(const Product& p, int planes_per_part) {
   add_weight_sums(p, stage_as_bytes(p));
 }
 
-// The same, but the kernels add the other terms themselves, run by run. Padding is staged as
+// The same, with w = offset + sum(weight[j] * w[j]).
+void Formula::use_small_bytes(const Product& p) {
+  for (int j = 0; j < p.rhs.bits; ++j) rhs.push_back({j, 1, p.rhs.plane_weight(j)});
+  per_byte = p.lhs.step() * p.rhs.offset();
+  add_weight_sums(p, stage_as_bytes(p));
+  arithmetic = Arithmetic::kSmallBytes;
+}
+
+// As use_bytes, but the kernels add the other terms themselves, run by run. Padding is staged as
 // zeros, and gets its value from its RowTerms.
 void Formula::use_scaled_bytes(const Product& p) {
   rhs = {{0, p.rhs.bits, p.rhs.step()}};
@@ -77,6 +95,7 @@ int32_t Formula::stage_as_bytes(const Product& p) {
   for (int i = 0; i < p.lhs.bits; ++i) {
     staging.plane_bytes[i] = p.lhs.plane_weight(i) / p.lhs.step();
   }
+  largest_byte = largest_staged(p.lhs);
   staging.byte_bias = p.lhs.bits == 8 && !p.lhs.is_signed() ? 128 : 0;
   return p.lhs.offset() + p.lhs.step() * staging.byte_bias;
 }

@@ -26,8 +26,9 @@ struct Formula {
   uint32_t per_count = 0, constant = 0, per_byte = 0;
   double padded_with;  // what the staged image is padded with
   uint32_t padding_error = 0;
-  int32_t shift = 0;    // with block scales: the activation that is staged as 0
-  Pixels staging = {};  // the fields that depend on the codes
+  int32_t shift = 0;       // with block scales: the activation that is staged as 0
+  int largest_byte = 128;  // that is staged, in magnitude
+  Pixels staging = {};     // the fields that depend on the codes
 
   Formula(const Product&, const Kernels&);
 
@@ -38,6 +39,7 @@ struct Formula {
  private:
   void use_bit_planes(const Product&);
   void use_bytes(const Product&, int planes_per_part);
+  void use_small_bytes(const Product&);
   void use_scaled_bytes(const Product&);
   int32_t stage_as_bytes(const Product&);  // returns the activation that is staged as 0
   void add_weight_sums(const Product&, int32_t times);

@@ -26,6 +26,8 @@ class Output {
     for (int i = 0; i < p_.stage_vectors(); ++i) {
       uint32_t* const to = vectors_ + i * stride_;
       std::fill(std::copy_n(p_.stage_vector(i) + first, count, to), to + stride_, 0);
+      if (p_.is_flip(i))
+        std::transform(to, to + count, to, [](uint32_t flip) { return -uint32_t(flip != 0); });
     }
     if (p_.stage == Stage::kTopK) read_mask();
   }

@@ -12,9 +12,10 @@ constexpr int64_t kStreamedWords = 8;  // as many rows of words as the L1 cache 
 constexpr int64_t kStreamedColumns = 2048, kStreamedStagedBytes = 16 << 10;
 constexpr int64_t kHalvedWords = 64, kHalvedSums = 8192;  // the least, and the most in a task
 constexpr int64_t kFewestTableColumns = 256, kLeastTableDepth = 128;  // to pay for row tables
-constexpr int64_t kTableColumns = 1024;      // their sums stay within an L2 cache
-constexpr int64_t kPanelBytes = 40 << 10;    // about an L1 cache
-constexpr int64_t kStagedBytes = 192 << 10;  // with the sums, within an L2 cache
+constexpr int64_t kTableColumns = 1024;    // their sums stay within an L2 cache
+constexpr int64_t kPanelBytes = 40 << 10;  // about an L1 cache
+constexpr int64_t kDeepPanelBytes = 96 << 10;
+constexpr int64_t kStagedBytes = 240 << 10;  // with the sums, within an L2 cache
 constexpr int64_t kBlockRows = 256, kBlockColumns = 256;
 constexpr int64_t kTasksPerWorker = 4;
 constexpr double kBytesPerStep = 16;  // that a core reads from memory in the time of a step
@@ -25,11 +26,12 @@ Plan::Plan(const Product& p, const Kernels& kernels, const Threads& threads)
     : product(p), kernels(kernels), formula(p, kernels), image(p, formula.padding_error != 0) {
   form = choose_form();
   method = kernels.method({formula.arithmetic, formula.rhs.front().planes, form, p.blocks.size > 0,
-                           p.words() % 2 == 0});
+                           p.words() % 2 == 0, p.taps(), formula.largest_byte});
   strip = form == Form::kNarrowPanel ? kStripColumns / 2 : kStripColumns;
 
   const double lanes = p.groups * round_up(p.columns, method.tile_columns);
-  const double passes = formula.lhs.size() * formula.rhs.size();
+  const double passes = formula.lhs.size() * formula.rhs.size() *
+                        (formula.arithmetic == Arithmetic::kSmallBytes ? 2 : 1);
   work = p.rows() * lanes / kernels.lanes * (passes * p.taps() * steps(p.depth) + 2);
   if (!formula.counts_bits()) work += lanes * p.taps() * p.words() * p.rhs.bits * 4 / kBytesPerStep;
   workers = threads.worth_using(work);
@@ -47,10 +49,10 @@ Form Plan::choose_form() const {
     const bool is_narrow = !formula.counts_bits() && p.rhs.bits <= (is_float ? 2 : 4);
     if (p.rows() <= (is_narrow ? kFewRowsOfNarrowCodes : kFewRows)) return Form::kStream;
     const int64_t table_rows = round_up(p.rows(), kLineBytes / (is_float ? 4 : 2));
-    if (p.rhs.bits == 1 && !formula.counts_bits() &&
-        formula.arithmetic != Arithmetic::kFloatProducts && p.taps() == 1 &&
-        p.columns >= kFewestTableColumns && p.depth >= kLeastTableDepth &&
-        4 * p.rows() >= 3 * table_rows) {
+    const bool has_tables =
+        formula.arithmetic == Arithmetic::kBytes || formula.arithmetic == Arithmetic::kFloats;
+    if (p.rhs.bits == 1 && has_tables && p.taps() == 1 && p.columns >= kFewestTableColumns &&
+        p.depth >= kLeastTableDepth && 4 * p.rows() >= 3 * table_rows) {
       return Form::kRowTables;
     }
   }
@@ -78,7 +80,8 @@ int64_t Plan::most_words() const {
     return std::min(streams / formula.rhs.front().planes,
                     kStreamedStagedBytes / (p.rows() * method.steps_per_word * method.step_bytes));
   }
-  return kPanelBytes / (p.taps() * method.steps_per_word * method.panel_bytes * strip);
+  return (method.pair_rows ? kDeepPanelBytes : kPanelBytes) /
+         (p.taps() * method.steps_per_word * method.panel_bytes * strip);
 }
 
 void Plan::cut_depth() {
@@ -140,7 +143,13 @@ void Plan::cut_into_panels() {
   // Bytes take longer to stage, so they get half the rows and twice the columns.
   const int64_t usual_rows = formula.arithmetic == Arithmetic::kBytes ? kBlockRows / 2 : kBlockRows;
   int64_t most_rows = std::clamp(halo, usual_rows, 16 * kBlockRows), most_columns = kBlockColumns;
-  while (most_rows > method.tile_rows && image.most_pixels(most_rows) > most_pixels) {
+  if (method.pair_rows) {  // which is slow enough to be worth sharing among more columns
+    const int64_t pairs = kStagedBytes / paired_bytes() / formula.lhs.size();
+    most_rows = std::min(most_rows, std::max<int64_t>(2 * pairs, kPairedRows));
+    if (depth_blocks == 1 && formula.rhs.size() == 1) most_columns = kStreamedColumns / 2;
+  }
+  while (most_rows > method.tile_rows &&
+         image.most_pixels(std::min(most_rows, p.rows())) > most_pixels) {
     most_rows -= ceil_div(most_rows, 8);
   }
   // Few rows fit in cache, so reuse each staged block for more columns.
@@ -162,7 +171,9 @@ void Plan::cut_into_panels() {
   }
   // A chunk is short, so that its results are stored while the next one is computed, but long
   // enough to outweigh the cost of the calls.
-  chunk = method.tile_rows * std::clamp<int64_t>(160 / (p.taps() * tap_steps), 1, 8);
+  chunk = method.pair_rows
+              ? kPairedRows
+              : method.tile_rows * std::clamp<int64_t>(160 / (p.taps() * tap_steps), 1, 8);
 }
 
 }  // namespace bnnjax

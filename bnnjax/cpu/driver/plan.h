@@ -44,6 +44,8 @@ struct Plan {
   int64_t elements(int64_t depth_block) const {
     return std::min(words * kWordBits, product.depth - depth_block * words * kWordBits);
   }
+  // Of two rows, after Method::pair_rows.
+  int64_t paired_bytes() const { return product.taps() * tap_steps * method.step_bytes; }
   // Whether padding needs a scale and a shift in its RowTerms.
   bool scales_padding() const { return image.is_padded() && product.pad_value != 0; }
 

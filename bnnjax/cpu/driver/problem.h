@@ -102,6 +102,10 @@ struct Product {
     for (int i = 0; i < epilogue.code_count; ++i) count += 2 * ((1 << epilogue.code_bits[i]) - 1);
     return count;
   }
+  bool is_flip(int vector) const {
+    if (stage != Stage::kEpilogue) return stage == Stage::kThreshold && vector == 1;
+    return (vector - vectors_of_steps(epilogue)) % 2 == 1;
+  }
   const uint32_t* stage_vector(int i) const {
     if (stage == Stage::kEpilogue) return first + i * channels_out();
     if (stage == Stage::kTopK && i > search.terms) return search.bias;
@@ -154,6 +158,7 @@ void run(const Product&, const Kernels&, const Threads&);
 void run_depthwise(const Product&, const Kernels&, const Threads&);
 void run_top_k(const Product&, const Kernels&, const Threads&);
 void run(const Binarize&, const Kernels&, const Threads&);
+void run(const Extent&, const Kernels&, const Threads&);
 void run(const Gradient&, const Kernels&, const Threads&);
 
 }  // namespace bnnjax

@@ -63,10 +63,9 @@ class Worker {
     const Panel panel = plan_.method.stream
                             ? Panel{}
                             : strip_.panel(rhs, depth_block, rows_.steps, rows_.step_offsets);
-    const int64_t chunk = is_last ? plan_.chunk : rows_.count;
+    const int64_t chunk = is_last || plan_.method.pair_rows ? plan_.chunk : rows_.count;
     for (int64_t row = 0; row < rows_.count; row += chunk) {
       Block block = {};
-      block.row_offsets = rows_.offsets + row;
       block.rows = std::min(chunk, rows_.count - row);
       block.sums = one_pass_ ? sums : sums + row * plan_.strip;
       block.sums_stride = plan_.strip;
@@ -74,7 +73,7 @@ class Worker {
       block.workspace = strip_.workspace();
       if (is_last && !plan_.method.stream) strip_.output().prefetch(rows_.first + row, block.rows);
       for (size_t part = 0; part < formula.lhs.size(); ++part, block.accumulate = true) {
-        block.staged = rows_.staged(part);
+        rows_.place(block, part, row);
         block.multiplier = formula.lhs[part].multiplier * rhs.multiplier;
         plan_.method.stream ? stream(block, rhs, depth_block) : multiply(block, panel);
       }

@@ -17,11 +17,19 @@ int source_planes(const Product& p) { return p.storage == Storage::kPacked ? p.l
 
 Rows::Rows(const Plan& plan, Scratch& scratch)
     : plan_(plan),
-      part_bytes_(round_up(plan.pixels * plan.pixel_bytes, 64)),
+      part_bytes_(round_up(
+          plan.pixels * plan.pixel_bytes + (plan.method.pair_rows ? kPairingSlack : 0), 64)),
+      paired_part_bytes_(
+          plan.method.pair_rows
+              ? round_up(ceil_div(plan.rows, 2) * plan.paired_bytes() + kPairingSlack, 64)
+              : 0),
       staged_(scratch.take<std::byte>(plan.formula.lhs.size() * part_bytes_)),
-      pixel_sums_(scratch.take<uint32_t>(plan.formula.per_byte ? plan.pixels : 0)) {
+      paired_(scratch.take<std::byte>(plan.formula.lhs.size() * paired_part_bytes_)),
+      sums_pixels_(plan.formula.counts_bits() ? !!plan.method.sum_pixels : !!plan.formula.per_byte),
+      pixel_sums_(scratch.take<uint32_t>(sums_pixels_ * plan.formula.lhs.size() * plan.pixels)),
+      window_sums_(scratch.take<uint32_t>(sums_pixels_ * plan.pixels)),
+      offsets_(scratch.take<int64_t>(plan.rows)) {
   const Product& p = plan.product;
-  offsets = scratch.take<int64_t>(plan.rows);
   step_offsets = scratch.take<int64_t>(p.taps() * plan.tap_steps);
   edges = scratch.take<int32_t>(plan.rows);
   terms = scratch.take<uint32_t>(plan.rows);
@@ -54,7 +62,7 @@ void Rows::stage(int64_t group, int64_t row_block, int64_t depth_block) {
   if (first != row_block * plan_.rows) {
     first = row_block * plan_.rows;
     count = std::min(plan_.rows, p.rows() - first);
-    image.locate(first, count, plan_.pixel_bytes, offsets, edges);
+    image.locate(first, count, plan_.pixel_bytes, offsets_, edges);
   } else if (group == group_ && depth_block == depth_block_) {
     return;
   }
@@ -90,13 +98,32 @@ void Rows::stage(int64_t group, int64_t row_block, int64_t depth_block) {
       stretch.source = start + plane * stretch.plane_stride + source_bytes(p, skipped);
       stretch.staged = staged_ + part * part_bytes_ + pixel * plan_.pixel_bytes;
       plan_.method.stage(stretch);
+      if (sums_pixels_) plan_.method.sum_pixels(stretch, pixel_sums_ + part * plan_.pixels + pixel);
     }
     if (p.blocks.size) make_run_terms(stretch, source, group, skipped);
   };
   const int64_t pixels = image.for_stretches(first, count, stage_stretch);
 
   if (depth_block == 0) std::fill_n(terms, count, 0);
-  if (plan_.formula.per_byte) add_byte_sums(stretch, pixels);
+  for (size_t part = 0; part < plan_.formula.lhs.size(); ++part) {
+    if (sums_pixels_) add_window_sums(part, pixels);
+    if (plan_.method.pair_rows) pair_rows(part);
+  }
+}
+
+void Rows::place(Block& block, size_t part, int64_t row) const {
+  const int64_t pair_bytes = plan_.product.taps() * steps * plan_.method.step_bytes;
+  block.row_offsets = offsets_ + row;
+  block.staged = plan_.method.pair_rows ? paired_ + part * paired_part_bytes_ + row / 2 * pair_bytes
+                                        : staged_ + part * part_bytes_;
+}
+
+void Rows::pair_rows(size_t part) {
+  Block block = {};
+  block.staged = staged_ + part * part_bytes_, block.row_offsets = offsets_, block.rows = count;
+  Panel panel = {};
+  panel.step_offsets = step_offsets, panel.steps = plan_.product.taps() * steps;
+  plan_.method.pair_rows(block, panel, paired_ + part * paired_part_bytes_);
 }
 
 // `source` is the first source pixel, or negative for padding.
@@ -129,16 +156,30 @@ void Rows::make_run_terms(const Pixels& stretch, int64_t source, int64_t group, 
   }
 }
 
-void Rows::add_byte_sums(Pixels stretch, int64_t pixels) {
-  stretch.staged = staged_;
-  stretch.count = pixels;
-  plan_.method.sum_pixels(stretch, pixel_sums_);
-  for (int64_t r = 0; r < count; ++r) {
-    const uint32_t* window = pixel_sums_ + offsets[r] / plan_.pixel_bytes;
-    uint32_t sum = 0;
-    for (const int64_t tap : plan_.image.tap_offsets()) sum += window[tap];
-    terms[r] += plan_.formula.per_byte * sum;
+void Rows::add_window_sums(size_t part, int64_t pixels) {
+  const Formula& formula = plan_.formula;
+  uint32_t factor = formula.per_byte;
+  if (formula.counts_bits()) {
+    for (const Part& rhs : formula.rhs) factor += formula.lhs[part].multiplier * rhs.multiplier;
   }
+  const std::vector<int64_t>& taps = plan_.image.tap_offsets();
+  const int64_t windows = pixels - taps.back(), rows = count;
+  uint32_t* __restrict const sums = window_sums_, * __restrict const to = terms;
+  const uint32_t* __restrict const from = pixel_sums_ + part * plan_.pixels;
+  const double per_byte = 1.0 / plan_.pixel_bytes;  // a division for each row would take longer
+  const auto origin = [&](int64_t r) { return int64_t(offsets_[r] * per_byte + 0.5); };
+  if (taps.size() == 1 || windows > 4 * rows) {
+    for (const int64_t tap : taps) {
+      for (int64_t r = 0; r < rows; ++r) to[r] += factor * from[origin(r) + tap];
+    }
+    return;
+  }
+  // A window at every pixel is more additions than the rows need, but they go in vectors.
+  std::fill_n(sums, windows, 0);
+  for (const int64_t tap : taps) {
+    for (int64_t i = 0; i < windows; ++i) sums[i] += from[i + tap];
+  }
+  for (int64_t r = 0; r < rows; ++r) to[r] += factor * sums[origin(r)];
 }
 
 }  // namespace bnnjax

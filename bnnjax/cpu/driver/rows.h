@@ -16,11 +16,11 @@ class Rows {
   // For when the product's operands have changed.
   void forget() { group_ = -1; }
 
-  const std::byte* staged(size_t part) const { return staged_ + part * part_bytes_; }
+  // One part of the activations, for the rows from `row` on.
+  void place(Block&, size_t part, int64_t row) const;
 
   int64_t first = -1, count = 0;
   int64_t steps = 0;      // per tap, in this block of words
-  int64_t* offsets;       // of each row's window
   int64_t* step_offsets;  // within a window
   int32_t* edges;
   uint32_t* terms;  // the formula's term for each row, over the depth staged so far
@@ -28,13 +28,16 @@ class Rows {
  private:
   void fill_padding_pixel();
   void make_run_terms(const Pixels&, int64_t source, int64_t group, int64_t skipped);
-  void add_byte_sums(Pixels, int64_t pixels);
+  void add_window_sums(size_t part, int64_t pixels);
+  void pair_rows(size_t part);
 
   const Plan& plan_;
-  const int64_t part_bytes_;
-  std::byte* const staged_;
+  const int64_t part_bytes_, paired_part_bytes_;
+  std::byte *const staged_, *const paired_;
+  const bool sums_pixels_;
+  uint32_t *const pixel_sums_, *const window_sums_;
+  int64_t* const offsets_;  // of each row's window
   std::byte* padding_pixel_ = nullptr;
-  uint32_t* const pixel_sums_;
   int64_t group_ = -1, depth_block_ = -1;
 };
 

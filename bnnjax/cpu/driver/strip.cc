@@ -7,7 +7,7 @@ int64_t panel_bytes(const Plan& plan) {
   if (plan.form == Form::kRowTables)
     return kLineBytes * (kTableLines + kLinesPerColumn * plan.strip);
   if (plan.form == Form::kStream) return plan.begin_run ? 4 * plan.rows * plan.strip : 0;
-  const int64_t steps = plan.product.taps() * plan.tap_steps + plan.method.takes_pairs;
+  const int64_t steps = plan.product.taps() * plan.tap_steps + plan.method.has_column_terms;
   return steps * plan.method.panel_bytes * plan.strip;
 }
 

@@ -3,6 +3,7 @@
 
 #include "checks.h"
 #include "product.h"
+#include "rounding.h"
 #include "serving.h"
 
 namespace bnnjax {
@@ -105,30 +106,18 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
   });
 }
 
-// `rounding` holds the bits, the two limits, the level of NaN, whether ties go to the even level,
-// and whether the scale multiplies.
-ffi::Error round_rows(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer scale,
-                      ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
-  return run_checked(pool, *out, [&] {
-    const Numbers shape = x.dimensions(), how = attribute<Numbers>(attributes, "rounding");
-    require(shape.size() == 2 && x.element_type() == ffi::F32, "x must be a float32 matrix");
-    require(how.size() == 6 && 1 <= how[0] && how[0] <= 8 && -128 <= how[1] && how[1] <= how[2] &&
-                how[2] <= 255,
-            "the rounding must be to levels of 1 to 8 bits");
-    const bool by_row = scale.element_count() != 1;
-    require_buffer("the scale", scale, ffi::F32, {by_row ? shape[0] : 1});
-    require_buffer("the result", *out, ffi::U32,
-                   {shape[0], how[0] * ceil_div(shape[1], kWordBits)});
-    Binarize p = {static_cast<const std::byte*>(x.untyped_data()), shape[0],   shape[1], 1, 4, {},
-                  static_cast<uint32_t*>(out->untyped_data()),     int(how[0])};
-    p.rounding = {static_cast<const float*>(scale.untyped_data()),
-                  by_row,
-                  float(how[1]),
-                  float(how[2]),
-                  float(how[3]),
-                  how[4] != 0,
-                  how[5] != 0};
-    return p;
+ffi::Error round(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                 ffi::Dictionary attributes) {
+  return run_checked(pool, results, [&] {
+    return read_rounding(arguments, results, attribute<Numbers>(attributes, "rounding"),
+                         attribute<int64_t>(attributes, "block_size"));
+  });
+}
+
+ffi::Error extent(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  return run_checked(pool, results, [&] {
+    return read_extent(arguments, results, attribute<int64_t>(attributes, "block_size"));
   });
 }
 
@@ -187,6 +176,8 @@ extern "C" int bnnjax_write_codes(const int64_t* format, const uint8_t* codes, i
       xla::ffi::Ffi::Bind().Ctx<xla::ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs())
 
 BNNJAX_HANDLER(product);
+BNNJAX_HANDLER(round);
+BNNJAX_HANDLER(extent);
 BNNJAX_HANDLER(dense);
 BNNJAX_HANDLER(transposed);
 BNNJAX_HANDLER(softmax_attention);
@@ -195,14 +186,6 @@ BNNJAX_HANDLER(attention);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_binarize, bnnjax::binarize,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .Ret<xla::ffi::AnyBuffer>()
-                                  .Attrs());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bnnjax_round, bnnjax::round_rows,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Arg<xla::ffi::AnyBuffer>()
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .Attrs());

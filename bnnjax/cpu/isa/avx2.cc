@@ -24,11 +24,23 @@ BNNJAX_INLINE Words shuffle_bytes(Words table, Words index) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
 
+BNNJAX_INLINE void interleave_bytes(Words& low, Words& high) {
+  const __m256i a = __m256i(low), b = __m256i(high);
+  low = Words(_mm256_unpacklo_epi8(a, b)), high = Words(_mm256_unpackhi_epi8(a, b));
+}
+
 BNNJAX_INLINE LaneBytes low_bytes(Ints v) {
   const __m128i shorts =
       _mm_packs_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1));
   const __m128i bytes = _mm_packs_epi16(shorts, shorts);
   return load<LaneBytes>(&bytes);
+}
+
+#define BNNJAX_HAS_FOUR_TO_BYTES
+BNNJAX_INLINE Words four_to_bytes(const Ints (&v)[4]) {
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(v[0]), __m256i(v[1])),
+                                           _mm256_packs_epi32(__m256i(v[2]), __m256i(v[3])));
+  return Words(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 #include "x86_counts.h"
@@ -90,11 +102,11 @@ struct Tables {
 }  // namespace
 
 #ifdef BNNJAX_VNNI
-const Kernels kAvx2Vnni = kernels("avx2_vnni", 4, [](Request request) {
+const Kernels kAvx2Vnni = kernels("avx2_vnni", {4, 1}, [](Request request) {
   return wants_byte_dots(request) ? byte_method(request) : kAvx2.method(request);
 });
 #else
-const Kernels kAvx2 = kernels("avx2", 4, method_with_nibbles);
+const Kernels kAvx2 = kernels("avx2", {4, 2}, method_with_nibbles);
 #endif
 
 }  // namespace bnnjax

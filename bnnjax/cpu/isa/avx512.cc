@@ -32,6 +32,11 @@ BNNJAX_INLINE Words shuffle_bytes(Words table, Words index) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
 
+BNNJAX_INLINE void interleave_bytes(Words& low, Words& high) {
+  const __m512i a = __m512i(low), b = __m512i(high);
+  low = Words(_mm512_unpacklo_epi8(a, b)), high = Words(_mm512_unpackhi_epi8(a, b));
+}
+
 BNNJAX_INLINE LaneBytes low_bytes(Ints v) { return __builtin_convertvector(v, LaneBytes); }
 
 BNNJAX_INLINE Words add_halves(Shorts v) {
@@ -112,15 +117,15 @@ struct Tables {
 }  // namespace
 
 #if defined(BNNJAX_VPOPCNTDQ)
-const Kernels kAvx512 = kernels("avx512", 4, [](Request request) {
+const Kernels kAvx512 = kernels("avx512", {4, 0}, [](Request request) {
   return wants_popcounts(request) ? method_with_pairs(request) : kAvx512Vnni.method(request);
 });
 #elif defined(BNNJAX_VNNI)
-const Kernels kAvx512Vnni = kernels("avx512_vnni", 4, [](Request request) {
+const Kernels kAvx512Vnni = kernels("avx512_vnni", {4, 1}, [](Request request) {
   return wants_byte_dots(request) ? byte_method(request) : kAvx512Bw.method(request);
 });
 #else
-const Kernels kAvx512Bw = kernels("avx512bw", 4, [](Request request) {
+const Kernels kAvx512Bw = kernels("avx512bw", {4, 2}, [](Request request) {
   if (wants_byte_dots(request) && request.weight_planes == 1 && request.form == Form::kStream) {
     return request.is_scaled ? stream_method<ByteLookups, true>()
                              : stream_method<ByteLookups, false>();

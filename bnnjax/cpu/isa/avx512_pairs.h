@@ -108,7 +108,7 @@ Method method_with_pairs(Request request) {
   }
   constexpr int kWide = kStripColumns / kLanes;
   const bool wide = request.form == Form::kWidePanel;
-  method.takes_pairs = true;
+  method.takes_pairs = method.has_column_terms = true;
   method.tile_rows = kPairRows;
   method.stage = stage_pairs;
   method.unpack = wide ? unpack_pairs<kWide> : unpack_pairs<kWide / 2>;

@@ -79,11 +79,11 @@ struct Tables {
 }  // namespace
 
 #ifdef BNNJAX_NEON_DOT
-const Kernels kNeonDot = kernels("neon_dot", 2, [](Request request) {
+const Kernels kNeonDot = kernels("neon_dot", {2, 0}, [](Request request) {
   return wants_byte_dots(request) ? byte_method(request) : kNeon.method(request);
 });
 #else
-const Kernels kNeon = kernels("neon", 8, any_method);
+const Kernels kNeon = kernels("neon", {8, 0}, any_method);
 #endif
 
 }  // namespace bnnjax

@@ -74,6 +74,6 @@ struct Tables {
 
 }  // namespace
 
-const Kernels kPortable = kernels("portable", 2, any_method);
+const Kernels kPortable = kernels("portable", {2, 0}, any_method);
 
 }  // namespace bnnjax

@@ -13,6 +13,7 @@
 //   repeat_16_bytes(at)           a table for the next
 //   shuffle_bytes(table, index)   the entry for each byte of the index, which is below 16
 //   low_bytes(v)                  LaneBytes, from lanes that fit a signed byte
+//   four_to_bytes(vectors)        the same for four; with BNNJAX_HAS_FOUR_TO_BYTES
 //   lane_bits(mask)               one bit per lane
 //   plane_word(codes, plane)      that bit of each of 32 bytes; with BNNJAX_HAS_PLANE_WORD
 //   Tables                        kIndexBits (0 for none), load_table(at), look_up(table, index)
@@ -33,6 +34,7 @@
 #include "steps.h"
 #include "finish.h"
 #include "signs.h"
+#include "rounding.h"
 #include "prepared_rows.h"
 #include "prepared_tiles.h"
 #include "prepared_bits.h"
@@ -142,8 +144,13 @@ Method byte_method_for(int planes, Form form) {
 
 template <class = void>
 Method byte_method(Request request) {
-  return request.is_scaled ? byte_method_for<true>(request.weight_planes, request.form)
-                           : byte_method_for<false>(request.weight_planes, request.form);
+  const int planes = request.weight_planes;
+  Method method = request.is_scaled ? byte_method_for<true>(planes, request.form)
+                                    : byte_method_for<false>(planes, request.form);
+  if (method.most_steps != kUnlimited) {  // small numbers take longer to fill 16 bits
+    method.most_steps = INT16_MAX / (2 * request.largest_byte * ((1 << planes) - 1)) / 8 * 8;
+  }
+  return method;
 }
 
 template <int kBits, bool kScaled>
@@ -197,8 +204,8 @@ constexpr ServingKernels kServing = {
     multiply_tiles,   write_tile,   rotate_head,       store_in_cache, attend_span, merge_spans,
     multiply_page<4>, weigh_scores, transpose_page,    expand_stored,  expand_tile};
 
-constexpr Kernels kernels(const char* name, int most_plane_pairs, Method (*method)(Request)) {
-  return {name,        kLanes,         most_plane_pairs, kDotBits,  method,       finish,
-          find_lowest, widen,          depthwise,        pack_rows, pack_columns, multiply_word,
-          add_to_rows, transpose_bits, kServing};
+constexpr Kernels kernels(const char* name, Crossovers most, Method (*method)(Request)) {
+  return {name,        kLanes,        most,        kDotBits,       method,       finish,
+          find_lowest, widen,         depthwise,   pack_rows,      pack_columns, round_rows,
+          find_extent, multiply_word, add_to_rows, transpose_bits, kServing};
 }

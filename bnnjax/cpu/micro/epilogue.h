@@ -2,11 +2,10 @@
 //
 // A tile of values stays in registers from the sums to the last bit.
 
-template <bool kFloat, int kRows, int kColumns>
+template <bool kFloat, int kRows, int kColumns, bool kOverhangs>
 BNNJAX_INLINE void epilogue_tile(const Finish& f, const Epilogue& e, int64_t row, int64_t column) {
   constexpr int kVectors = kColumns / kLanes;
-  // Only the narrowest tile can overhang.
-  const int64_t columns = kColumns > kWordBits ? kColumns : least(kColumns, f.columns - column);
+  const int64_t columns = kOverhangs ? least(kColumns, f.columns - column) : kColumns;
   const int64_t first_value = f.first_value + row * f.value_stride + column;
   const auto residual = [&](int r, int v) BNNJAX_INLINE_LAMBDA {
     const float* const from = e.residual + first_value + r * f.value_stride;
@@ -29,49 +28,65 @@ BNNJAX_INLINE void epilogue_tile(const Finish& f, const Epilogue& e, int64_t row
 
   const int64_t first_word = f.first_word + row * f.word_stride + column / kWordBits;
   uint32_t* const* plane = e.planes;
-  const auto write_plane = [&](auto is_set) BNNJAX_INLINE_LAMBDA {
-    uint32_t words[kRows][kColumns / kWordBits] = {};
-    BNNJAX_EACH(words[r][v * kLanes / kWordBits] |= lane_bits(is_set(r, v))
-                                                    << v * kLanes % kWordBits);
-    for_tile<kRows, kColumns / kWordBits>([&](int r, int w) BNNJAX_INLINE_LAMBDA {
-      (*plane)[first_word + r * f.word_stride + w] = first_bits(words[r][w], columns);
-    });
-    ++plane;
+  const auto write_words = [&](uint32_t* to, int r, auto is_set) BNNJAX_INLINE_LAMBDA {
+    uint32_t words[kColumns / kWordBits] = {};
+    BNNJAX_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      words[v * kLanes / kWordBits] |= lane_bits(is_set(v)) << v * kLanes % kWordBits;
+    }
+    BNNJAX_UNROLL
+    for (int w = 0; w < kColumns / kWordBits; ++w) {
+      to[first_word + r * f.word_stride + w] = first_bits(words[w], columns);
+    }
   };
   const auto passes = [&](int r, int v)
-                          BNNJAX_INLINE_LAMBDA { return (x[r][v] >= a[v]) ^ (Ints(b[v]) != 0); };
+                          BNNJAX_INLINE_LAMBDA { return (x[r][v] >= a[v]) ^ Ints(b[v]); };
   for (int i = 0; i < e.code_count; ++i) {
     if (e.code_bits[i] == 1) {
-      take(a), take(b), write_plane(passes);
+      take(a), take(b);
+      BNNJAX_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        write_words(*plane, r, [&](int v) BNNJAX_INLINE_LAMBDA { return passes(r, v); });
+      }
+      ++plane;
       continue;
     }
-    Ints codes[kRows][kVectors] = {};
-    for (int level = 1; level < 1 << e.code_bits[i]; ++level) {
-      take(a), take(b);
-      BNNJAX_EACH(codes[r][v] -= passes(r, v));
+    // A row at a time, since the registers do not hold both the values and the codes of a tile.
+    const int bits = e.code_bits[i];
+    const uint32_t* const tests = vectors;
+    BNNJAX_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      Ints codes[kVectors] = {};
+      vectors = tests;
+      for (int level = 1; level < 1 << bits; ++level) {
+        take(a), take(b);
+        BNNJAX_UNROLL
+        for (int v = 0; v < kVectors; ++v) codes[v] = in_register(codes[v] - passes(r, v));
+      }
+      for (int bit = 0; bit < bits; ++bit) {
+        write_words(plane[bit], r, [&](int v) BNNJAX_INLINE_LAMBDA {
+          return Ints(Words(codes[v]) << (31 - bit)) < 0;
+        });
+      }
     }
-    for (int bit = 0; bit < e.code_bits[i]; ++bit) {
-      write_plane([&](int r, int v) BNNJAX_INLINE_LAMBDA { return (codes[r][v] & 1 << bit) != 0; });
-    }
+    plane += bits;
   }
 }
 
-template <bool kFloat, int kRows>
-BNNJAX_INLINE void epilogue_rows(const Finish& f, const Epilogue& e, int64_t row) {
-  constexpr int kWide = 4 * kLanes > kWordBits ? 4 * kLanes : kWordBits;
-  int64_t column = 0;
-  for (; kWide > kWordBits && column + kWide <= f.columns; column += kWide) {
-    epilogue_tile<kFloat, kRows, kWide>(f, e, row, column);
-  }
-  for (; column < f.columns; column += kWordBits) {
-    epilogue_tile<kFloat, kRows, kWordBits>(f, e, row, column);
-  }
-}
-
+// Whole tiles come first. What is left goes a row and a word at a time.
 template <bool kFloat>
 __attribute__((noinline)) void finish_epilogue(const Finish f) {
   constexpr int kRows = kLanes < 8 ? 1 : kRegisters / 8;
-  int64_t row = 0;
-  for (; row + kRows <= f.rows; row += kRows) epilogue_rows<kFloat, kRows>(f, *f.epilogue, row);
-  for (; kRows > 1 && row < f.rows; ++row) epilogue_rows<kFloat, 1>(f, *f.epilogue, row);
+  constexpr int kColumns = 4 * kLanes > kWordBits ? 4 * kLanes : kWordBits;
+  const int64_t rows = f.rows / kRows * kRows, columns = f.columns / kColumns * kColumns;
+  for (int64_t row = 0; row < rows; row += kRows) {
+    for (int64_t column = 0; column < columns; column += kColumns) {
+      epilogue_tile<kFloat, kRows, kColumns, false>(f, *f.epilogue, row, column);
+    }
+  }
+  for (int64_t row = columns < f.columns ? 0 : rows; row < f.rows; ++row) {
+    for (int64_t column = row < rows ? columns : 0; column < f.columns; column += kWordBits) {
+      epilogue_tile<kFloat, 1, kWordBits, true>(f, *f.epilogue, row, column);
+    }
+  }
 }

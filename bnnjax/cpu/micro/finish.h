@@ -38,7 +38,7 @@ BNNJAX_INLINE void finish_as(const Finish f) {
           const int64_t c = start + lane;
           const Ints reached = kFloat ? row.real(c) >= load<Floats>(first + c)
                                       : Ints(row.at(c)) >= load<Ints>(first + c);
-          word |= lane_bits(reached ^ (load<Ints>(second + c) != 0)) << lane;
+          word |= lane_bits(reached ^ load<Ints>(second + c)) << lane;
         }
         *out++ = first_bits(word, f.columns - start);
       }

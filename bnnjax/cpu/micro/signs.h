@@ -1,10 +1,5 @@
 // Binarizing, by bit pattern: see BitTest in kernels.h. And the bit planes of bytes.
 
-BNNJAX_INLINE Ints rounded_away(Floats x) {
-  const Floats half = Floats((Words(x) & 1u << 31) | Words(splat(0x1.fffffep-2f)));
-  return __builtin_convertvector(x + half, Ints);
-}
-
 template <class Element>
 BNNJAX_INLINE Ints passes(const Element* x, BitTest test) {
   typedef Element Elements __attribute__((vector_size(sizeof(Element) * kLanes)));
@@ -88,45 +83,7 @@ void pack_planes(const Signs rows) {
   }
 }
 
-template <bool kTiesToEven, bool kMultiplies>
-void round_row(const float* x, int64_t count, float scale, const Rounding how, int8_t* codes) {
-  const Floats lowest = splat(how.lowest), highest = splat(how.highest), of_nan = splat(how.of_nan);
-  const auto codes_of = [&](Floats values) BNNJAX_INLINE_LAMBDA {
-    Floats steps = kMultiplies ? values * scale : values / scale;
-    steps = steps == steps ? steps : of_nan;
-    steps = steps > lowest ? steps : lowest;
-    steps = steps < highest ? steps : highest;
-    // Floats near 1.5 * 2^23 are integers, so this sum is rounded as wanted.
-    return low_bytes(kTiesToEven ? Ints(steps + 0x1.8p23f) << 24 >> 24
-                                 : rounded_away(steps) << 24 >> 24);
-  };
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(codes + i, codes_of(load<Floats>(x + i)));
-  if (i < count) store(codes + i, codes_of(load_floats(x + i, count - i)));
-}
-
-void round_and_pack(const Signs rows) {
-  const Rounding how = rows.rounding;
-  const auto round = how.ties_to_even
-                         ? (how.multiplies ? round_row<true, true> : round_row<true, false>)
-                         : (how.multiplies ? round_row<false, true> : round_row<false, false>);
-  const int64_t words = (rows.stride + kWordBits - 1) / kWordBits;
-  int8_t codes[kMostPackedAtOnce + kWordBits];
-  for (int64_t row = 0; row < rows.count; ++row) {
-    const float* const x = reinterpret_cast<const float*>(rows.x) + row * rows.stride;
-    round(x, rows.length, how.scale[row * how.scale_stride], how, codes);
-    __builtin_memset(codes + rows.length, 0, kWordBits);
-    for (int plane = 0; plane < rows.planes; ++plane) {
-      uint32_t* const out = rows.out + (row * rows.planes + plane) * words;
-      for (int64_t i = 0; i * kWordBits < rows.length; ++i) {
-        out[i] = plane_word(reinterpret_cast<const uint8_t*>(codes) + i * kWordBits, plane);
-      }
-    }
-  }
-}
-
 void pack_rows(const Signs& signs) {
-  if (signs.rounding.scale) return round_and_pack(signs);
   if (signs.bytes == 1) return pack_planes(signs);
   signs.bytes == 2 ? pack_rows_of<uint16_t>(signs) : pack_rows_of<uint32_t>(signs);
 }

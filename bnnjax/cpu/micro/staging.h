@@ -30,34 +30,52 @@ BNNJAX_INLINE WordBytes interleave(const std::byte* from) {
 #undef BNNJAX_STEP
 }
 
+// The bits of a word as bytes, in the order of `interleave`.
+BNNJAX_INLINE WordSteps spread_bits(uint32_t bits) {
+  return (WordSteps{} + bits) >> WordSteps{0, 1, 2, 3, 4, 5, 6, 7} & 0x01010101;
+}
+
+// Whole words of packed codes. Several go in step, to share the loop over their planes.
+template <int kWords>
+BNNJAX_INLINE void stage_planes(const Pixels& in, const std::byte* source, std::byte* staged) {
+  WordBytes sums[kWords];
+  BNNJAX_UNROLL
+  for (WordBytes& sum : sums) sum = WordBytes{} + in.byte_bias;
+  for (int plane = 0; plane < in.planes; ++plane, source += in.plane_stride) {
+    const uint32_t weight = in.plane_bytes[plane];
+    BNNJAX_UNROLL
+    for (int i = 0; i < kWords; ++i)
+      sums[i] += WordBytes(spread_bits(load<uint32_t>(source + 4 * i)) * weight);
+  }
+  BNNJAX_UNROLL
+  for (int i = 0; i < kWords; ++i) store(staged + i * kWordBits, sums[i]);
+}
+
 // Step s holds elements s, s + 8, s + 16 and s + 24 as the four bytes of a lane. For runs of half
 // a word, elements 4 to 7 first trade places with 16 to 19, and 12 to 15 with 24 to 27, so that
 // each run has four steps of its own.
 inline void stage_bytes(const Pixels& pixels) {
   const Pixels in = pixels;
   const bool is_halved = in.run_size == kWordBits / 2;
-  const int64_t plain_words =
-      in.planes || is_halved ? 0 : least(in.elements / kWordBits, in.steps / 8);
+  const int64_t whole = is_halved ? 0 : least(in.elements / kWordBits, in.steps / 8);
   for (int64_t i = 0; i < in.count; ++i) {
     const std::byte* const source = in.source + i * in.source_stride;
     std::byte* const staged = in.staged + i * in.staged_stride;
+    int64_t word = 0;
+    for (; in.planes && word + 4 <= whole; word += 4) {
+      stage_planes<4>(in, source + 4 * word, staged + word * kWordBits);
+    }
 #pragma GCC unroll 1
-    for (int64_t word = 0; word < plain_words; ++word) {
+    for (const int64_t end = in.planes ? 0 : whole; word < end; ++word) {
       store(staged + word * kWordBits,
             interleave(source + opaque(word) * kWordBits) + in.byte_bias);
     }
-    for (int64_t word = plain_words; 8 * word < in.steps; ++word) {
+    for (; 8 * word < in.steps; ++word) {
       const int64_t used = least(kWordBits, in.elements - word * kWordBits);
       WordBytes sum = {};
       if (in.planes) {
-        for (int plane = 0; plane <= in.planes; ++plane) {  // the bias is a plane of ones
-          const bool bias = plane == in.planes;
-          const uint32_t bits = bias ? UINT32_MAX >> (kWordBits - used)
-                                     : load<uint32_t>(source + plane * in.plane_stride + 4 * word);
-          const WordSteps ones =
-              (WordSteps{} + bits) >> WordSteps{0, 1, 2, 3, 4, 5, 6, 7} & 0x01010101;
-          sum += WordBytes(ones * uint32_t(bias ? in.byte_bias : in.plane_bytes[plane]));
-        }
+        stage_planes<1>(in, source + 4 * word, reinterpret_cast<std::byte*>(&sum));
+        if (used < kWordBits) sum -= WordBytes(spread_bits(UINT32_MAX << used) * in.byte_bias);
       } else if (used == kWordBits) {
         sum = interleave(source + word * kWordBits) + in.byte_bias;
       } else {
@@ -85,12 +103,20 @@ BNNJAX_INLINE int32_t sum_bytes(const std::byte* staged, int64_t steps) {
   using Quad = uint32_t __attribute__((vector_size(16)));  // as short as the shortest run
   Quad lanes = {};                                         // of bytes that are raised by 128
   int64_t k = 0;
-  for (; k + 16 <= 4 * steps; k += 16) {
+  int32_t sum = 0;
+  if (steps >= 4 * kLanes) {
+    Words wide = {};
+    for (; k + kVectorBytes <= 4 * steps; k += kVectorBytes) {
+      wide += total_dots(add_dots(Dots{}, load<Words>(bytes + k), splat(0x01010101u)));
+    }
+    for (int lane = 0; lane < kLanes; ++lane) sum += wide[lane];
+  }
+  for (; k + 16 <= 4 * steps; k += 16, sum -= 128 * 16) {
     const Quad raised = load<Quad>(bytes + k) ^ 0x80808080;
     const Quad pairs = (raised & 0x00FF00FF) + (raised >> 8 & 0x00FF00FF);
     lanes += (pairs + (pairs << 16)) >> 16;
   }
-  int32_t sum = lanes[0] + lanes[1] + lanes[2] + lanes[3] - 128 * uint32_t(k);
+  sum += lanes[0] + lanes[1] + lanes[2] + lanes[3];
   for (; k < 4 * steps; ++k) sum += bytes[k];
   return sum;
 }

@@ -12,6 +12,12 @@ constexpr int most_streamed_rows() {
 // in all, and at the end of the rows go on with the next block of words.
 constexpr int64_t kBytesInFlight = 4096;
 
+// In columns.
+BNNJAX_INLINE int64_t prefetch_distance(const Weights& w) {
+  const int strips = kBytesInFlight / (4 * kStripColumns * int(w.count) * w.planes);
+  return least((strips ? strips : 1) * kStripColumns, w.columns);
+}
+
 struct Lookahead {
   int64_t weights, scales;  // in bytes, and in columns
 };
@@ -89,8 +95,7 @@ __attribute__((noinline)) void stream_rows(const Block& block_in, const Weights&
   using Reader = StreamReader<Way, kRows, kVectors>;
   const Block block = block_in;  // copies, which the stores to the sums cannot alias
   const Weights w = weights;
-  const int strips_ahead = kBytesInFlight / (4 * kStripColumns * int(w.count) * w.planes);
-  const int64_t distance = least((strips_ahead ? strips_ahead : 1) * kStripColumns, w.columns);
+  const int64_t distance = prefetch_distance(w);
   Lookahead ahead = {4 * distance, distance};
 #pragma GCC unroll 1
   for (int64_t column = 0; column < w.columns; column = opaque(column + kVectors * kLanes)) {

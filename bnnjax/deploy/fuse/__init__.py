@@ -13,6 +13,7 @@ from bnnjax.deploy._freeze import frozen_copy
 from bnnjax.deploy._models import Pair, as_function, code_and_tree, is_pair, with_own_buffers
 from bnnjax.deploy.fuse import _thresholds
 from bnnjax.deploy.fuse._attention import fuse_attention
+from bnnjax.deploy.fuse._chains import open_roundings
 from bnnjax.deploy.fuse._constants import Folder, outside_tracing
 from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph
@@ -80,6 +81,7 @@ def fuse(model: Callable[..., Any] | Pair, variables: Any = None) -> Callable[..
     def program_for(static: Any, arrays: list[Any]) -> Program:
         jaxpr, results = snapshot.jaxpr(static, arrays)
         graph = Graph(jaxpr)
+        open_roundings(graph)
         folder.fold(graph)
         fuse_attention(graph)
         sink_views(graph)

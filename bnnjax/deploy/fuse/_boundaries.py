@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn
 
 from bnnjax._core._code import Code
 from bnnjax._core._epilogue import MOST_BITS, Epilogue
-from bnnjax.deploy.fuse._chains import SCALED_IN_CALL, Chain, chain_to, is_end
+from bnnjax.deploy.fuse._chains import SCALED_IN_CALL, Chain, chain_to, is_end, open_roundings
 from bnnjax.deploy.fuse._constants import foldable, is_plain, take_known_branches
 from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
@@ -24,6 +24,7 @@ def boundaries(graph: Graph, weights: int) -> Iterator[tuple[JaxprEqn, str]]:
 
     The first `weights` inputs are the weights, whose values are not known.
     """
+    open_roundings(graph)
     for value in filter(is_plain, graph.inputs[:weights]):
         _make_constant(value)
     while True:
@@ -89,8 +90,8 @@ def _describe(graph: Graph, end: Node, doubtful: set[Node]) -> str:
         how = "an epilogue" if computes_floats else "thresholds"
         return f"packed by {how}" + ", unless a channel rises and falls" * (end in doubtful)
     if end.name == "bnn_round" and end.params["problem"].code.bits <= MOST_BITS:
-        by_row = end.params["problem"].has_row_scales
-        return f"not packed: {SCALED_IN_CALL if by_row else chain_to(graph, end)}"
+        reason = SCALED_IN_CALL if end.params["problem"].block_size else chain_to(graph, end)
+        return f"not packed: {reason}"
     if not is_end(end):
         return f"not packed: codes of more than {MOST_BITS} bits, or made by {end.name}"
     chain = chain_to(graph, end)

@@ -18,8 +18,10 @@ from jax import lax
 
 from bnnjax._core._bits import is_nonnegative
 from bnnjax._core._code import Code
-from bnnjax._core._epilogue import Epilogue
+from bnnjax._core._epilogue import MOST_BITS, Epilogue
+from bnnjax._core._rounding import Round
 from bnnjax._core._stages import Scale, Sums
+from bnnjax.arrays._packed import pack_held
 from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._steps import ELEMENTWISE, POOLS
@@ -129,6 +131,31 @@ def top_bit_if_signed(code: Code) -> int:
     return 2 ** (code.bits - 1) * (code.encoding == "signed")
 
 
+def open_roundings(graph: Graph) -> None:
+    """Writes a `Round` as arithmetic and a packer, wherever that could be the end of a chain."""
+    after_products: set[Value] = set()
+    of_extents: set[Value] = set()  # the scales that are found in each call
+    opened = {}
+    for node in graph.nodes:
+        is_kernel = node.name.startswith("bnn_")
+        if node.name == "bnn_extent" or not (is_kernel or of_extents.isdisjoint(node.inputs)):
+            of_extents.update(node.outputs)
+        is_reached = not after_products.isdisjoint(node.inputs)
+        is_passed = _steps.is_step(node) or node.name in ("concatenate", "transpose")
+        if node.is_product or (is_reached and is_passed):
+            after_products.update(node.outputs)
+        elif is_reached and node.name == "bnn_round":
+            problem = node.params["problem"]
+            is_fixed = not problem.block_size and node.inputs[1] not in of_extents
+            if problem.is_packed and problem.code.bits <= MOST_BITS and is_fixed:
+                opened[node] = functools.partial(_rounded_apart, problem)
+    graph.expand(opened)
+
+
+def _rounded_apart(problem: Round, *operands: jax.Array) -> jax.Array:
+    return pack_held(problem.levels(*operands), problem.code, -1).words
+
+
 def find_chains(graph: Graph) -> list[Chain]:
     found = (chain_to(graph, node) for node in graph.nodes if is_end(node))
     return [chain for chain in found if isinstance(chain, Chain)]
@@ -158,7 +185,7 @@ def chain_to(graph: Graph, end: Node) -> Chain | str:
             pending += stage_vectors(node).values()
         elif _steps.is_step(node):
             pending += node.inputs
-        elif node.name in ("optimization_barrier", "reduce_min"):
+        elif node.name in ("optimization_barrier", "reduce_min", "bnn_extent"):
             return SCALED_IN_CALL
         else:
             return f"they come from {_DESCRIPTIONS.get(node.name, node.name)}"

@@ -1,8 +1,7 @@
 """A traced function as one flat list of operations, which is easy to rewrite and to run again."""
 
 import collections
-import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -13,9 +12,8 @@ from jax.sharding import NamedSharding, Sharding
 
 from bnnjax._core._code import Code, Encoding
 from bnnjax._core._epilogue import MOST_BITS
-from bnnjax._core._rounding import Round
 from bnnjax._dispatch import _internals
-from bnnjax.arrays._packed import pack_held, packer_name
+from bnnjax.arrays._packed import packer_name
 
 # These calls are not inlined, so that they can be told from other arithmetic.
 _PACKERS = {
@@ -100,9 +98,25 @@ class Graph:
 
     def append(self, function: Callable[..., jax.Array], *inputs: Value) -> Value:
         """Adds the operations of `function(*inputs)` at the end, and returns their result."""
+        return self._append_all(function, inputs)[0]
+
+    def _append_all(self, function: Callable[..., Any], inputs: Sequence[Value]) -> list[Value]:
         shapes = (jax.ShapeDtypeStruct(value.shape, value.aval.dtype) for value in inputs)
         traced = jax.make_jaxpr(function)(*shapes)
-        return self._inline(traced.jaxpr, traced.consts, inputs)[0]
+        return self._inline(traced.jaxpr, traced.consts, inputs)
+
+    def expand(self, functions: Mapping[Node, Callable[..., Any]]) -> None:
+        """Puts the operations of each function in the place of its node."""
+        nodes, self.nodes = self.nodes, []
+        new: dict[Value, Value] = {}
+        for node in nodes:
+            node.inputs = [new.get(value, value) for value in node.inputs]
+            if node in functions:
+                results = self._append_all(functions[node], node.inputs)
+                new.update(zip(node.outputs, results, strict=True))
+            else:
+                self.nodes.append(node)
+        self.outputs = [new.get(value, value) for value in self.outputs]
 
     def replace(self, node: Node, function: Callable[..., jax.Array], inputs: list[Value]) -> None:
         """Puts the operations of `function(*inputs)` in the place of a node with one result."""
@@ -161,8 +175,6 @@ class Graph:
         node = Node(equation, inputs, [])
         if not node.code and (body := _internals.body_of(equation)):
             return self._inline(*body, inputs)
-        if name == "bnn_round" and self._may_be_thresholds(params["problem"]):
-            return [self.append(functools.partial(_rounded_apart, params["problem"]), *inputs)]
         if name in ("stop_gradient", "copy"):
             return inputs
         node.outputs = [Value(variable.aval, node) for variable in equation.outvars]
@@ -170,15 +182,6 @@ class Graph:
         if name == "bnn_binarize" or node.code:  # branches that pack the same value share its bits
             return self._signs.setdefault((inputs[0], node.code or params["problem"]), node.outputs)
         return node.outputs
-
-    def _may_be_thresholds(self, problem: Round) -> bool:
-        is_fixed = problem.code.bits <= MOST_BITS and not problem.has_row_scales
-        return is_fixed and any(node.is_product for node in self.nodes)
-
-
-def _rounded_apart(problem: Round, x: jax.Array, scale: jax.Array) -> jax.Array:
-    """As arithmetic and a packer, which thresholds may then replace."""
-    return pack_held(problem.levels(x, scale), problem.code, -1).words
 
 
 def needed(
