@@ -25,9 +25,12 @@ from bnnjax.arrays._quantized import unchecked_quantized
 
 Metric = Literal["inner_product", "cosine", "l2"]
 
-_MOST_FEATURES = 2**14  # whose rotation takes a gigabyte
+_MOST_FEATURES = 2**14
 _LARGEST = 1e15  # of an element, so that float32 holds the squared distances
 _CHUNK = 1024  # vectors that are encoded at once
+_ROUNDS = 3  # of the rotation
+# By the bits of the codes, the fewest for a query that add under 2% to their error.
+_QUERY_BITS = {1: 5, 2: 6, 3: 6, 4: 7}
 _CANDIDATES = 10  # for each result, by default
 # By the bits, the step that suits a normal distribution best (Max, 1960).
 _STEPS = {1: 1.596, 2: 0.996, 3: 0.586, 4: 0.335, 5: 0.188, 6: 0.104, 7: 0.057, 8: 0.031}
@@ -53,7 +56,7 @@ class Index:
     _scale: jax.Array
     _bias: jax.Array  # the part of a score that does not depend on the query; -inf for no vector
     _centre: jax.Array
-    _rotation: jax.Array
+    _rotation: jax.Array  # its signs
     # Spare columns are room to grow into, so that most sizes share their programs. This has an
     # entry for each and one more, so the size is known under `jit`, and files hold it.
     _spare: jax.Array
@@ -72,8 +75,8 @@ class Index:
         chunks = (self._chunk(rows, start) for start in range(0, count, _CHUNK))
         total = sum((chunk.sum(0, dtype=float) for chunk in chunks), np.zeros(features))
         self._centre = jnp.asarray(total / max(count, 1), np.float32)
-        normal = np.random.default_rng(0).standard_normal((features, features), np.float32)
-        self._rotation = jnp.asarray(np.linalg.qr(normal)[0])
+        signs = np.random.default_rng(0).choice([-1, 1], (_ROUNDS, features))
+        self._rotation = jnp.asarray(signs, np.float32)
         words = jnp.zeros((code.bits * word_count(features), 0), np.uint32)
         self._codes = PackedArray(words, features, code.bits, "bipolar", -2)
         self._scale = self._bias = jnp.zeros(0, np.float32)
@@ -138,7 +141,7 @@ class Index:
             xp = np if isinstance(mask, np.ndarray) else jnp
             mask = xp.pad(mask, (0, len(self._bias) - len(self)))
         arrays = self._codes, self._scale, self._bias, self._centre, self._rotation
-        search = functools.partial(_search, *arrays, np.int32(len(self)), x, mask, self.metric)
+        search = functools.partial(_search, *arrays, x, mask, self.metric)
         if rescore is None:
             if candidates is not None:
                 raise ValueError("candidates is for rescoring: pass rescore=vectors too.")
@@ -163,7 +166,8 @@ class Index:
 
     def _chunk(self, rows: Any, start: int) -> np.ndarray:
         chunk = np.asarray(rows[start : start + _CHUNK])
-        if not (are_fine := (abs(chunk.astype(float)) < _LARGEST).all(1)).all():
+        wide = chunk if chunk.dtype == np.float32 else chunk.astype(float)
+        if not (are_fine := (abs(wide) < _LARGEST).all(1)).all():
             raise ValueError(
                 f"vectors must be finite and below {_LARGEST:g}, but row "
                 f"{start + are_fine.argmin()} is not."
@@ -259,7 +263,11 @@ def _or_one(xp: Any, divisor: Any) -> Any:
 
 
 def _rotated(x: jax.Array, rotation: jax.Array) -> jax.Array:
-    return jnp.matmul(x, rotation, precision="highest")
+    """Random signs and Hartley transforms, in turn. A dense matrix would take long to read."""
+    for signs in rotation:
+        spectrum = jnp.fft.fft(x * jnp.broadcast_to(signs / x.shape[-1] ** 0.5, x.shape))
+        x = spectrum.real - spectrum.imag
+    return x
 
 
 @jax.jit(static_argnums=(3, 4))
@@ -290,14 +298,13 @@ def _encoded(
     return pack_held(levels, Code(bits, "bipolar"), -1).words.T, scale, bias
 
 
-@jax.jit(static_argnums=(8, 9))
+@jax.jit(static_argnums=(7, 8))
 def _search(
     codes: PackedArray,
     scale: jax.Array,
     bias: jax.Array,
     centre: jax.Array,
     rotation: jax.Array,
-    size: jax.Array,
     queries: jax.Array,
     mask: jax.Array | None,
     metric: str,
@@ -307,15 +314,17 @@ def _search(
     centre = jnp.expand_dims(centre, rows)
     stretch = 1 if metric == "l2" else _stretch(x, centre)
     offsets = x / _or_one(jnp, stretch) - centre
-    rounded = quant.quantize(lax.stop_gradient(_rotated(offsets, rotation)), scale_axes=rows)
+    rotated = lax.stop_gradient(_rotated(offsets, rotation))
+    rounded = quant.quantize(rotated, _QUERY_BITS.get(codes.bits), scale_axes=rows)
     if mask is not None and (sharding := jax.typeof(bias).sharding).mesh.explicit_axes:
         mask = jax.sharding.reshard(mask, sharding)
     scores, ids = ops.top_k(rounded, unchecked_quantized(codes, scale[None]), k, mask, bias=bias)
+    is_found = scores > -np.inf  # not a spare column, nor one that is masked
     if metric == "l2":
         scores = jnp.maximum(jnp.square(offsets).sum(-1, keepdims=True) - 2 * scores, 0)
     else:
         scores = stretch * scores + (x * centre).sum(-1, keepdims=True)
-    is_found = (ids >= 0) & (ids < size) & ~jnp.isnan(scores)
+    is_found &= ~jnp.isnan(scores)
     return jnp.where(is_found, scores, _farthest(metric)), jnp.where(is_found, ids, -1)
 
 

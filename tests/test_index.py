@@ -126,7 +126,9 @@ def test_a_sharded_index_finds_the_same(kind):
 def test_a_search_is_one_kernel():
     index = bnn.Index(VECTORS)
     assert programs.primitives(lambda x: index.search(x, 3), QUERIES).count("bnn_top_k") == 1
-    assert index.nbytes == 1200 * (2 * 12 + 8) + 4 * 70 * 71 + 1
+    assert (
+        index.nbytes == 1200 * (2 * 12 + 8) + 4 * 70 * (1 + 3) + 1
+    )  # a centre and three rounds of signs
 
 
 @pytest.mark.parametrize(
