@@ -68,6 +68,15 @@ def share_of_peak(name: str) -> Result:
     return measure(f"1-bit matmul {CUBE}", contenders)
 
 
+def convs_over_peak(name: str, batch: int = 8) -> Iterator[Result]:
+    """At batch 1, a quarter of the time would be JAX's dispatch."""
+    for side, channels in workloads.RESNET_CONVS:
+        ours = workloads.conv(side, channels, "1-bit", batch)["bnnjax"]
+        peak = peers.peak(name, batch * (3 * side * channels) ** 2)
+        work = f"1-bit conv {side}x{side}x{channels}, batch {batch}"
+        yield measure(work, {PEAKS[name]: peak, "bnnjax": ours})
+
+
 def capped_to_avx2(function: Callable[..., Result], *arguments: object) -> Result:
     """The cap is read when the library loads, so this takes a new process."""
     environment = dict(os.environ)
@@ -112,6 +121,7 @@ def against_peers(isa: str, lce: str | None) -> Iterator[Result]:
             yield measure(f"int8 by {rhs} matmul {shape}", workloads.against_int8_dot(shape, rhs))
     if isa in ("avx2", "avx512"):
         yield share_of_peak(isa)
+        yield from convs_over_peak(isa)
     if isa == "avx512":
         yield share_of_peak("pairs")
     if isa.startswith("avx512"):

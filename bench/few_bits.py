@@ -24,11 +24,18 @@ X = np.random.default_rng(0).random((BATCH, WIDTHS[0]), np.float32)
 
 def packing() -> None:
     x, rows = jax.device_put(X), []
+    quantizers: dict[str, Callable[[int], quant.Quantizer]] = {
+        "Lsq": lambda n: _started(quant.Lsq(n)),
+        "DoReFa": quant.DoReFa,
+        "Uniform, by rows": quant.Uniform,
+        "Uniform, with zero points": lambda n: quant.Uniform(n, calibration="minmax"),
+        "Uniform, in blocks of 32": lambda n: quant.Uniform(n, 32),
+    }
     makers: dict[str, Callable[[int], Callable[..., object]]] = {
-        "quantize, given a scale": lambda n: functools.partial(quant.quantize, bits=n, scale=0.3),
-        "Uniform, a scale per row": lambda n: functools.partial(quant.Uniform(n).encode, axis=-1),
-        "Lsq": lambda n: functools.partial(_started(quant.Lsq(n)).encode, axis=-1),
-        "DoReFa": lambda n: functools.partial(quant.DoReFa(n).encode, axis=-1),
+        "quantize, given a scale": lambda n: functools.partial(quant.quantize, bits=n, scale=0.3)
+    } | {
+        name: lambda n, make=make: functools.partial(make(n).encode, axis=-1)
+        for name, make in quantizers.items()
     }
     for name, make in makers.items():
         calls = {"signs": bnn.binarize} | {str(bits): make(bits) for bits in (2, 4, 8)}

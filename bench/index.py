@@ -16,7 +16,7 @@ import numpy as np
 import turbovec
 
 import bnnjax as bnn
-from bench import harness, peers
+from bench import chart, harness, peers
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import minilm
@@ -57,7 +57,9 @@ def contenders(x: np.ndarray, bits: int) -> Iterator[tuple[str, Search, float]]:
         yield "turbovec", lambda q: turbo.search(q, K)[1], features * bits / 8 + 4
 
 
-def compare(title: str, vectors: np.ndarray, widths: list[int]) -> None:
+def compare(title: str, vectors: np.ndarray, widths: list[int]) -> dict[str, float]:
+    """Prints the table, and returns the speed-ups over faiss."""
+    speedups = {}
     (queries, x), rows = np.split(vectors, [QUERIES]), []
     expected = np.asarray(jax.lax.top_k(queries @ x.T, K)[1])
     for bits in widths:
@@ -65,11 +67,14 @@ def compare(title: str, vectors: np.ndarray, widths: list[int]) -> None:
         for count in (1, 64):
             times = harness.race({n: functools.partial(f, queries[:count]) for n, f, _ in found}, 2)
             columns.append([f"{1e3 * t:.2f} ({t / times['bnnjax']:.1f}x)" for t in times.values()])
+            work = f"{len(x):,} vectors, {bits}-bit, {count} {'queries' if count > 1 else 'query'}"
+            speedups[work] = times["faiss"] / times["bnnjax"]
         for (name, run, size), *cells in zip(found, *columns, strict=True):
             recall = (run(queries)[:, :, None] == expected[:, None]).any(1).mean()
             rows.append([str(bits), name, f"{size:.0f}", f"{recall:.3f}", *cells])
     header = ["Bits", "Index", "Bytes", f"Recall at {K}", "1 query, ms", "64 queries, ms"]
     harness.print_table(f"{title}: {x.shape[0]:,} of {x.shape[1]} features", header, rows)
+    return speedups
 
 
 def main() -> None:
@@ -80,8 +85,9 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     faiss.omp_set_num_threads(peers.THREADS)
     print(f"{harness.describe_machine()}, faiss {faiss.__version__}\n")
-    compare("Sentences", sentences(), options.bits)
-    compare("Clustered", clustered(options.vectors + QUERIES), options.bits)
+    speedups = compare("Sentences", sentences(), options.bits)
+    speedups |= compare("Clustered", clustered(options.vectors + QUERIES), options.bits)
+    chart.draw(speedups, "faiss's RaBitQ", chart.FOLDER / "search.svg")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,14 @@
 """Exact search against faiss's `IndexBinaryFlat`: `python -m bench.search`."""
 
-import argparse
 import functools
 import sys
-from pathlib import Path
 
 import faiss
 import jax
 import numpy as np
 
 import bnnjax as bnn
-from bench import chart, harness, peers
+from bench import harness, peers
 from bench.workloads import Contenders
 
 BITS, MILLION = 1024, 10**6
@@ -47,25 +45,19 @@ def _contenders(index: faiss.IndexBinary, corpus: bnn.PackedArray, rows: int, k:
     return {"heap": lambda: theirs(True), "counts": lambda: theirs(False), "bnnjax": ours}
 
 
-def against_faiss() -> dict[str, float]:
-    """Prints the table, and returns the speed-ups for the top 10."""
+def against_faiss() -> None:
     faiss.omp_set_num_threads(peers.THREADS)
     codes, index = _codes(MILLION), faiss.IndexBinaryFlat(BITS)
     index.add(codes)
-    corpus, rows, speedups = bnn.PackedArray.from_bytes(codes).T, [], {}
+    corpus, rows = bnn.PackedArray.from_bytes(codes).T, []
     for k in (10, 1000):
         for queries in QUERIES:
             times = harness.race(_contenders(index, corpus, queries, k), seconds=3)
             ours, theirs = times.pop("bnnjax"), min(times.values())
             cells = f"{1e3 * theirs:.4g}", f"{1e3 * ours:.3g}", f"{theirs / ours:.1f}x"
             rows.append([str(queries), f"{k:,}", *cells])
-            if k == 10:
-                speedups[
-                    f"top 10 of a million, {queries} {'query' if queries == 1 else 'queries'}"
-                ] = theirs / ours
     header = ["Queries", "k", f"faiss {faiss.__version__}, ms", "bnnjax, ms", "Speed-up"]
     harness.print_table("A million codes of 1,024 bits", header, rows)
-    return speedups
 
 
 def _memory(queries: int, k: int) -> float:
@@ -98,12 +90,9 @@ def scaling() -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chart", type=Path, default=chart.FOLDER / "search.svg")
-    options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     print(f"{harness.describe_machine()}; {peers.THREADS} threads\n")
-    chart.draw(against_faiss(), "faiss's exact search", options.chart)
+    against_faiss()
     scaling()
 
 

@@ -68,9 +68,9 @@ def against_int8_dot(shape: tuple[int, int, int], rhs: str) -> Contenders:
     )
 
 
-def conv(side: int, channels: int, lhs: str) -> Contenders:
+def conv(side: int, channels: int, lhs: str, batch: int = 1) -> Contenders:
     """3x3 with zero SAME padding. Float input is binarized inside the timing."""
-    x_float, x = operand("1-bit" if lhs == "float32" else lhs, (1, side, side, channels))
+    x_float, x = operand("1-bit" if lhs == "float32" else lhs, (batch, side, side, channels))
     kernel_float, kernel = operand("1-bit", (3, 3, channels, channels), axis=-2)
 
     def packed(x: jax.Array, kernel: bnn.PackedArray) -> jax.Array:

@@ -28,9 +28,7 @@ def extent(x: jax.Array, block_size: int | None, sums_magnitudes: bool) -> list[
     return _primitives.bind(problem, None, {"lhs": x})
 
 
-def codes_of(
-    problem: Round, x: jax.Array, scale: Any, axis: int, zero_point: Any = 0
-) -> Any:
+def codes_of(problem: Round, x: jax.Array, scale: Any, axis: int, zero_point: Any = 0) -> Any:
     """A `PackedArray`, or bytes if the problem is not packed.
 
     The scale and the zero point broadcast to `x`, or to its blocks if the problem has those.

@@ -4,7 +4,7 @@
 
 template <bool kFloat, int kRows, int kColumns, bool kOverhangs>
 BNNJAX_INLINE void epilogue_tile(const Finish& f, const Epilogue& e, int64_t row, int64_t column) {
-  constexpr int kVectors = kColumns / kLanes;
+  constexpr int kVectors = kColumns / kLanes, kWords = (kColumns + kWordBits - 1) / kWordBits;
   const int64_t columns = kOverhangs ? least(kColumns, f.columns - column) : kColumns;
   const int64_t first_value = f.first_value + row * f.value_stride + column;
   const auto residual = [&](int r, int v) BNNJAX_INLINE_LAMBDA {
@@ -29,13 +29,13 @@ BNNJAX_INLINE void epilogue_tile(const Finish& f, const Epilogue& e, int64_t row
   const int64_t first_word = f.first_word + row * f.word_stride + column / kWordBits;
   uint32_t* const* plane = e.planes;
   const auto write_words = [&](uint32_t* to, int r, auto is_set) BNNJAX_INLINE_LAMBDA {
-    uint32_t words[kColumns / kWordBits] = {};
+    uint32_t words[kWords] = {};
     BNNJAX_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       words[v * kLanes / kWordBits] |= lane_bits(is_set(v)) << v * kLanes % kWordBits;
     }
     BNNJAX_UNROLL
-    for (int w = 0; w < kColumns / kWordBits; ++w) {
+    for (int w = 0; w < kWords; ++w) {
       to[first_word + r * f.word_stride + w] = first_bits(words[w], columns);
     }
   };
@@ -84,7 +84,12 @@ __attribute__((noinline)) void finish_epilogue(const Finish f) {
       epilogue_tile<kFloat, kRows, kColumns, false>(f, *f.epilogue, row, column);
     }
   }
-  for (int64_t row = columns < f.columns ? 0 : rows; row < f.rows; ++row) {
+  int64_t row = columns < f.columns ? 0 : rows;
+  for (; f.columns == kWordBits / 2 && row + 2 * kRows <= f.rows;
+       row += 2 * kRows) {  // a usual stem
+    epilogue_tile<kFloat, 2 * kRows, kWordBits / 2, false>(f, *f.epilogue, row, 0);
+  }
+  for (; row < f.rows; ++row) {
     for (int64_t column = row < rows ? columns : 0; column < f.columns; column += kWordBits) {
       epilogue_tile<kFloat, 1, kWordBits, true>(f, *f.epilogue, row, column);
     }
