@@ -24,8 +24,9 @@ from jax.experimental import pallas as pl
 
 import bnnjax as bnn
 from bench import harness
-from bench.tpu import CONVS, MATMULS, Shape, describe
-from bench.tpu_compiler import BINARY, Kind, compile_for, kernels, operand
+from bench.tpu import describe
+from checks.tpu.compiler import BINARY, Kind, compile_for, kernels, operand
+from checks.tpu.workloads import CONVS, MATMULS, Shape
 
 
 class Peaks(NamedTuple):

@@ -14,8 +14,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import bnnjax as bnn
-from bench.tpu import CONVS, MATMULS
-from bench.tpu_compiler import (
+from bnnjax._core._stages import Scale, Threshold
+from bnnjax.ops._conv import staged_conv
+from bnnjax.ops._matmul import staged_matmul
+from checks.tpu.compiler import (
     BINARY,
     FOUR_BITS,
     TERNARY,
@@ -25,9 +27,7 @@ from bench.tpu_compiler import (
     kernels,
     operand,
 )
-from bnnjax._core._stages import Scale, Threshold
-from bnnjax.ops._conv import staged_conv
-from bnnjax.ops._matmul import staged_matmul
+from checks.tpu.workloads import CONVS, MATMULS
 
 pytestmark = pytest.mark.parametrize("chip", TOPOLOGIES)
 

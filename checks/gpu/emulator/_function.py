@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from bench import gpu_compiler
+from checks.gpu import compiler
 from emulator import _host, _schedule
 from emulator._fault import require
 from emulator._memory import GlobalMemory, garbage
@@ -22,8 +22,8 @@ _CALLS = {"jit": "jaxpr", "custom_vmap_call": "call"}  # and the parameter that 
 class Emulation:
     """A compiled function. Call it with arrays of the types that it was prepared for."""
 
-    gpu: gpu_compiler.Gpu
-    kernel: gpu_compiler.Kernel
+    gpu: compiler.Gpu
+    kernel: compiler.Kernel
     jaxpr: core.ClosedJaxpr
     results: Any  # a pytree of their types
 
@@ -76,12 +76,12 @@ class Emulation:
         return outputs
 
 
-def prepare(gpu: gpu_compiler.Gpu, function: Callable[..., Any], *arguments: Any) -> Emulation:
+def prepare(gpu: compiler.Gpu, function: Callable[..., Any], *arguments: Any) -> Emulation:
     """Compiles a function that makes one call of `plgpu.kernel`, outside any control flow.
 
     Only the shapes and dtypes of the arguments matter.
     """
-    with gpu_compiler.targeting(gpu):
+    with compiler.targeting(gpu):
         jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
     calls = list(_kernels(jaxpr))
     if len(calls) != 1:
@@ -89,12 +89,12 @@ def prepare(gpu: gpu_compiler.Gpu, function: Callable[..., Any], *arguments: Any
     (call,) = calls
     require(not call.params["input_output_aliases"], "aliased operands are not modelled")
     types = [atom.aval for atom in call.invars]
-    with gpu_compiler.targeting(gpu):
-        _, (kernel,) = gpu_compiler.compile_for(gpu, functools.partial(_bind, call), *types)
+    with compiler.targeting(gpu):
+        _, (kernel,) = compiler.compile_for(gpu, functools.partial(_bind, call), *types)
     return Emulation(gpu, kernel, jaxpr, results)
 
 
-def emulate(gpu: gpu_compiler.Gpu, function: Callable[..., Any], *arrays: Any) -> Any:
+def emulate(gpu: compiler.Gpu, function: Callable[..., Any], *arrays: Any) -> Any:
     """What `function(*arrays)` gives on `gpu`, as NumPy arrays."""
     return prepare(gpu, function, *arrays)(*arrays)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from soundness import Tally
 
-from bench.gpu_compiler import GPUS, Gpu
+from checks.gpu.compiler import GPUS, Gpu
 
 _TALLY = pytest.StashKey[Tally]()
 

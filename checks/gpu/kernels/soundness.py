@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from bench import sass
-from bench.gpu_compiler import Gpu, Kernel
+from checks.gpu import sass
+from checks.gpu.compiler import Gpu, Kernel
 
 _TYPES = {"bits": "B", "integers": "I", "floats": "H"}
 

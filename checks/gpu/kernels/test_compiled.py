@@ -11,9 +11,9 @@ from flax import nnx
 from soundness import assert_sound, instruction_for
 
 import bnnjax as bnn
-from bench import gpu_estimate
-from bench.gpu import CODES, DECODING, WORKLOADS
-from bench.gpu_compiler import compile_for
+from checks.gpu import counts
+from checks.gpu.compiler import compile_for
+from checks.gpu.workloads import CODES, DECODING, WORKLOADS
 
 
 def operands_of(work):
@@ -31,10 +31,10 @@ def test_benchmark_shapes(gpu, tally, work, implementation):
     operands, _ = jax.eval_shape(work.operands, jax.random.key(0))
     hlo, (kernel,) = compile_for(gpu, functools.partial(work.packed, implementation), *operands)
     assert_sound(gpu, kernel, instruction_for(gpu, implementation, operands_of(work)), tally)
-    assert gpu_estimate.launches(hlo) <= (3 if work in DECODING else 2)  # one adds the splits
+    assert counts.launches(hlo) <= (3 if work in DECODING else 2)  # one adds the splits
 
 
-@pytest.mark.parametrize("limit", gpu_estimate.LIMITS, ids=lambda limit: limit.name)
+@pytest.mark.parametrize("limit", counts.LIMITS, ids=lambda limit: limit.name)
 def test_hopper_stays_within_its_limits(gpu, limit):
     if gpu.arch != "sm_90a":
         pytest.skip("the limits are set for Hopper")
@@ -78,7 +78,7 @@ def test_a_fused_layer_takes_two_kernels(gpu, implementation, batch, channels, w
             parts.append(nnx.BatchNorm(channels, rngs=rngs))
         fused = bnn.fuse(bnn.freeze(nnx.Sequential(*parts)))
         hlo, _ = compile_for(gpu, fused, jax.ShapeDtypeStruct((*batch, channels), jnp.float32))
-        return gpu_estimate.launches(hlo)
+        return counts.launches(hlo)
 
     assert 0 < launches(3) - launches(2) <= 2
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from bench.gpu_compiler import H100
+from checks.gpu.compiler import H100
 
 Layout = plgpu.Layout
 

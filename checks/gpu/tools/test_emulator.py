@@ -19,7 +19,7 @@ from samples import (
     wgmma_case,
 )
 
-from bench.gpu_compiler import A100, H100, compile_for
+from checks.gpu.compiler import A100, H100, compile_for
 
 OVERWRITE = "bar.sync 0; st.shared.b32 [__dynamic_shmem__0], 0;"
 

@@ -11,7 +11,7 @@ from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import llvm
 from samples import edited, kernel, words
 
-from bench.gpu_compiler import H100
+from checks.gpu.compiler import H100
 
 
 @functools.cache

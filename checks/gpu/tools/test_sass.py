@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.sass import main_loop, parse, wgmma_hazards
+from checks.gpu.sass import main_loop, parse, wgmma_hazards
 
 # Two GMMAs take turns, each awaited while the other runs. The wait's retries lie past the exit.
 PIPELINE = """

@@ -22,7 +22,7 @@ def python(*arguments, **environment):
     return subprocess.run(
         [sys.executable, *arguments],
         env=os.environ | environment,
-        cwd=Path(__file__).parent.parent,
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
@@ -44,7 +44,7 @@ def test_shared_suite_on_a_lesser_instruction_set(isa):
     if chosen == _library.load().isa:
         pytest.skip(f"{isa} is not below this processor's best")
     assert chosen == isa
-    suite = [f"tests/test_{op}.py" for op in ("binarize", "matmul", "conv", "block_products")]
+    suite = [f"tests/ops/test_{op}.py" for op in ("binarize", "matmul", "conv", "block_products")]
     result = python("-m", "pytest", "-q", "-k", "native", *suite, BNNJAX_MAX_ISA=isa)
     assert result.returncode == 0, result.stdout
 

@@ -176,7 +176,7 @@ def test_two_processes_train_and_serve():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    script = Path(__file__).parent.parent / "examples" / "data_parallel.py"
+    script = Path(__file__).parents[2] / "examples" / "data_parallel.py"
     command = [sys.executable, "-c", ON_LOOPBACK, script, "--coordinator", address]
     command += ["--processes", "2", "--process"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

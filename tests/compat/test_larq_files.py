@@ -20,7 +20,7 @@ from bnnjax import models
 from bnnjax.compat import larq
 from bnnjax.compat.larq import _hdf5
 
-FOLDER = Path(__file__).parent / "larq_models"
+FOLDER = Path(__file__).parents[1] / "larq_models"
 FASHION, BLOCKS = FOLDER / "fashion_mnist.h5", FOLDER / "zoo_blocks.h5"
 MODELS = sorted(Path(os.environ.get("BNNJAX_LARQ_MODELS") or FOLDER).glob("*.h5"))
 

@@ -19,7 +19,7 @@ from bnnjax.arrays import QuantizedArray
 from bnnjax.compat import tvm
 from bnnjax.compat.larq import _keras_functions
 
-FOLDER = Path(os.environ.get("BNNJAX_VECTORS") or Path(__file__).parent / "vectors")
+FOLDER = Path(os.environ.get("BNNJAX_VECTORS") or Path(__file__).parents[1] / "vectors")
 
 # Slow, because every case compiles a program of its own.
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("xla_optimizer")]

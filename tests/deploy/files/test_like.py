@@ -14,7 +14,7 @@ from released.models import Affine, Net, X, waves
 import bnnjax as bnn
 from bnnjax import quant
 from bnnjax.layers import Conv, Linear, linen
-from tests.files.common import weights, with_header
+from tests.deploy.files.common import weights, with_header
 
 
 @pytest.mark.parametrize(

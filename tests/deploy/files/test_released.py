@@ -15,7 +15,7 @@ from released.generate import EXPORTED, MODELS, TRAINABLE, plain_state_of, state
 
 import bnnjax as bnn
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[2] / "released"
 VERSION_1, VERSION_2, LATEST = (RELEASED / name for name in ("version1", "version2", "0.2.0"))
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the models are unusual on purpose

@@ -22,7 +22,7 @@ from released.models import Net, X, waves
 import bnnjax as bnn
 from bnnjax import quant
 from bnnjax.layers import Linear, linen
-from tests.files.common import with_header
+from tests.deploy.files.common import with_header
 
 
 def test_the_format_is_as_documented(path):

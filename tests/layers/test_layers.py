@@ -364,7 +364,7 @@ def test_metadata_precision_and_out_sharding_are_those_of_flax():
     [(Linear, nnx.Linear), (Conv, nnx.Conv), (linen.Dense, nn.Dense), (linen.Conv, nn.Conv)],
 )
 def test_the_manual_lists_the_arguments_of_flax_that_are_missing(ours, theirs):
-    page = (Path(__file__).parents[1] / "docs/training.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
     own, flaxs = (set(inspect.signature(kind.__init__).parameters) for kind in (ours, theirs))
     assert [name for name in flaxs - own if f"`{name}`" not in page] == []
 

@@ -20,7 +20,7 @@ from tests import decoders, programs
 from tests.decoders import CASES, HOSTILE, TOKENS, distance, write_gguf
 
 Q2_0 = 42  # which gguf 0.19 does not know
-FOLDER = Path(__file__).parent / "language_models"
+FOLDER = Path(__file__).parents[1] / "language_models"
 FILES = ["qwen3-Q1_0", "llama-TQ1_0", "llama-Q2_K", "qwen2-IQ4_XS", "llama-IQ4_NL", "qwen3-Q2_0"]
 logits_of = jax.jit(lambda model, tokens: model(tokens))
 

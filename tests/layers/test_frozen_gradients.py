@@ -1,5 +1,7 @@
 """Gradients pass through frozen layers as through trainable ones, and keep no float weights."""
 
+from pathlib import Path
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -89,7 +91,7 @@ def test_the_packed_weights_themselves_have_none():
 
 @pytest.mark.parametrize("activation_bits", [8, None])
 def test_adapters_train_around_the_weights_of_a_gguf_file(activation_bits):
-    path = __file__.replace("test_frozen_gradients.py", "language_models/llama-Q2_K.gguf")
+    path = Path(__file__).parents[1] / "language_models/llama-Q2_K.gguf"
     model, tokens = bnn.compat.gguf.load(path, activation_bits), np.arange(12)[None] * 7 % 31
     block, rngs = model.blocks[0], nnx.Rngs(0)
     size = block.query.in_features, 2, block.query.out_features

@@ -12,7 +12,7 @@ from released.models import Net, X, waves
 import bnnjax as bnn
 from bnnjax import quant
 from bnnjax.layers import Linear, linen
-from tests.files.common import weights
+from tests.deploy.files.common import weights
 
 
 @pytest.mark.parametrize("kind", ["trainable", "frozen", "abstract"])

@@ -38,7 +38,7 @@ def attending(request, model, monkeypatch):
 
 @pytest.fixture(scope="module")
 def packed():
-    return bnn.compat.gguf.load(Path(__file__).parent / "language_models/llama-Q2_K.gguf")
+    return bnn.compat.gguf.load(Path(__file__).parents[1] / "language_models/llama-Q2_K.gguf")
 
 
 def assert_greedy(prompt, answer, tensors=TENSORS, settings=SETTINGS):
@@ -258,7 +258,7 @@ def test_weights_may_be_sharded_by_output_channel(model, four_bits, axis_type, i
 
 @pytest.mark.slow
 def test_a_gguf_model_generates_on_a_mesh_as_on_one_device():
-    model = bnn.compat.gguf.load(Path(__file__).parent / "language_models/qwen3-Q1_0.gguf")
+    model = bnn.compat.gguf.load(Path(__file__).parents[1] / "language_models/qwen3-Q1_0.gguf")
     sharded = by_output_channel(model, jax.sharding.AxisType.Explicit)
     options = {"temperature": 0.7, "key": jax.device_put(jax.random.key(0), jax.devices()[0])}
     ours, expected = (each.generate(PROMPTS, 4, **options) for each in (sharded, model))

@@ -17,7 +17,7 @@ from bnnjax.compat import huggingface
 from tests import decoders, programs
 from tests.decoders import CASES, HOSTILE, TOKENS, distance, tensors_for, write_folder
 
-EXPECTED = np.load(Path(__file__).parent / "language_models/transformers.npz")
+EXPECTED = np.load(Path(__file__).parents[1] / "language_models/transformers.npz")
 LLAMA = CASES["llama"]
 logits_of = jax.jit(lambda model: model(TOKENS))
 

@@ -22,7 +22,7 @@ from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 from jax.extend.mlir import ir
 
-from bench import sass
+from checks.gpu import sass
 
 _NVIDIA = Path(sysconfig.get_path("purelib"), "nvidia")
 _TOOLS = _NVIDIA / "cu13" / "bin"

@@ -11,7 +11,15 @@ import reference
 from backends import complete_backends
 from flax import nnx
 from harness import BINARY, random_operand
-from test_fuse import (
+
+import bnnjax as bnn
+from bnnjax import quant
+from bnnjax._core._code import Code
+from bnnjax._core._epilogue import Epilogue, Step
+from bnnjax._core._problem import Matmul
+from bnnjax._dispatch import _primitives
+from bnnjax.layers import Conv, RPReLU
+from tests.deploy.networks import (
     Net,
     X,
     assert_equal_but_for_rounding,
@@ -21,14 +29,6 @@ from test_fuse import (
     normed,
     pool,
 )
-
-import bnnjax as bnn
-from bnnjax import quant
-from bnnjax._core._code import Code
-from bnnjax._core._epilogue import Epilogue, Step
-from bnnjax._core._problem import Matmul
-from bnnjax._dispatch import _primitives
-from bnnjax.layers import Conv, RPReLU
 
 pytestmark = pytest.mark.usefixtures("xla_optimizer")
 
