@@ -63,7 +63,7 @@ struct Weights {
   int64_t next;
 };
 
-// A stretch of pixels, and where their staged form goes. Strides are in bytes.
+// A span of pixels, and where their staged form goes. Strides are in bytes.
 struct Pixels {
   const std::byte* source;
   int64_t source_stride;
@@ -110,7 +110,7 @@ struct Panel {
 
 constexpr int kPairedRows = 32, kPairingSlack = 32;
 
-// One way to multiply. A word of weights is consumed in `steps_per_word` steps, each of which
+// One method of multiplying. A word of weights is consumed in `steps_per_word` steps, each of which
 // meets `step_bytes` of staged activations per row.
 struct Method {
   int steps_per_word, step_bytes;

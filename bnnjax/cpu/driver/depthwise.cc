@@ -52,28 +52,28 @@ void decode_weights(const Product& p, int64_t first, int64_t count, uint32_t* ta
   }
 }
 
-// Stages the channels [first, first + count) of a stretch of source pixels.
+// Stages the channels [first, first + count) of a span of source pixels.
 void stage(const Product& p, const Kernels& kernels, int64_t source, int64_t pixels, int64_t first,
            int64_t count, int64_t width, uint32_t* staged) {
-  Pixels stretch = {};
-  stretch.staged = reinterpret_cast<std::byte*>(staged);
-  stretch.staged_stride = 4 * width;
-  stretch.count = pixels;
-  stretch.elements = stretch.steps = count;
+  Pixels span = {};
+  span.staged = reinterpret_cast<std::byte*>(staged);
+  span.staged_stride = 4 * width;
+  span.count = pixels;
+  span.elements = span.steps = count;
   if (p.storage == Storage::kFloats) {
-    stretch.source_stride = 4 * p.groups;
-    stretch.source = p.activations + source * stretch.source_stride + 4 * first;
-    return kernels.method({Arithmetic::kFloatProducts, 1, Form::kWidePanel, false}).stage(stretch);
+    span.source_stride = 4 * p.groups;
+    span.source = p.activations + source * span.source_stride + 4 * first;
+    return kernels.method({Arithmetic::kFloatProducts, 1, Form::kWidePanel, false}).stage(span);
   }
   const bool packed = p.storage == Storage::kPacked;
-  stretch.planes = packed ? p.lhs.bits : 0;
-  stretch.plane_stride = 4 * ceil_div(p.groups, kWordBits);
-  stretch.source_stride = packed ? stretch.planes * stretch.plane_stride : p.groups;
-  stretch.source = p.activations + source * stretch.source_stride + (packed ? first / 8 : first);
-  stretch.byte_bias = p.lhs.is_signed() ? 128 : 0;
+  span.planes = packed ? p.lhs.bits : 0;
+  span.plane_stride = 4 * ceil_div(p.groups, kWordBits);
+  span.source_stride = packed ? span.planes * span.plane_stride : p.groups;
+  span.source = p.activations + source * span.source_stride + (packed ? first / 8 : first);
+  span.byte_bias = p.lhs.is_signed() ? 128 : 0;
   int32_t plane_weights[8];
   for (int plane = 0; plane < p.lhs.bits; ++plane) plane_weights[plane] = p.lhs.plane_weight(plane);
-  kernels.widen(stretch, plane_weights, packed ? p.lhs.offset() : p.lhs.lowest());
+  kernels.widen(span, plane_weights, packed ? p.lhs.offset() : p.lhs.lowest());
 }
 
 // Many float taps are summed a few at a time.
@@ -121,7 +121,7 @@ void run_depthwise(const Product& p, const Kernels& kernels, const Threads& thre
         output.select(first, count);
       }
       image.locate(first_row, row_count, width, origins, edges);
-      image.for_stretches(first_row, row_count, [&](int64_t pixel, int64_t pixels, int64_t source) {
+      image.for_spans(first_row, row_count, [&](int64_t pixel, int64_t pixels, int64_t source) {
         uint32_t* const to = staged + pixel * width;
         if (source >= 0) return stage(p, kernels, source, pixels, first, count, width, to);
         std::fill_n(to, pixels * width, as_lane(p, p.pad_value));

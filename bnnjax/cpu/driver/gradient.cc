@@ -113,7 +113,7 @@ class Backward {
   // parts, because they change the order of the additions.
   void find_kernel_gradient() {
     const int64_t block = even_piece(p_.depth_words(), kMostColumns / word_columns_);
-    // After a short sum, writing the results weighs more, and longer stretches write faster.
+    // After a short sum, writing the results weighs more, and longer spans write faster.
     const int64_t lines = words_ <= kShortSumWords ? kLinesOfShortSums : 1;
     const int64_t across = ceil_div(lines_, lines), down = ceil_div(p_.depth_words(), block);
     const int64_t parts =

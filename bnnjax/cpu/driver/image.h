@@ -41,11 +41,11 @@ class Image {
     }
   }
 
-  // Splits the pixels that these rows touch into stretches, and returns how many there are in all.
+  // Splits the pixels that these rows touch into spans, and returns how many there are in all.
   // Calls visit(pixel, counted from the first row's origin; count; source pixel, or -1 for
   // padding).
   template <class Visit>
-  int64_t for_stretches(int64_t first_row, int64_t rows, Visit visit) const {
+  int64_t for_spans(int64_t first_row, int64_t rows, Visit visit) const {
     const int64_t first = origin(first_row);
     const int64_t end = origin(first_row + rows - 1) + tap_offsets_.back() + 1;
     if (is_whole_) return visit(0, end - first, first), end - first;

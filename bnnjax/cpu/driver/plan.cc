@@ -5,8 +5,8 @@
 namespace bnnjax {
 namespace {
 
-// Up to so many rows, unpacking to a panel costs more than it saves. The second is for the ways to
-// multiply whose streams have the tallest tiles, or next to nothing to unpack.
+// Up to so many rows, unpacking to a panel costs more than it saves. The second is for the methods
+// whose streams have the tallest tiles, or next to nothing to unpack.
 constexpr int64_t kFewRows = 6, kFewRowsOfNarrowCodes = 8;
 constexpr int64_t kStreamedWords = 8;  // as many rows of words as the L1 cache has ways
 constexpr int64_t kStreamedColumns = 2048, kStreamedStagedBytes = 16 << 10;

@@ -70,12 +70,12 @@ void Rows::stage(int64_t group, int64_t row_block, int64_t depth_block) {
   depth_block_ = depth_block;
 
   const int64_t skipped = depth_block * plan_.words * kWordBits;
-  Pixels stretch = plan_.formula.staging;
-  stretch.elements = plan_.elements(depth_block);
-  stretch.steps = plan_.steps(stretch.elements);
-  stretch.staged_stride = plan_.pixel_bytes;
-  if (steps != stretch.steps) {
-    steps = stretch.steps;
+  Pixels span = plan_.formula.staging;
+  span.elements = plan_.elements(depth_block);
+  span.steps = plan_.steps(span.elements);
+  span.staged_stride = plan_.pixel_bytes;
+  if (steps != span.steps) {
+    steps = span.steps;
     int64_t* offset = step_offsets;
     for (const int64_t tap : image.tap_offsets()) {
       for (int64_t s = 0; s < steps; ++s) {
@@ -85,24 +85,24 @@ void Rows::stage(int64_t group, int64_t row_block, int64_t depth_block) {
   }
 
   const int64_t group_bytes = source_bytes(p, p.depth);
-  const auto stage_stretch = [&](int64_t pixel, int64_t pixels, int64_t source) {
+  const auto stage_span = [&](int64_t pixel, int64_t pixels, int64_t source) {
     const bool padding = source < 0;
-    stretch.count = pixels;
-    stretch.plane_stride = padding ? group_bytes : p.groups * group_bytes;
-    stretch.source_stride = padding ? 0 : source_planes(p) * stretch.plane_stride;
+    span.count = pixels;
+    span.plane_stride = padding ? group_bytes : p.groups * group_bytes;
+    span.source_stride = padding ? 0 : source_planes(p) * span.plane_stride;
     const std::byte* start =
         padding ? padding_pixel_
-                : p.activations + source * stretch.source_stride + group * group_bytes;
+                : p.activations + source * span.source_stride + group * group_bytes;
     for (size_t part = 0; part < plan_.formula.lhs.size(); ++part) {
       const int plane = plan_.formula.lhs[part].first_plane;
-      stretch.source = start + plane * stretch.plane_stride + source_bytes(p, skipped);
-      stretch.staged = staged_ + part * part_bytes_ + pixel * plan_.pixel_bytes;
-      plan_.method.stage(stretch);
-      if (sums_pixels_) plan_.method.sum_pixels(stretch, pixel_sums_ + part * plan_.pixels + pixel);
+      span.source = start + plane * span.plane_stride + source_bytes(p, skipped);
+      span.staged = staged_ + part * part_bytes_ + pixel * plan_.pixel_bytes;
+      plan_.method.stage(span);
+      if (sums_pixels_) plan_.method.sum_pixels(span, pixel_sums_ + part * plan_.pixels + pixel);
     }
-    if (p.blocks.size) make_run_terms(stretch, source, group, skipped);
+    if (p.blocks.size) make_run_terms(span, source, group, skipped);
   };
-  const int64_t pixels = image.for_stretches(first, count, stage_stretch);
+  const int64_t pixels = image.for_spans(first, count, stage_span);
 
   if (depth_block == 0) std::fill_n(terms, count, 0);
   for (size_t part = 0; part < plan_.formula.lhs.size(); ++part) {
@@ -127,21 +127,21 @@ void Rows::pair_rows(size_t part) {
 }
 
 // `source` is the first source pixel, or negative for padding.
-void Rows::make_run_terms(const Pixels& stretch, int64_t source, int64_t group, int64_t skipped) {
+void Rows::make_run_terms(const Pixels& span, int64_t source, int64_t group, int64_t skipped) {
   const Product& p = plan_.product;
   const Blocks& blocks = p.blocks;
   const bool is_float = p.storage == Storage::kFloats;
   if (is_float && !blocks.offset.data) return;
   const int64_t start = plan_.tap_steps * plan_.method.step_bytes;
-  plan_.method.sum_runs(stretch, start);
+  plan_.method.sum_runs(span, start);
 
   const int64_t runs = ceil_div(p.depth, blocks.size), first_run = skipped / blocks.size;
   const float per_value = is_float ? 1 : 1.0f / p.lhs.step();
   const float per_offset = is_float ? 1 : 1.0f / p.rhs.step();  // the multiplier holds both steps
-  for (int64_t i = 0; i < stretch.count; ++i) {
-    auto* terms = reinterpret_cast<RowTerms*>(stretch.staged + i * stretch.staged_stride + start);
+  for (int64_t i = 0; i < span.count; ++i) {
+    auto* terms = reinterpret_cast<RowTerms*>(span.staged + i * span.staged_stride + start);
     int64_t at = ((source + i) * p.groups + group) * runs + first_run;
-    for (int64_t left = stretch.elements; left > 0; left -= blocks.size, ++terms, ++at) {
+    for (int64_t left = span.elements; left > 0; left -= blocks.size, ++terms, ++at) {
       float shift = plan_.formula.shift, scale = 1;
       if (source >= 0) {
         if (blocks.lhs_zero_point) shift -= blocks.lhs_zero_point[at];

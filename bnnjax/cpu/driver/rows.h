@@ -1,4 +1,4 @@
-// A worker's block of rows: the stretch of the padded image that they touch, in the form that the
+// A worker's block of rows: the span of the padded image that they touch, in the form that the
 // micro-kernel reads. Each pixel is staged once, however many windows cover it.
 #pragma once
 

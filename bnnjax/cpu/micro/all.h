@@ -43,80 +43,80 @@
 #include "expanded.h"
 // clang-format on
 
-// Multiply-adds need many sums in flight; the other ways need spare registers.
+// Multiply-adds need many sums in flight; the other schemes need spare registers.
 constexpr int kManySums = kRegisters * 3 / 4, kFewSums = kRegisters / 2;
 
-template <class Way>
+template <class Scheme>
 int steps_for(int elements) {
   int steps = 0;
-  while (steps < Way::kRounds * Way::kPlanes &&
-         steps / Way::kPlanes * Way::kShift + steps % Way::kPlanes < elements) {
+  while (steps < Scheme::kRounds * Scheme::kPlanes &&
+         steps / Scheme::kPlanes * Scheme::kShift + steps % Scheme::kPlanes < elements) {
     ++steps;
   }
   return steps;
 }
 
-// The fields that the way alone decides.
-template <class Way>
+// The fields that the scheme alone decides.
+template <class Scheme>
 Method layout_of() {
   Method method = {};
-  method.steps_per_word = Way::kRounds * Way::kPlanes;
-  method.step_bytes = Way::kStepBytes;
+  method.steps_per_word = Scheme::kRounds * Scheme::kPlanes;
+  method.step_bytes = Scheme::kStepBytes;
   method.panel_bytes = 4;
-  method.most_steps = Way::kMostSteps;
-  method.steps_for = steps_for<Way>;
-  method.stage = Way::stage;
-  if constexpr (Way::kRounds * Way::kPlanes > 1) {  // not for popcounts
-    if constexpr (!Way::kIsFloat) method.sum_pixels = sum_pixels<Way>;
-    method.sum_runs = sum_runs<Way>;
+  method.most_steps = Scheme::kMostSteps;
+  method.steps_for = steps_for<Scheme>;
+  method.stage = Scheme::stage;
+  if constexpr (Scheme::kRounds * Scheme::kPlanes > 1) {  // not for popcounts
+    if constexpr (!Scheme::kIsFloat) method.sum_pixels = sum_pixels<Scheme>;
+    method.sum_runs = sum_runs<Scheme>;
   }
   return method;
 }
 
-template <class Way, bool kScaled>
+template <class Scheme, bool kScaled>
 Method stream_method() {
-  Method method = layout_of<Way>();
-  method.tile_rows = most_streamed_rows<Way>();
+  Method method = layout_of<Scheme>();
+  method.tile_rows = most_streamed_rows<Scheme>();
   method.tile_columns = kStripColumns;
-  method.stream = stream<Way, kScaled>;
+  method.stream = stream<Scheme, kScaled>;
   return method;
 }
 
-// `kSums` is how many vectors of sums the tile keeps in registers. Ways that differ only in how
+// `kSums` is how many vectors of sums the tile keeps in registers. Schemes that differ only in how
 // they unpack share the tile of `Tile`.
-template <class Way, bool kScaled, int kSums, class Tile = Way>
+template <class Scheme, bool kScaled, int kSums, class Tile = Scheme>
 Method panel_method(Form form) {
   constexpr int kWide = kRegisters < 32 ? 2 : 4;
   constexpr int kNarrow = 2 * kWide * kLanes > kStripColumns ? kWide / 2 : kWide;
-  Method method = layout_of<Way>();
+  Method method = layout_of<Scheme>();
   if (form == Form::kWidePanel) {
     method.tile_rows = kSums / kWide;
     method.tile_columns = kWide * kLanes;
-    method.unpack = unpack<Way, kWide>;
+    method.unpack = unpack<Scheme, kWide>;
     method.multiply = multiply<Tile, kScaled, kSums / kWide, kWide>;
   } else if constexpr (!kScaled) {
     constexpr int kRows = kSums / kNarrow < 8 ? kSums / kNarrow : 8;  // a pointer register each
     method.tile_rows = kRows;
     method.tile_columns = kNarrow * kLanes;
-    method.unpack = unpack<Way, kNarrow>;
+    method.unpack = unpack<Scheme, kNarrow>;
     method.multiply = multiply<Tile, false, kRows, kNarrow>;
   }
   return method;
 }
 
-template <class Way, bool kScaled, int kSums, class Tile = Way>
+template <class Scheme, bool kScaled, int kSums, class Tile = Scheme>
 Method method_of(Form form) {
-  return form == Form::kStream ? stream_method<Way, kScaled>()
-                               : panel_method<Way, kScaled, kSums, Tile>(form);
+  return form == Form::kStream ? stream_method<Scheme, kScaled>()
+                               : panel_method<Scheme, kScaled, kSums, Tile>(form);
 }
 
-template <class Way>
+template <class Scheme>
 Method row_table_method(bool is_scaled) {
-  Method method = layout_of<Way>();
-  method.tile_rows = RowTables<Way, false>::kRows;
+  Method method = layout_of<Scheme>();
+  method.tile_rows = RowTables<Scheme, false>::kRows;
   method.tile_columns = kLineLanes;
   method.stream =
-      is_scaled ? multiply_by_row_tables<Way, true> : multiply_by_row_tables<Way, false>;
+      is_scaled ? multiply_by_row_tables<Scheme, true> : multiply_by_row_tables<Scheme, false>;
   return method;
 }
 

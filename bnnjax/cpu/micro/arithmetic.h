@@ -1,12 +1,12 @@
-// The ways to multiply activations by packed weights. Output columns lie across the lanes.
+// The schemes that multiply activations by packed weights. Output columns lie across the lanes.
 //
 // The kPlanes plane words of a column are transposed, so that field f of word j holds the whole
 // code of element f * kPlanes + j. They are then consumed in kRounds rounds: each word gives one
 // step, and is shifted down by kShift. So step `round * kPlanes + j` starts at element
 // `round * kShift + j`, and `stage` lays the activations out to match.
 //
-// Each way has `weights` (a step's weights, from the low bits of a word), `activations` (one row's
-// step), `step` (multiply and add) and `total` (32-bit sums, due every kMostSteps steps).
+// Each scheme has `weights` (a step's weights, from the low bits of a word), `activations` (one
+// row's step), `step` (multiply and add) and `total` (32-bit sums, due every kMostSteps steps).
 
 // popcount(a ^ w) or popcount(a & w), a word at a time.
 template <bool kXor>

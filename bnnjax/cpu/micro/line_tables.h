@@ -53,21 +53,22 @@ struct ByteRows : ByteDots<1> {
   }
 };
 
-template <class Way, int kBits>
-BNNJAX_INLINE void list_sums(const Line (&steps)[Way::kHalves][Way::kWordSteps], int first, int v,
-                             const Weights& w, typename Way::Narrow (&sums)[8]) {
-  sums[0] = Way::term(steps, first, v, false, w), sums[1] = Way::term(steps, first, v, true, w);
+template <class Scheme, int kBits>
+BNNJAX_INLINE void list_sums(const Line (&steps)[Scheme::kHalves][Scheme::kWordSteps], int first,
+                             int v, const Weights& w, typename Scheme::Narrow (&sums)[8]) {
+  sums[0] = Scheme::term(steps, first, v, false, w),
+  sums[1] = Scheme::term(steps, first, v, true, w);
   BNNJAX_UNROLL
   for (int bit = 1; bit < kBits; ++bit) {
-    const auto clear = Way::term(steps, first + bit, v, false, w);
-    const auto set = Way::term(steps, first + bit, v, true, w);
+    const auto clear = Scheme::term(steps, first + bit, v, false, w);
+    const auto set = Scheme::term(steps, first + bit, v, true, w);
     BNNJAX_UNROLL
     for (int i = 0; i < 1 << bit; ++i) sums[i + (1 << bit)] = sums[i] + set, sums[i] += clear;
   }
 }
 
-template <class Way>
-__attribute__((noinline)) void fill_tables(const Line (&steps)[Way::kHalves][Way::kWordSteps],
+template <class Scheme>
+__attribute__((noinline)) void fill_tables(const Line (&steps)[Scheme::kHalves][Scheme::kWordSteps],
                                            const Weights w, Line* tables) {
   BNNJAX_UNROLL
   for (int group = 0; group < kGroups; ++group) {
@@ -75,10 +76,10 @@ __attribute__((noinline)) void fill_tables(const Line (&steps)[Way::kHalves][Way
 #pragma GCC unroll 1
     for (int v = 0; v < kLineVectors; ++v) {
       // An entry is the sum of one part for its three low bits and one for the others.
-      typename Way::Narrow low[8], high[8];
-      list_sums<Way, 3>(steps, first, v, w, low);
-      entries == 64 ? list_sums<Way, 3>(steps, first + 3, v, w, high)
-                    : list_sums<Way, 2>(steps, first + 3, v, w, high);
+      typename Scheme::Narrow low[8], high[8];
+      list_sums<Scheme, 3>(steps, first, v, w, low);
+      entries == 64 ? list_sums<Scheme, 3>(steps, first + 3, v, w, high)
+                    : list_sums<Scheme, 2>(steps, first + 3, v, w, high);
       Line* entry = tables + kFirstEntry[group];
       for (int h = 0; h < entries / 8; ++h) {
         BNNJAX_UNROLL

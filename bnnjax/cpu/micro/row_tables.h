@@ -4,10 +4,10 @@
 // A column has one line of narrow sums for the run at hand, and wide ones for all earlier runs.
 // With 16-bit sums, lane i holds row i in its low half and row 16 + i in its high half.
 
-template <class Way, bool kScaled>
+template <class Scheme, bool kScaled>
 class RowTables {
-  using Narrow = typename Way::Narrow;
-  static constexpr int kHalves = Way::kHalves;
+  using Narrow = typename Scheme::Narrow;
+  static constexpr int kHalves = Scheme::kHalves;
 
  public:
   static constexpr int kRows = kHalves * kLineLanes;
@@ -28,8 +28,8 @@ class RowTables {
     __builtin_memset(wide_, 0, w_.columns * kHalves * sizeof(Line));
     const Run* run = w_.runs.first;
     for (int64_t first = 0, end; first < w_.count; first = end) {
-      end = first +
-            (kScaled ? run->steps / Way::kWordSteps : least(Way::kMostWords, w_.count - first));
+      end = first + (kScaled ? run->steps / Scheme::kWordSteps
+                             : least(Scheme::kMostWords, w_.count - first));
       for (int64_t word = first; word < end; ++word) {
         make_tables(word);
         word + 1 < end ? add_word(word, word == first) : end_run(word, word == first, run);
@@ -52,8 +52,8 @@ class RowTables {
 
   // The same for a vector's worth of places in a row, or for all of a word if that is less.
   BNNJAX_INLINE void gather_steps(int half, int64_t offset, Line* steps) const {
-    if constexpr (Way::kWordSteps < kLanes) {
-      for (int s = 0; s < Way::kWordSteps; ++s) steps[s] = gather(half, offset + 4 * s);
+    if constexpr (Scheme::kWordSteps < kLanes) {
+      for (int s = 0; s < Scheme::kWordSteps; ++s) steps[s] = gather(half, offset + 4 * s);
     } else {
       for (int v = 0; v < kLineVectors; ++v) {
         const std::byte* const* const rows = rows_ + half * kLineLanes + v * kLanes;
@@ -64,14 +64,14 @@ class RowTables {
   }
 
   __attribute__((noinline)) void make_tables(int64_t word) {
-    Line steps[kHalves][Way::kWordSteps];
+    Line steps[kHalves][Scheme::kWordSteps];
     for (int half = 0; half < kHalves; ++half) {
-      for (int first = 0; first < Way::kWordSteps; first += kLanes) {
-        const int64_t offset = 4 * (word * Way::kWordSteps + first);
+      for (int first = 0; first < Scheme::kWordSteps; first += kLanes) {
+        const int64_t offset = 4 * (word * Scheme::kWordSteps + first);
         gather_steps(half, offset, steps[half] + first);
       }
     }
-    fill_tables<Way>(steps, w_, tables_);
+    fill_tables<Scheme>(steps, w_, tables_);
   }
 
   // Calls `prepare(column)` for each vector of columns, and then for each of its columns
@@ -120,7 +120,7 @@ class RowTables {
             BNNJAX_UNROLL
             for (int half = 0; half < kHalves; ++half) {
               Words& total = wide[column * kHalves + half].vectors[v];
-              const auto term = Way::widen(sums, half);
+              const auto term = Scheme::widen(sums, half);
               total = Words(decltype(term)(total) + term);
             }
           });
@@ -153,8 +153,8 @@ class RowTables {
       BNNJAX_UNROLL
       for (int half = 0; half < kHalves; ++half) {
         const auto row = [&](const Line* terms) { return Floats(terms[half].vectors[v]); };
-        Floats t = to_floats(Way::widen(sums, half));
-        if constexpr (!Way::kIsFloat) {
+        Floats t = to_floats(Scheme::widen(sums, half));
+        if constexpr (!Scheme::kIsFloat) {
           if (!kIsPlain && run.code_sums) {
             t = in_register(multiply_add(row(shift), splat(run.code_sums[column]), t));
           }
@@ -184,7 +184,7 @@ class RowTables {
         transpose_lanes(of_column, [&](int r, Words sums) BNNJAX_INLINE_LAMBDA {
           if (first + r >= block.rows) return;
           uint32_t* const to = block.sums + (first + r) * block.sums_stride + column;
-          if (kScaled || Way::kIsFloat) {
+          if (kScaled || Scheme::kIsFloat) {
             write_sums(to, Floats(sums) * float(block.multiplier), 1, block.accumulate);
           } else {
             write_sums(to, sums, block.multiplier, block.accumulate);
@@ -200,7 +200,7 @@ class RowTables {
   const std::byte* rows_[kRows];
 };
 
-template <class Way, bool kScaled>
+template <class Scheme, bool kScaled>
 void multiply_by_row_tables(const Block& block, const Weights& w) {
-  RowTables<Way, kScaled>(block, w).multiply();
+  RowTables<Scheme, kScaled>(block, w).multiply();
 }

@@ -131,28 +131,28 @@ BNNJAX_INLINE float sum_floats(const float* x, int64_t count) {
   return sum;
 }
 
-template <class Way>
+template <class Scheme>
 void sum_pixels(const Pixels& in, uint32_t* sums) {
   for (int64_t i = 0; i < in.count; ++i)
-    sums[i] = Way::sum(in.staged + i * in.staged_stride, in.steps);
+    sums[i] = Scheme::sum(in.staged + i * in.staged_stride, in.steps);
 }
 
 // Floats are summed from the source, since their staged form may be tables.
-template <class Way>
+template <class Scheme>
 void sum_runs(const Pixels& pixels, int64_t terms) {
   const Pixels in = pixels;
-  const int64_t run_steps = in.run_size * Way::kRounds * Way::kPlanes / kWordBits;
+  const int64_t run_steps = in.run_size * Scheme::kRounds * Scheme::kPlanes / kWordBits;
   for (int64_t i = 0; i < in.count; ++i) {
     std::byte* const staged = in.staged + i * in.staged_stride;
     auto* run = reinterpret_cast<RowTerms*>(staged + terms);
-    if constexpr (Way::kIsFloat) {
+    if constexpr (Scheme::kIsFloat) {
       const auto* floats = reinterpret_cast<const float*>(in.source + i * in.source_stride);
       for (int64_t k = 0; k < in.elements; k += in.run_size) {
         run++->sum = sum_floats(floats + k, least(in.run_size, in.elements - k));
       }
     } else {
       for (int64_t s = 0; s < in.steps; s += run_steps) {
-        run++->sum = Way::sum(staged + s * Way::kStepBytes, least(run_steps, in.steps - s));
+        run++->sum = Scheme::sum(staged + s * Scheme::kStepBytes, least(run_steps, in.steps - s));
       }
     }
   }

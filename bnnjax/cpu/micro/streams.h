@@ -2,10 +2,10 @@
 
 // The most rows that share the unpacking of a word. Popcounts have none, and for floats it is a
 // small part of the work. The widest codes leave few registers for sums.
-template <class Way>
+template <class Scheme>
 constexpr int most_streamed_rows() {
-  if (Way::kPlanes > 4) return 2;
-  return Way::kIsFloat ? 4 : Way::kRounds == 1 ? 3 : 8;
+  if (Scheme::kPlanes > 4) return 2;
+  return Scheme::kIsFloat ? 4 : Scheme::kRounds == 1 ? 3 : 8;
 }
 
 // The rows of words are read side by side, a tile at a time. Prefetches run this many bytes ahead
@@ -22,10 +22,10 @@ struct Lookahead {
   int64_t weights, scales;  // in bytes, and in columns
 };
 
-template <class Way, int kRows, int kVectors>
+template <class Scheme, int kRows, int kVectors>
 struct StreamReader {
-  static constexpr int kWordSteps = Way::kRounds * Way::kPlanes;
-  static constexpr int64_t most_steps = Way::kMostSteps;
+  static constexpr int kWordSteps = Scheme::kRounds * Scheme::kPlanes;
+  static constexpr int64_t most_steps = Scheme::kMostSteps;
   const Weights& w;
   const Lookahead ahead;
   const uint32_t* begun;
@@ -34,44 +34,45 @@ struct StreamReader {
   int64_t staged = 0;  // bytes into each row
   const std::byte* rows[kRows] = {};
 
-  BNNJAX_INLINE void add(typename Way::Sum (&sums)[kRows][kVectors], int64_t steps,
+  BNNJAX_INLINE void add(typename Scheme::Sum (&sums)[kRows][kVectors], int64_t steps,
                          const Run* run) {
     Floats lowest[kVectors];
     load_lowest(w.runs, run, column, lowest);
     do {
       const int64_t from = opaque(staged);
-      Words codes[kVectors][Way::kPlanes];
-      const uint32_t* planes[Way::kPlanes];
-      load_codes<Way>(w, at, false, planes, codes);
+      Words codes[kVectors][Scheme::kPlanes];
+      const uint32_t* planes[Scheme::kPlanes];
+      load_codes<Scheme>(w, at, false, planes, codes);
       const auto add_round = [&](int round) BNNJAX_INLINE_LAMBDA {
         BNNJAX_UNROLL
-        for (int j = 0; j < Way::kPlanes; ++j) {
-          const int step = round * Way::kPlanes + j;
+        for (int j = 0; j < Scheme::kPlanes; ++j) {
+          const int step = round * Scheme::kPlanes + j;
           // Prefetches are spread over the steps, since a burst of them would stall the core.
-          constexpr int kBytes = kVectors * kVectorBytes / Way::kRounds;
+          constexpr int kBytes = kVectors * kVectorBytes / Scheme::kRounds;
           if (round * kBytes % kLineBytes == 0) {
             prefetch<kBytes, true>(planes[j], ahead.weights + round * kBytes);
           }
           Words weights[kVectors];
           BNNJAX_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            weights[v] = Way::weights(codes[v][j], w.step, lowest[v]);
-            codes[v][j] >>= Way::kShift;
+            weights[v] = Scheme::weights(codes[v][j], w.step, lowest[v]);
+            codes[v][j] >>= Scheme::kShift;
           }
-          BNNJAX_EACH(const Words a = Way::activations(rows[r] + from + step * Way::kStepBytes);
-                      sums[r][v] = in_register(Way::step(sums[r][v], a, weights[v])));
+          BNNJAX_EACH(const Words a =
+                          Scheme::activations(rows[r] + from + step * Scheme::kStepBytes);
+                      sums[r][v] = in_register(Scheme::step(sums[r][v], a, weights[v])));
         }
       };
       // Unrolling pays where a round is short. Elsewhere it only slows the build.
-      constexpr int kUnrolled = kRows == 1 && kWordSteps <= 8 ? Way::kRounds
-                                : kRows * Way::kPlanes == 1   ? 4
-                                                              : 1;
+      constexpr int kUnrolled = kRows == 1 && kWordSteps <= 8  ? Scheme::kRounds
+                                : kRows * Scheme::kPlanes == 1 ? 4
+                                                               : 1;
 #pragma GCC unroll 1
-      for (int first = 0; first < Way::kRounds; first += kUnrolled) {
+      for (int first = 0; first < Scheme::kRounds; first += kUnrolled) {
         BNNJAX_UNROLL
         for (int round = 0; round < kUnrolled; ++round) add_round(first + round);
       }
-      at = opaque(at + w.word_stride), staged += kWordSteps * Way::kStepBytes;
+      at = opaque(at + w.word_stride), staged += kWordSteps * Scheme::kStepBytes;
     } while (opaque(steps -= kWordSteps) > 0);
   }
 
@@ -80,19 +81,19 @@ struct StreamReader {
     constexpr int kBytes = kVectors * kVectorBytes / 2;  // as float16 takes
     prefetch<kBytes, true>(run.scale, next * w.runs.scale_bytes);
     if (run.offset) prefetch<kBytes, true>(run.offset, next * w.runs.offset_bytes);
-    if (!Way::kIsFloat && begun) {
+    if (!Scheme::kIsFloat && begun) {
       BNNJAX_EACH(sums[r][v] += to_floats(load<Words>(begun + r * sums_stride + v * kLanes)));
     }
   }
 };
 
 // These rows by all columns, in tiles as wide as the registers allow.
-template <class Way, bool kScaled, int kRows>
+template <class Scheme, bool kScaled, int kRows>
 __attribute__((noinline)) void stream_rows(const Block& block_in, const Weights& weights,
                                            int64_t row) {
-  constexpr int kFit = (kRegisters - 4) / (Way::kPlanes + kRows + (kRows > 1));
+  constexpr int kFit = (kRegisters - 4) / (Scheme::kPlanes + kRows + (kRows > 1));
   constexpr int kVectors = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
-  using Reader = StreamReader<Way, kRows, kVectors>;
+  using Reader = StreamReader<Scheme, kRows, kVectors>;
   const Block block = block_in;  // copies, which the stores to the sums cannot alias
   const Weights w = weights;
   const int64_t distance = prefetch_distance(w);
@@ -104,20 +105,22 @@ __attribute__((noinline)) void stream_rows(const Block& block_in, const Weights&
       ahead.scales += w.runs.count * w.word_stride - w.columns;
     }
     const uint32_t* begun = block.begun ? block.begun + row * block.sums_stride + column : nullptr;
-    tile<Way, kScaled, kRows, kVectors>(block, Reader{w, ahead, begun, block.sums_stride, column},
-                                        w.count * Reader::kWordSteps, w.runs, row, column);
+    tile<Scheme, kScaled, kRows, kVectors>(block,
+                                           Reader{w, ahead, begun, block.sums_stride, column},
+                                           w.count * Reader::kWordSteps, w.runs, row, column);
   }
 }
 
 // The rows from `row` on, in tiles of kRows and then in ever shorter ones.
-template <class Way, bool kScaled, int kRows = most_streamed_rows<Way>()>
+template <class Scheme, bool kScaled, int kRows = most_streamed_rows<Scheme>()>
 void stream_from(const Block& block, const Weights& w, int64_t row) {
-  for (; row + kRows <= block.rows; row += kRows) stream_rows<Way, kScaled, kRows>(block, w, row);
-  constexpr int kNext = kRows == 8 || Way::kIsFloat ? kRows / 2 : kRows - 1;
-  if constexpr (kNext > 0) stream_from<Way, kScaled, kNext>(block, w, row);
+  for (; row + kRows <= block.rows; row += kRows)
+    stream_rows<Scheme, kScaled, kRows>(block, w, row);
+  constexpr int kNext = kRows == 8 || Scheme::kIsFloat ? kRows / 2 : kRows - 1;
+  if constexpr (kNext > 0) stream_from<Scheme, kScaled, kNext>(block, w, row);
 }
 
-template <class Way, bool kScaled>
+template <class Scheme, bool kScaled>
 void stream(const Block& block, const Weights& w) {
-  stream_from<Way, kScaled>(block, w, 0);
+  stream_from<Scheme, kScaled>(block, w, 0);
 }

@@ -1,4 +1,4 @@
-// The register tiles, written once for every way to multiply in arithmetic.h.
+// The register tiles, written once for every scheme in arithmetic.h.
 //
 // A tile has a reader, from a panel or from the stored weights, whose `add` multiplies the next
 // few steps into a register for each of kRows rows and kVectors vectors of columns. Its `end_run`
@@ -32,14 +32,14 @@ BNNJAX_INLINE void write_sums(uint32_t* to, Words sums, int32_t multiplier, bool
   add_or_store(to, sums * uint32_t(multiplier), accumulate);
 }
 
-template <class Way, int kRows, int kVectors, class Reader>
+template <class Scheme, int kRows, int kVectors, class Reader>
 BNNJAX_INLINE void plain_tile(const Block& block, Reader& reader, int64_t steps, uint32_t* to) {
   for (int64_t done = 0; done < steps; done += reader.most_steps) {
-    typename Way::Sum sums[kRows][kVectors] = {};
+    typename Scheme::Sum sums[kRows][kVectors] = {};
     reader.add(sums, least(reader.most_steps, steps - done), nullptr);
     const auto write = [&](bool accumulate) BNNJAX_INLINE_LAMBDA {
       BNNJAX_EACH(write_sums(to + r * block.sums_stride + v * kLanes,
-                             Way::total(in_register(sums[r][v])), block.multiplier, accumulate));
+                             Scheme::total(in_register(sums[r][v])), block.multiplier, accumulate));
     };
     block.accumulate || done > 0 ? write(true) : write(false);
   }
@@ -81,7 +81,7 @@ void find_lowest(const std::byte* zero_points, int bytes, int64_t count, float s
 
 // The formula at RowTerms in kernels.h. Float32 holds a run's integer sums exactly, and each
 // multiply-add that completes one has an exact result too.
-template <class Way, int kRows, int kVectors, class Reader>
+template <class Scheme, int kRows, int kVectors, class Reader>
 BNNJAX_INLINE void scaled_tile(const Block& block, Reader& reader, const Runs& runs, int64_t column,
                                uint32_t* to) {
   Floats storage[kRows][kVectors], earlier[kRows][kVectors];
@@ -95,10 +95,10 @@ BNNJAX_INLINE void scaled_tile(const Block& block, Reader& reader, const Runs& r
   for (const Run* run = runs.first; run != runs.first + runs.count; ++run) {
     Floats t[kRows][kVectors];
     for (int64_t left = run->steps;; left -= reader.most_steps) {
-      typename Way::Sum sums[kRows][kVectors] = {};
+      typename Scheme::Sum sums[kRows][kVectors] = {};
       reader.add(sums, least(reader.most_steps, left), run);
-      BNNJAX_EACH(t[r][v] = in_register(to_floats(Way::total(in_register(sums[r][v])))));
-      if (Way::kMostSteps == kUnlimited) break;
+      BNNJAX_EACH(t[r][v] = in_register(to_floats(Scheme::total(in_register(sums[r][v])))));
+      if (Scheme::kMostSteps == kUnlimited) break;
       if (left < run->steps) BNNJAX_EACH(t[r][v] += earlier[r][v]);
       if (left <= reader.most_steps) break;
       BNNJAX_EACH(earlier[r][v] = t[r][v]);
@@ -111,7 +111,7 @@ BNNJAX_INLINE void scaled_tile(const Block& block, Reader& reader, const Runs& r
     Floats of_column[kVectors];
     column = opaque(column);
     reader.end_run(t, *run);
-    if constexpr (!Way::kIsFloat) {
+    if constexpr (!Scheme::kIsFloat) {
       if (run->code_sums) {
         load_vectors(run->code_sums + column, of_column);
         BNNJAX_EACH(t[r][v] = multiply_add(splat(row(r).shift), of_column[v], t[r][v]));
@@ -140,32 +140,32 @@ BNNJAX_INLINE void scaled_tile(const Block& block, Reader& reader, const Runs& r
 }
 
 // Multiplies the rows from `row` on by the columns from `column` on.
-template <class Way, bool kScaled, int kRows, int kVectors, class Reader>
+template <class Scheme, bool kScaled, int kRows, int kVectors, class Reader>
 BNNJAX_INLINE void tile(const Block& block, Reader reader, int64_t steps, const Runs& runs,
                         int64_t row, int64_t column) {
   BNNJAX_UNROLL
   for (int r = 0; r < kRows; ++r) reader.rows[r] = block.staged + block.row_offsets[row + r];
   uint32_t* const to = block.sums + row * block.sums_stride + column;
   if constexpr (kScaled) {
-    scaled_tile<Way, kRows, kVectors>(block, reader, runs, column, to);
+    scaled_tile<Scheme, kRows, kVectors>(block, reader, runs, column, to);
   } else {
-    plain_tile<Way, kRows, kVectors>(block, reader, steps, to);
+    plain_tile<Scheme, kRows, kVectors>(block, reader, steps, to);
   }
 }
 
 // One word of each plane, transposed as arithmetic.h describes, and where each was read.
-template <class Way, int kVectors>
+template <class Scheme, int kVectors>
 BNNJAX_INLINE void load_codes(const Weights& w, const uint32_t* at, bool is_halved,
-                              const uint32_t* (&planes)[Way::kPlanes],
-                              Words (&codes)[kVectors][Way::kPlanes]) {
-  // A way for four or eight planes also serves the narrower codes down to the next way's. In place
-  // of a plane that is not there it reads the top one again, and clears it.
-  constexpr int kFewestPlanes = Way::kPlanes / 2 + 1;
-  constexpr bool kIsPopcount = Way::kRounds * Way::kPlanes == 1;  // which takes raw planes
+                              const uint32_t* (&planes)[Scheme::kPlanes],
+                              Words (&codes)[kVectors][Scheme::kPlanes]) {
+  // A scheme for four or eight planes also serves the narrower codes down to the next scheme's. In
+  // place of a plane that is not there it reads the top one again, and clears it.
+  constexpr int kFewestPlanes = Scheme::kPlanes / 2 + 1;
+  constexpr bool kIsPopcount = Scheme::kRounds * Scheme::kPlanes == 1;  // which takes raw planes
   BNNJAX_UNROLL
-  for (int i = 0; i < Way::kPlanes; ++i) {
+  for (int i = 0; i < Scheme::kPlanes; ++i) {
     const bool is_there = i < kFewestPlanes || i < w.planes;
-    const bool is_top = i + 1 == Way::kPlanes || (i + 1 >= kFewestPlanes && i + 1 == w.planes);
+    const bool is_top = i + 1 == Scheme::kPlanes || (i + 1 >= kFewestPlanes && i + 1 == w.planes);
     const uint32_t flip = is_top && !kIsPopcount ? w.flip : 0, kept = is_there ? UINT32_MAX : 0;
     planes[i] = at = opaque(at + (i > 0 && is_there ? w.plane_stride : 0));
     BNNJAX_UNROLL
@@ -173,9 +173,9 @@ BNNJAX_INLINE void load_codes(const Weights& w, const uint32_t* at, bool is_halv
   }
   BNNJAX_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    if (!Way::kIsFloat && !kIsPopcount && is_halved) {  // as in `stage_bytes`
+    if (!Scheme::kIsFloat && !kIsPopcount && is_halved) {  // as in `stage_bytes`
       BNNJAX_UNROLL
-      for (int i = 0; i < Way::kPlanes; ++i) {
+      for (int i = 0; i < Scheme::kPlanes; ++i) {
         const Words moved = (codes[v][i] ^ codes[v][i] >> 12) & 0xF0F0;
         codes[v][i] = in_register(codes[v][i] ^ (moved | moved << 12));
       }
