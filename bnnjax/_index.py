@@ -26,15 +26,15 @@ from bnnjax.arrays._quantized import unchecked_quantized
 Metric = Literal["inner_product", "cosine", "l2"]
 
 _MOST_FEATURES = 2**14
-_LARGEST = 1e15  # of an element, so that float32 holds the squared distances
+_LARGEST = 1e15  # bounds each element, so that float32 holds the squared distances
 _CHUNK = 1024  # vectors that are encoded at once
 _ROUNDS = 3  # of the rotation
-# By the bits of the codes, the fewest for a query that add under 2% to their error.
+# For each width of the codes, the fewest bits of a query that add under 2% to a score's error.
 _QUERY_BITS = {1: 5, 2: 6, 3: 6, 4: 7}
 _CANDIDATES = 10  # for each result, by default
-# By the bits, the step that suits a normal distribution best (Max, 1960).
+# For each width, the step that suits a normal distribution best (Max, 1960).
 _STEPS = {1: 1.596, 2: 0.996, 3: 0.586, 4: 0.335, 5: 0.188, 6: 0.104, 7: 0.057, 8: 0.031}
-_STEP_FACTORS = np.geomspace(0.6, 1.5, 16, dtype=np.float32)  # which each vector tries
+_STEP_FACTORS = np.geomspace(0.6, 1.5, 16, dtype=np.float32)  # each vector takes its best
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -56,9 +56,9 @@ class Index:
     _scale: jax.Array
     _bias: jax.Array  # the part of a score that does not depend on the query; -inf for no vector
     _centre: jax.Array
-    _rotation: jax.Array  # its signs
-    # Spare columns are room to grow into, so that most sizes share their programs. This has an
-    # entry for each and one more, so the size is known under `jit`, and files hold it.
+    _rotation: jax.Array  # the random signs of each round
+    # Spare columns are room to grow into, so that most sizes share their programs. The length of
+    # `_spare` is their number plus one, so the size is known under `jit`, and files hold it.
     _spare: jax.Array
     metric: Metric
 
@@ -189,7 +189,7 @@ class Index:
         frame = np.asarray(self._centre), jnp.asarray(np.asarray(self._rotation))
         for start in range(0, len(rows), _CHUNK):
             count = len(chunk := self._chunk(rows, start))
-            # Two lengths, and so two programs, serve all.
+            # Pad to one of two lengths, so that at most two programs are compiled.
             chunk = np.pad(chunk, [(0, (_CHUNK if count > 16 else 16) - count), (0, 0)])
             for part, new in zip(
                 parts, _encoded(chunk, *frame, self.bits, self.metric), strict=True
@@ -222,7 +222,7 @@ class Index:
 
     @classmethod
     def _from_parts(cls, parts: Mapping[Any, Any]) -> Self | None:
-        """If these are the leaves of one, by their keys."""
+        """The `Index` that has these leaves by these keys; None if the keys are not an index's."""
         for metric in get_args(Metric):
             if parts.keys() == (names := _leaf_names(metric)).keys():
                 return cls.tree_unflatten(metric, [parts[key] for key in names])
@@ -230,7 +230,7 @@ class Index:
 
 
 def _leaf_names(metric: str) -> dict[str, str]:
-    """Each key and its attribute. One key tells the metric, so that files and checkpoints do."""
+    """Each leaf's key and attribute. The bias's key names the metric, so that files record it."""
     own = {name: f"_{name}" for name in ("codes", "scale", "centre", "rotation", "spare")}
     return own | {f"bias_of_{metric}_index": "_bias"}
 
@@ -312,8 +312,8 @@ def _search(
 ) -> tuple[jax.Array, jax.Array]:
     x, rows = _as_compared(jnp, metric, queries), tuple(range(queries.ndim - 1))
     centre = jnp.expand_dims(centre, rows)
-    stretch = 1 if metric == "l2" else _stretch(x, centre)
-    offsets = x / _or_one(jnp, stretch) - centre
+    multiple = 1 if metric == "l2" else _multiple_of_centre(x, centre)
+    offsets = x / _or_one(jnp, multiple) - centre
     rotated = lax.stop_gradient(_rotated(offsets, rotation))
     rounded = quant.quantize(rotated, _QUERY_BITS.get(codes.bits), scale_axes=rows)
     if mask is not None and (sharding := jax.typeof(bias).sharding).mesh.explicit_axes:
@@ -323,16 +323,16 @@ def _search(
     if metric == "l2":
         scores = jnp.maximum(jnp.square(offsets).sum(-1, keepdims=True) - 2 * scores, 0)
     else:
-        scores = stretch * scores + (x * centre).sum(-1, keepdims=True)
+        scores = multiple * scores + (x * centre).sum(-1, keepdims=True)
     is_found &= ~jnp.isnan(scores)
     return jnp.where(is_found, scores, _farthest(metric)), jnp.where(is_found, ids, -1)
 
 
-def _stretch(x: jax.Array, centre: jax.Array) -> jax.Array:
+def _multiple_of_centre(x: jax.Array, centre: jax.Array) -> jax.Array:
     """The positive multiple of the centre that is nearest to each query.
 
-    A score's error grows with the query's offset from the centre. Dividing the query by this makes
-    that least, and does not change the order of its products.
+    A score's error grows with the query's offset from the centre. Dividing the query by this
+    multiple minimizes the offset, and does not change the order of its products.
     """
     length = jnp.sqrt(jnp.square(centre).sum())
     along = (x * (centre / _or_one(jnp, length))).sum(-1, keepdims=True)

@@ -28,7 +28,7 @@ from bnnjax.quant._protocol import Role
 
 __all__ = ["bop", "clip_latent_weights", "quantized_kernels"]
 
-# Their levels follow the weights, so clipping would only change what the layer computes.
+# These quantizers' levels follow the weights, so clipping would only change the layer's results.
 _UNBOUNDED = (quant.Uniform, quant.Lsq, quant.AbsmeanTernary, quant.AbsmaxInt8, quant.DoReFa)
 
 
@@ -138,7 +138,7 @@ def _is_bounded(site: Site) -> bool:
         return not isinstance(quantizer, _UNBOUNDED)
     if isinstance(quantizer, nn.Module):  # it can be called only inside its model
         return True
-    # A user's own is tried on weights far beyond 1: is the slope gone, or are there only signs?
+    # Try a user's quantizer on large weights: is the slope gone, or are there only signs?
     role = Role(-2, len(shape := site.arrangement.product_shape))
     signs = np.resize(np.float32([1, -1, -1]), shape)
     large = jnp.asarray(signs * np.linspace(10, 100, signs.size, dtype=np.float32).reshape(shape))

@@ -24,7 +24,7 @@ def _is_layers_params(node: Any) -> bool:
 
 
 class Copy:
-    """It shares its arrays with the original, and nothing else."""
+    """A copy of a tree that shares only its arrays with the original."""
 
     def __init__(self, tree: Any) -> None:
         def is_node(node: Any) -> bool:
@@ -83,7 +83,7 @@ class Copy:
         return found
 
     def map_arrays(self, visit: Visit, others: Visit | None = None) -> None:
-        """As an `ArrayMap` does. Beside boxes, as in Equinox, functions and strings are code."""
+        """Applies an `ArrayMap`. In a tree with boxes, such as Equinox's, it skips code leaves."""
 
         def unless_code(path: Path, leaf: Any) -> Any:
             return leaf if callable(leaf) or isinstance(leaf, str) else visit(path, leaf)

@@ -161,7 +161,7 @@ def _with_own_mark(module: Code, variables: Variables) -> Variables:
 
 
 def _require_finite(params: Any, others: Any) -> None:
-    """A packed kernel would hide a diverged run. Other state may hold infinity, as a mask does."""
+    """Packing would hide that training diverged. Other state, such as a mask, may be infinite."""
     if isinstance(params, nnx.Module):
         params, others = nnx.state(params, nnx.Param, ...)
     for weights, is_wrong in ((params, lambda x: ~np.isfinite(x)), (others, np.isnan)):
@@ -177,7 +177,7 @@ def _require_finite(params: Any, others: Any) -> None:
 
 @contextlib.contextmanager
 def _naming(site: Site) -> Iterator[None]:
-    """A quantizer's complaint, such as of a negative learned scale, does not say where it is."""
+    """Adds the layer's name to a quantizer's error, such as for a negative learned scale."""
     try:
         yield
     except Exception as error:

@@ -13,7 +13,7 @@ from bnnjax.deploy._copy import Copy
 from bnnjax.deploy.rewrite import Converted
 from bnnjax.layers import _mark
 
-Code = nn.Module | Converted | None  # an NNX model holds its own
+Code = nn.Module | Converted | None  # None for an NNX model, which holds its own code
 Pair = tuple[Callable[..., Any], Any]
 
 
@@ -30,7 +30,7 @@ def _is_nnx(model: Any) -> bool:
 
 
 def code_and_tree(function: str, model: Any, variables: Any) -> tuple[Code, Any]:
-    """However they were passed. A function's params get the state of their quantizers."""
+    """Splits a model into code and arrays. A function's params get their quantizers' state."""
     if is_pair(model) and variables is None:
         model, variables = model
     if _is_nnx(model) and variables is None:
@@ -48,7 +48,7 @@ def code_and_tree(function: str, model: Any, variables: Any) -> tuple[Code, Any]
 
 
 def model_of(code: Code, copy: Copy, original: Any) -> Any:
-    """The reverse. It shares no array with the original, which training may go on to donate."""
+    """Undoes `code_and_tree`. It copies the original's arrays, which training may later donate."""
     tree = with_own_buffers(copy.tree(state_in_marks=isinstance(code, Converted)), original)
     if isinstance(code, Converted):
         tree, quantizers = _mark.without_state(tree)

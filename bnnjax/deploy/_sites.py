@@ -44,13 +44,13 @@ class Site(abc.ABC):
     path: Path
     weight: str  # what the layer calls its kernel
     arrangement: Arrangement
-    features: int  # of its input
+    features: int  # of the input
     is_boxed = False
-    may_move = True  # as far as the layer itself can tell
+    may_move = True  # whether `calibrate` may adjust the weights, as far as this layer can tell
 
     @property
     def layer_path(self) -> Path:
-        """As `where` sees it."""
+        """The path that `convert` hands to `where`."""
         return self.path
 
     @property
@@ -79,7 +79,7 @@ class Site(abc.ABC):
         return id(self.holder), self.arrangement, rounding
 
     def own_copy(self, side: str, quantizer: AnyQuantizer) -> AnyQuantizer:
-        """With a state of its own, if it has any."""
+        """The quantizer for one side of this layer, with fresh state if it has any."""
         if not isinstance(quantizer, Learned):
             return _quantizers.uncalibrated(quantizer)
         operand, features = (
@@ -114,7 +114,7 @@ class Site(abc.ABC):
 
     @abc.abstractmethod
     def quantizer(self, side: str) -> Any:
-        """With its state."""
+        """One side's quantizer, with its state."""
 
     @abc.abstractmethod
     def set_quantizer(self, side: str, quantizer: AnyQuantizer) -> None: ...
@@ -135,7 +135,7 @@ class Site(abc.ABC):
 
     @abc.abstractmethod
     def freeze(self, kernel: Any, tied_to: "Site | None" = None) -> None:
-        """`kernel` is a `PackedKernel` or floats. It is that of `tied_to`, if there is one."""
+        """`kernel` is a `PackedKernel` or floats. With `tied_to`, the two layers share it."""
 
 
 class NnxSite(Site):
@@ -190,7 +190,7 @@ class NnxSite(Site):
 
 
 class MarkedSite(Site):
-    """Over a box, or a linen layer's params. Its mark holds the quantizers' state."""
+    """The site of a box, or of a linen layer's params. Its mark holds the quantizers' state."""
 
     def __init__(self, path: Path, node: Any) -> None:
         self.path, self.params, self.is_boxed = path, entries_of(node), isinstance(node, Box)
@@ -199,7 +199,7 @@ class MarkedSite(Site):
         self.may_move = mark.may_move
 
     def parameters(self) -> Parameters:
-        """For a product that the rewriter has found."""
+        """The parameters for a product that the rewriter has found."""
         mark, quantizers = self.mark, [self._in_call(side) for side in NAMES]
         if mark.observer:
             quantizers[0] = Observer(mark.observer, mark.state["observer"])
@@ -211,7 +211,7 @@ class MarkedSite(Site):
         return Parameters.of(layer, self.kernel, self.arrangement, None, self.is_frozen)
 
     def values(self) -> jax.Array:
-        """The quantized weights, for any other use."""
+        """The quantized weights in float, for any use other than a product."""
         if self.is_frozen or self.mark.observer:
             return jnp.asarray(self.kernel[...])
         quantizer, arrangement = self._in_call(KERNEL), self.arrangement

@@ -39,10 +39,10 @@ _MOVES = {*KEEP_ORDER, "transpose", "rev", "stop_gradient", "unstack", "jit"}
 
 
 class _Source(NamedTuple):
-    """Of a value that does not depend on the model's input."""
+    """The origin of a value that does not depend on the model's input."""
 
-    layers: frozenset[str] = frozenset()  # whose weights it is computed from
-    why_float: str = ""  # what has happened to those that no kernel can follow
+    layers: frozenset[str] = frozenset()  # the layers whose weights it is computed from
+    why_float: str = ""  # the step on those weights that keeps their product in float
 
 
 class _Product(NamedTuple):
@@ -126,7 +126,7 @@ class _Owners:
         return _inputs.shown(dotted(path[self._skipped :])) or self._root
 
     def of_arrays(self, copy: Copy) -> dict[int, str]:
-        """By the id of each leaf."""
+        """The name of each leaf's layer, by the leaf's id."""
         found: dict[int, str] = {}
         scales = {(*site.path, INPUT): site.quantizer(INPUT) for site in copy.sites}
         for path, array in (copy.arrays() | scales).items():

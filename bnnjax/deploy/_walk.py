@@ -52,7 +52,7 @@ def _attributes(module: nnx.Pytree) -> list[tuple[str | int, Any]]:
 
 
 def cloned(node: Any, copies: dict[int, Any]) -> Any:
-    """As `nnx.clone`. What shares `copies` keeps what it shares."""
+    """As `nnx.clone`. Calls with the same `copies` keep shared nodes shared."""
     if not _is_graph_node(node):
         if not jax.tree_util.is_tree_node(type(node)):
             return node
@@ -92,15 +92,15 @@ def modules(path: Path, node: Any, seen: set[int]) -> Iterator[tuple[Path, Any]]
 
 
 class ArrayMap:
-    """Puts `visit(path, array)` in the place of each weight, and `others` of any other state.
+    """Puts `visit(path, array)` in the place of each weight. `others` maps any other state.
 
     It changes modules, variables and the params of linen layers in place. Packed and quantized
-    arrays count as one. It passes by what `calibrate` has chosen.
+    arrays count as one. It skips what `calibrate` has chosen.
     """
 
     def __init__(self, visit: Visit, others: Visit | None) -> None:
         self._visit, self._others = visit, others
-        self._open: set[int] = set()  # the modules on the way here, to end a cycle
+        self._open: set[int] = set()  # the enclosing modules, to stop at a cycle
         self._first_paths: dict[int, Path] = {}  # of each variable
 
     def __call__(self, path: Path, node: Any, is_data: bool = True) -> Any:

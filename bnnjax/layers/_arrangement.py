@@ -11,16 +11,16 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Quantizers see the arranged kernel, and a frozen layer keeps it so.
+    """Quantizers see the arranged kernel, and a frozen layer stores that form.
 
     Leading axes beyond `shape` stack layers, and stay as they are.
     """
 
     shape: tuple[int, ...]  # of the latent kernel
-    groups: tuple[tuple[int, ...], ...]  # its axes that merge into each arranged axis
+    groups: tuple[tuple[int, ...], ...]  # the latent axes that merge into each arranged axis
     batch_rank: int = 0  # arranged axes in front, each index of which is a product of its own
-    flipped: tuple[int, ...] = ()  # its axes that are reversed
-    split: tuple[int, ...] = ()  # if given, it is first reshaped to this, and these are its axes
+    flipped: tuple[int, ...] = ()  # the latent axes that are reversed
+    split: tuple[int, ...] = ()  # if given, a reshape comes first, and gives the latent axes
 
     @classmethod
     def plain(cls, shape: Sequence[int]) -> Self:
@@ -50,7 +50,7 @@ class Arrangement:
         return self == self.plain(self.shape)
 
     def lengths(self, axis: int) -> tuple[int, ...]:
-        """Of the latent axes that make up an arranged one."""
+        """The lengths of the latent axes that make up an arranged one."""
         return tuple((self.split or self.shape)[own] for own in self.groups[axis])
 
     def stack(self, shape: tuple[int, ...]) -> tuple[int, ...]:

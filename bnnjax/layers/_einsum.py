@@ -154,7 +154,7 @@ def _quantized(
 def _product(
     a: tuple[jax.Array, Any], b: tuple[jax.Array, Any], implementation: Implementation | None
 ) -> jax.Array:
-    """Of two stacks of matrices, each given as its values and its codes."""
+    """Multiplies two stacks of matrices, each given as its values and its codes."""
     (real_a, a_codes), (real_b, b_codes), product = a, b, FloatStackedDot()
     if b_codes is None and a_codes is None:
         return float_product(product, real_a, real_b)

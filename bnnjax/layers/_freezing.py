@@ -41,7 +41,7 @@ def frozen_kernel(
 def for_each_product(
     function: Callable[..., Any], quantizer: AnyQuantizer, latent: Any, arrangement: Arrangement
 ) -> Any:
-    """Stacks `function(quantizer, kernel, role)` for each arranged kernel, and its own state."""
+    """Stacks `function(quantizer, kernel, role)` over the products, each with its own state."""
     role = Role(-2, len(arrangement.product_shape))
     if isinstance(quantizer, quant.Uniform):
         quantizer = quantizer._with(quantizer._chosen(len(arrangement.stack(latent.shape))))

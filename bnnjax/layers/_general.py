@@ -68,7 +68,7 @@ def general(
     parameters: Parameters,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """[*batch, *other axes of x, *features]. The bias is [*batch, *features], in any shape."""
+    """Returns [*batch, *other axes of x, *features]. The bias reshapes to [*batch, *features]."""
     lengths, found = arrangement.arranged, [x.shape[axis] for axis in (*batch, *summed)]
     wanted = [*lengths[: len(batch)], *arrangement.lengths(-2)]
     if found != wanted or len({*batch, *summed}) < len(wanted):

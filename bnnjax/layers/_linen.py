@@ -65,7 +65,7 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
     implementation: Implementation | None = None
     precision: PrecisionLike = None
 
-    _weight = "kernel"  # its key in the params
+    _weight = "kernel"  # the kernel's key in the params
 
     @nn.nowrap
     def _parameters(
@@ -75,7 +75,7 @@ class QuantizedLayer(nn.Module, kw_only=True):  # type: ignore[call-arg]
         bias_shape: tuple[int, ...] | None = None,
         inits: tuple[Initializer, Initializer] | None = None,
     ) -> Parameters:
-        """For a call on `x`, from which a learned quantizer may take its first value."""
+        """The parameters of a call. A learned quantizer may take its first value from `x`."""
         _functional.check(self)
         kernel_init, bias_init = inits or (self.kernel_init, self.bias_init)
         kernel: Any = nn.meta.unbox(self.get_variable("params", self._weight))

@@ -2,7 +2,7 @@
 
 A linen module, or a function, shows its layers only when it is called. So a `Mark` lies beside each
 quantized weight, and tells `freeze`, `calibrate`, `save` and `optim` what the layer is. A linen
-layer's params have room for that. Any other weight shares a `Box` with its mark.
+layer's params hold the mark as an entry. Any other weight shares a `Box` with its mark.
 
 What `calibrate` chooses lies where no optimizer reaches it: in linen's collection `COLLECTION`, or
 in a converted function. While a model runs or is worked on, and once it is frozen, that state is
@@ -26,7 +26,7 @@ from bnnjax.layers._packed_kernel import RESTORE_ADVICE, computes_on_values
 from bnnjax.layers._quantizers import NAMES, AnyQuantizer, fields_of
 from bnnjax.quant._uniform import is_chosen
 
-MARK = "kernel_quantizer"  # its key in a layer's params
+MARK = "kernel_quantizer"  # the mark's key in a layer's params
 COLLECTION = "quantizers"
 WEIGHTS = ("kernel", "embedding")  # the keys that a marked weight may have
 # In a mark's state: zeros that have a chosen array's shape once the layer is calibrated. They stay
@@ -56,13 +56,14 @@ class Mark:
     settings: FrozenDict[str, Any] | None  # the `settings_of` the layer, if they are known
     is_converted: bool = False  # whether these quantizers take the place of any that a layer has
     is_rewritten: bool = False  # whether the layer is none of ours, so its product is in float
-    may_move: bool = dataclasses.field(default=True, compare=False)  # only one product reads it
-    is_guessed: bool = dataclasses.field(default=False, compare=False)  # no call has reached it
+    # Whether only one product reads the weight, so that `calibrate` may adjust it for that product.
+    may_move: bool = dataclasses.field(default=True, compare=False)
+    is_guessed: bool = dataclasses.field(default=False, compare=False)  # no call reached the layer
     is_frozen: bool = False
     implementation: Implementation | None = None
     observer: Callable[..., None] | None = None
     state: Mapping[str, Any] = dataclasses.field(default_factory=dict, compare=False)
-    # The input quantizer is compared by this, since each `init` may make a user's function anew.
+    # Compared in place of the input quantizer, since each `init` may make a user's function anew.
     _input_fields: str = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -158,7 +159,7 @@ def entries_of(node: Any) -> Any:
 
 
 def unboxed(tree: Any, where: Callable[[Any], bool] = lambda _: True) -> Any:
-    """With the bare weight in the place of each box whose keys `where` accepts."""
+    """Replaces each box whose keys `where` accepts with its bare weight."""
     return jax.tree.map_with_path(
         lambda keys, x: x.weight if isinstance(x, Box) and where(keys) else x,
         tree,
@@ -188,7 +189,7 @@ def _map_marks(function: Callable[[tuple[str, ...], Mark], Mark], tree: Any) -> 
 
 
 def with_state(params: Any, collection: Variables) -> tuple[Any, Variables]:
-    """Moves the quantizers' state into the marks. Also returns what has found no mark."""
+    """Moves the quantizers' state into the marks. Also returns the state that has no mark."""
     left = traverse_util.flatten_dict(collection, is_leaf=lambda path, _: path[-1:] in _SIDES)
 
     def filled(path: tuple[str, ...], mark: Mark) -> Mark:
@@ -199,7 +200,7 @@ def with_state(params: Any, collection: Variables) -> tuple[Any, Variables]:
 
 
 def without_state(params: Any) -> tuple[Any, Variables]:
-    """The reverse, for the layers that are not frozen."""
+    """The reverse of `with_state`, for the layers that are not frozen."""
     taken = {}
 
     def emptied(path: tuple[str, ...], mark: Mark) -> Mark:

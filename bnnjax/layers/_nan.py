@@ -1,4 +1,4 @@
-"""Codes cannot hold a NaN, so these put it back where the product in float would have one."""
+"""Puts NaNs back where a product in float would have them, since codes cannot hold a NaN."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ def of_results(product: FloatProduct, x: jax.Array, columns: int) -> jax.Array:
 def while_training(y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     """`y = a @ b`, with the NaNs of that product if it is differentiated.
 
-    Code that serves in inference too would otherwise spend a third of its time looking for them.
+    Code that serves in inference too would otherwise spend a third of its time looking for NaNs.
     """
     return y
 

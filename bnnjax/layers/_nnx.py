@@ -27,14 +27,14 @@ Layer = TypeVar("Layer", bound="QuantizedLayer")
 
 SIGN = SteSign()
 LECUN_NORMAL = nnx.initializers.lecun_normal()
-# A layer that took these from a checkpoint would ignore them.
+# The names of calibrated scales in 0.2's checkpoints. Layers refuse them rather than ignore them.
 RELEASED_SCALES = ("input_scale", "input_unsigned_scale", "kernel_grid_scale")
-# The tag of a frozen kernel of floats. A checkpoint from 0.2 has it arranged, which may fit too.
+# Tags a frozen float kernel. A checkpoint from 0.2 holds the arranged kernel, whose shape may fit.
 IN_FLAX_SHAPE = "kernel_in_flax_shape"
 
 
 class FrozenWeight(nnx.Variable):
-    """Holds a `PackedKernel`. It is no `Param`, so optimizers pass it by."""
+    """Holds a `PackedKernel`. It is not a `Param`, so optimizers skip it."""
 
     def __jax_array__(self) -> jax.Array:
         return self[...]
@@ -44,11 +44,11 @@ class FrozenWeight(nnx.Variable):
 
 
 class Calibrated(nnx.Variable):
-    """A leaf of a `Uniform`, which `calibrate` fills. Optimizers pass it by."""
+    """A leaf of a `Uniform`, which `calibrate` fills. Optimizers skip it."""
 
 
 class Tag(nnx.Variable):
-    """Holds nothing. Its name keeps a checkpoint that lacks it from being restored."""
+    """Holds no data. A checkpoint that lacks an entry of this name fails to restore."""
 
 
 def part_of_kernel(name: str) -> property:
@@ -70,7 +70,7 @@ class QuantizedLayer(nnx.Module):
     kernel_quantizer: AnyQuantizer
     kernel: nnx.Variable
     kernel_scale, kernel_zero_point, kernel_offset = map(part_of_kernel, PARTS)
-    _weight = "kernel"  # the attribute that holds it
+    _weight = "kernel"  # the attribute that holds the kernel
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class QuantizedLayer(nnx.Module):
         return getattr(self, self._weight)
 
     def _parameters(self, x: jax.Array | None) -> Parameters:
-        """For a call on `x`, from which a learned quantizer may take its first value."""
+        """The parameters of a call. A learned quantizer may take its first value from `x`."""
         bias = None if self.bias is None else self.bias.get_value()
         kernel, is_frozen = self._variable.get_value(), self._is_frozen
         parameters = Parameters.of(self, kernel, self._arrangement, bias, is_frozen)
@@ -145,11 +145,11 @@ class QuantizedLayer(nnx.Module):
         return parameters
 
     def _freeze(self, kernel: PackedKernel | Any) -> None:
-        """Puts a frozen kernel, packed or in float, in the place of the one that it has."""
+        """Replaces the layer's kernel with a frozen one, packed or in float."""
         metadata = _internals.metadata_for_copy(self._variable)
         is_packed, sharding = isinstance(kernel, PackedKernel), metadata.get("out_sharding")
         if is_packed and sharding and not self._is_frozen:
-            metadata["out_sharding"] = _renamed(sharding, kernel)
+            metadata["out_sharding"] = _packed_sharding(sharding, kernel)
         # Flax's `setattr` has nothing to check here, and would take a tenth of `load`'s time.
         vars(self)[self._weight] = (FrozenWeight if is_packed else nnx.Param)(kernel, **metadata)
         if not (is_packed or self._arrangement.is_plain):
@@ -160,8 +160,8 @@ class QuantizedLayer(nnx.Module):
                 setattr(self, name, _quantizers.for_inference(quantizer))
 
 
-def _renamed(sharding: Any, kernel: PackedKernel) -> Any:
-    """The latent kernel's annotation, in whichever form it has, for the packed one."""
+def _packed_sharding(sharding: Any, kernel: PackedKernel) -> Any:
+    """Adapts the latent kernel's sharding annotation, of any form, to the packed kernel."""
     if isinstance(sharding, jax.NamedSharding):
         return sharding.update(spec=jax.P(*kernel.axis_names(sharding.spec)))
     names = kernel.axis_names(sharding)

@@ -28,14 +28,14 @@ RESTORE_ADVICE = (
 class Format(NamedTuple):
     code: Code
     block_size: int | None
-    parts: tuple[str, ...]  # those that are arrays
+    parts: tuple[str, ...]  # those of `PARTS` that the kernel has as arrays
     arrangement: Arrangement
     dtype: np.dtype  # of the latent weights
     codebook: tuple[int, ...] | None = None
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """Those of a `QuantizedArray` that are not arrays."""
+        """The attributes of a `QuantizedArray` that are not leaves."""
         size, book = self.block_size, self.codebook
         blocks = {"block_size": size, "_blocking": size and Blocking(size, -2)}
         books = {"_codebook": book, "codebook": book and np.array(book, np.int8)}
@@ -66,7 +66,7 @@ class PackedKernel(QuantizedArray):
     def of(
         cls, encoded: PackedArray | QuantizedArray, arrangement: Arrangement, dtype: Any
     ) -> Self:
-        """From an arranged kernel."""
+        """`encoded` holds the codes of the arranged kernel."""
         if not isinstance(getattr(encoded, "codes", None), PackedArray):
             encoded = without_codebook(encoded)
         codes = encoded.codes if isinstance(encoded, QuantizedArray) else encoded
@@ -87,7 +87,7 @@ class PackedKernel(QuantizedArray):
             if _scales.is_static(part) or (part.dtype != part_dtype and not block_size):
                 part = jnp.asarray(part, part_dtype)
             if part.ndim < codes.ndim or part.shape[-1] != codes.shape[-1]:
-                # With an entry for every column, it can be split over a mesh as the words are.
+                # With an entry for every column, a part can be split over a mesh as the words are.
                 part = _scales.with_rank(part, codes.ndim)
                 part = jnp.broadcast_to(part, (*part.shape[:-1], codes.shape[-1]))
             parts[name] = part
@@ -97,7 +97,7 @@ class PackedKernel(QuantizedArray):
 
     @property
     def arranged(self) -> PackedArray | QuantizedArray:
-        """What a product takes."""
+        """The codes and scales as a product takes them, [*window, K, N]."""
         if not self._format.parts:
             return self.codes
         parts = self.scale, self.zero_point, self.offset
@@ -111,7 +111,7 @@ class PackedKernel(QuantizedArray):
 
     @property
     def is_signs(self) -> bool:
-        """Whether it is one bipolar bit with no scales."""
+        """Whether the kernel is one bipolar bit with no scales."""
         return self._format.code == BINARY and not self._format.parts
 
     @property
@@ -142,7 +142,7 @@ class PackedKernel(QuantizedArray):
     def axis_names(self, names: Any) -> tuple[Any, ...]:
         """From the latent kernel's sharding annotation, one that suits every leaf.
 
-        The summed axis keeps its name only if it has one bit, no scales, and words to share out.
+        The summed axis keeps its name only for unscaled signs that fill an even number of words.
         """
         own, leaves = list(self.arrangement.names(names, self.ndim)), jax.tree.leaves(self)
         if not self.is_signs or self.codes.size % (2 * WORD_BITS):
@@ -163,7 +163,7 @@ class PackedKernel(QuantizedArray):
                 "with any array."
             )
 
-    # To everything but a layer, it is an array of its values.
+    # Outside a layer, the kernel acts as an array of its values.
 
     def __jax_array__(self) -> jax.Array:
         return self._values().astype(self.dtype)

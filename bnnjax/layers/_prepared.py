@@ -52,7 +52,7 @@ def prepared(kernel: Any, input_quantizer: AnyQuantizer, implementation: str | N
         return kernel
     words, rounding = kernel.words, rounding_of(input_quantizer, implementation, kernel)
     is_here = _scales.is_visible(words) and len(jax.typeof(words).sharding.mesh.shape) == 0
-    if not (is_here and rounding and rounding.bits):  # many rows of floats are faster as they are
+    if not (is_here and rounding and rounding.bits):  # many float rows are faster unprepared
         return kernel
     return PreparedKernel.from_stored(kernel) or kernel
 
@@ -114,7 +114,7 @@ def _grid_and_sums(parameters: Any) -> tuple[jax.Array, Any]:
         [scale, code.lowest - zero_point, code.highest - zero_point, shift], np.float32
     )
     if code.highest <= 127:
-        return grid, np.zeros(kernel.layout.columns)  # which no shift asks for
+        return grid, np.zeros(kernel.layout.columns)  # unused, since the shift is 0
     ones = {"lhs": jnp.ones(kernel.layout.depth, np.float32), "tiles0": kernel.tiles}
     (sums,) = _primitives.bind(Dense((Matrix(kernel.layout, False),), 8, None), None, ones)
     return grid, sums

@@ -91,7 +91,7 @@ class PreparedKernel(PackedKernel):
 
     @property
     def stored(self) -> PackedKernel:
-        """The same weights in the stored layout. Abstract, if this is."""
+        """The same weights in the stored layout. Abstract, if the tiles are."""
         is_abstract = isinstance(self.tiles, jax.ShapeDtypeStruct)
         return self.stored_shapes if is_abstract else _stored(self)
 
@@ -111,18 +111,18 @@ class PreparedKernel(PackedKernel):
 
     @property
     def matrix(self) -> "PreparedKernel":
-        """It reads as its product takes it, [*window, K, N]."""
+        """The same tiles as a kernel in the product's shape, [*window, K, N]."""
         plain = self._format._replace(arrangement=Arrangement.plain(self.arrangement.arranged))
         return self.tree_unflatten((plain, self.layout), [self.tiles])
 
     @property
     def factors(self) -> dict[str, jax.Array]:
-        """If it has any, these and the scales that they multiply, by name and as [blocks, N]."""
+        """Any scale factors, with the scales that they multiply, by name and as [blocks, N]."""
         is_factored = self.layout.factor_bits and self.tiles.ndim == 2
         return _factors(self) if is_factored else {}
 
     def columns(self, ids: jax.Array | None = None) -> Columns:
-        """All of them, or those that a vector of valid indices names."""
+        """All columns, or those that a vector of valid indices names."""
         tiles = _whole(self.tiles).reshape(self.layout.tiles, -1)
         if ids is None:
             return jax.tree.map(lambda x: x[: self.layout.columns], self.layout.read(tiles))
@@ -155,7 +155,7 @@ def can_prepare() -> bool:
 
 
 def layouts_for(kernel: PackedKernel) -> Iterator[TileFormat]:
-    """Each that a kernel of this format may have been prepared in."""
+    """Each layout that a kernel of this format may have been prepared in."""
     own, (*_, depth, columns) = kernel._format, kernel.arrangement.arranged
     for sizes in itertools.product((2, 4), (0, 2, 4), (0, 4, 8)):
         yield TileFormat(depth, columns, own.code, own.codebook, own.block_size, *sizes)

@@ -34,8 +34,8 @@ from bnnjax.ops._operands import Activations, Weights
 from bnnjax.ops._quantized import scales_fit
 from bnnjax.quant._protocol import Pytree, Role
 
-# A product that is not fully packed runs under a named scope: this, then the reason. `summary`
-# reads it, and so can anyone with a profiler.
+# A product that is not fully packed runs under a named scope: this prefix, then the reason.
+# `summary` reads the scope, and a profiler shows it.
 FLOAT_SCOPE = "in float: "
 
 
@@ -55,7 +55,7 @@ class Parameters(NamedTuple):
     def of(
         cls, layer: Any, kernel: Any, arrangement: Arrangement, bias: Any, is_frozen: bool
     ) -> "Parameters":
-        """With a kernel as the layer holds it, and the layer's own quantizers."""
+        """Takes the kernel as the layer holds it, and uses the layer's own quantizers."""
         if is_frozen and (isinstance(kernel, Mapping) or kernel.dtype == np.uint32):
             raise ValueError(f"This layer's kernel was restored as bare words. {RESTORE_ADVICE}")
         if isinstance(kernel, PreparedKernel):
@@ -190,7 +190,7 @@ def _weights(kernel: Any, parameters: Parameters) -> Operand:
 
 
 def why_not_packed(kernel_quantizer: AnyQuantizer) -> str:
-    """For a frozen kernel that holds floats."""
+    """Why a frozen kernel with this quantizer holds floats."""
     if kernel_quantizer is None:
         return "kernel_quantizer is None"
     if not _quantizers.has_codes(kernel_quantizer):

@@ -38,7 +38,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     quant.Lsq: ("bits", "signed"),
     quant.RSign: (),
 }
-_SIGNS = (quant.SteSign, quant.ApproxSign, quant.SwishSign)  # which differ only in their slopes
+_SIGNS = (quant.SteSign, quant.ApproxSign, quant.SwishSign)  # these differ only in their slopes
 
 
 class Operand(NamedTuple):
@@ -122,7 +122,7 @@ def is_custom(quantizer: AnyQuantizer) -> bool:
 
 
 def is_custom_module(quantizer: AnyQuantizer) -> bool:
-    """Whether a call may change it."""
+    """Whether this is a user's NNX module, whose state a call may change."""
     return isinstance(quantizer, nnx.Module) and not isinstance(quantizer, Stateful)
 
 
@@ -143,7 +143,7 @@ def start(quantizer: AnyQuantizer, x: jax.Array | None) -> None:
 
 
 def uncalibrated(quantizer: AnyQuantizer) -> AnyQuantizer:
-    """Without the scales that were chosen for another layer."""
+    """The quantizer without any scales that were chosen for another layer."""
     return quantizer._with({}) if isinstance(quantizer, quant.Uniform) else quantizer
 
 
@@ -158,7 +158,7 @@ def for_inference(quantizer: AnyQuantizer) -> AnyQuantizer:
 
 
 def stacked_state(quantizer: AnyQuantizer, rank: int) -> State:
-    """The arrays of one of ours that have more axes than a single product's would.
+    """The arrays of a built-in quantizer that have more axes than a single product's would.
 
     `rank` is that of a calibrated scale. Mapping over a stack of products maps these too.
     """
@@ -179,7 +179,7 @@ def real(x: jax.Array) -> jax.Array:
 def gather_axis(x: Any, axis: int, kernel_quantizer: AnyQuantizer) -> Any:
     """Gathers a summed axis that an explicit mesh splits, if the kernel has several bit planes.
 
-    Those cannot be cut along it, and the user of a converted model cannot reshard it.
+    Several planes cannot be split along that axis, and a converted model's user cannot reshard it.
     """
     if not isinstance(kernel_quantizer, quant.Uniform | quant.Lsq) or not isinstance(x, jax.Array):
         return x

@@ -7,8 +7,9 @@ import numpy as np
 from bnnjax._core import _inputs
 from bnnjax._core._window import Window
 
-_KNOWN = ("flax.linen.linear", "flax.nnx.nn", "bnnjax.layers")  # a user's own may mean other things
-# Of Flax's norms and of its einsum, and of ours.
+# Only layers from these modules are read. A user's own may give the same names other meanings.
+_KNOWN = ("flax.linen.linear", "flax.nnx.nn", "bnnjax.layers")
+# The settings of norms and of einsum layers.
 _PLAIN = ("epsilon", "num_groups", "einsum_str")
 _PER_AXIS = ("strides", "kernel_dilation", "input_dilation")
 

@@ -19,7 +19,7 @@ from bnnjax.layers._arrangement import Arrangement
 
 
 class _Phase(NamedTuple):
-    """Along one axis."""
+    """The taps and the geometry of one phase, along one axis."""
 
     taps: slice
     dilation: int
@@ -62,7 +62,7 @@ def by_phases(
     convolve: Callable[[tuple[slice, ...], Window], jax.Array],
     untouched: Callable[[Sequence[int]], jax.Array],
 ) -> jax.Array:
-    """`convolve` takes a slice of the taps and their window. `untouched` is for no taps."""
+    """`convolve` takes some taps and their window. `untouched` fills a phase that has no taps."""
     output = [
         max((length - 1) * stride + 1 + sum(pair) - span + 1, 0)
         for length, stride, pair, span in zip(

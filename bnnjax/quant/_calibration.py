@@ -19,17 +19,17 @@ from bnnjax.quant._numeric import ROUNDINGS, saturate
 
 Calibration = Literal["absmax", "minmax", "absmean"]
 
-_SHORTEST_ROW = 32  # that is worth a kernel
+_SHORTEST_ROW = 32  # shorter rows are not worth a kernel call
 
 
 class Sharing(NamedTuple):
     """Which elements have a scale in common."""
 
-    axes: tuple[int, ...]  # all along these
+    axes: tuple[int, ...]  # all elements along these axes
     blocking: Blocking | None = None  # and within each block of another axis
 
     def counts(self, shape: Shape) -> Any:
-        """How many share each scale."""
+        """How many elements share each scale."""
         count = jax.core.max_dim(math.prod(shape[axis] for axis in self.axes), 1)
         if self.blocking is None:
             return count
@@ -78,7 +78,7 @@ def calibrate(
 
 
 def stored_scale(scale: jax.Array, dtype: np.dtype, must_cover: bool = False) -> jax.Array:
-    """A scale in `dtype`. If it `must_cover` the data's range, it does not fall far short."""
+    """A scale in `dtype`. With `must_cover`, a denormal one is rounded up, to cover the data."""
     if dtype != np.float16 or scale.dtype == dtype:
         return scale.astype(dtype)
     stored = _in_float16(scale, must_cover)
@@ -138,7 +138,7 @@ def mean_magnitude(x: jax.Array, sharing: Sharing) -> jax.Array:
 
 def _reduce(how: str, x: Any, sharing: Sharing, magnitudes: bool = False) -> jax.Array:
     """The "min", "max" or "sum" for each scale, in float32. A range of values includes 0."""
-    # XLA's CPU reductions write out what they reduce.
+    # On a CPU, XLA writes out a reduction's whole operand, so a big one goes in slabs.
     if not _slabs.are_needed(x):
         return _reduce_whole(how, x, sharing, magnitudes)
     axis, blocking = int(np.argmax(x.shape)), sharing.blocking

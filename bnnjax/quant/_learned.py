@@ -29,7 +29,7 @@ from bnnjax.quant._training import ApproxSign, SteSign
 class Learned(nnx.Module, Stateful):
     """A module with one parameter. A linen layer keeps the parameter's value in its params."""
 
-    _parameter: ClassVar[str]  # its name
+    _parameter: ClassVar[str]  # the parameter's name
     _parameter_rank: ClassVar[int]
 
     def __call__(self, x: ArrayLike) -> jax.Array:

@@ -44,7 +44,7 @@ def _packs(x: jax.Array) -> bool:
 @jax.jit
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def _times_bits(tangent: jax.Array, bits: jax.Array) -> jax.Array:
-    """`bits` are words or bools. They become floats inside, or the floats would be what is kept."""
+    """`bits` are words or bools. They become floats in here, so that only the bits are saved."""
     if bits.dtype != bool:
         bits = unpack_plane(bits, tangent.shape[-1], -1)
     return tangent * bits.astype(tangent.dtype)

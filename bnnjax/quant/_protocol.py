@@ -104,7 +104,7 @@ class Surrogate(Pytree, abc.ABC):
         return _with_slope(self._with(self._state()), floats(x))
 
     def _for_inference(self) -> Self:
-        """With a number for an annealed sharpness, which only a gradient needs: 1, if unknown."""
+        """Replaces an annealed sharpness, which only gradients need, by its value or else 1."""
         copy = self._with({})
         for name, value in self._state().items():
             vars(copy)[name] = float(np.mean(np.asarray(value))) if is_visible(value) else 1.0

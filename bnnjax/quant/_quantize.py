@@ -198,7 +198,7 @@ def _given_per_block(
     limits: tuple[int, int],
     blocking: Blocking,
 ) -> tuple[Any, Any]:
-    """The scale and the zero point, checked. They vary along `axes`, the blocks' among them."""
+    """The scale and the zero point, checked. `axes` includes the axis of the blocks."""
     given, of_parts = {"scale": scale, "zero_point": zero_point}, blocking.shape_of_parts(shape)
     for name, part in given.items():
         if _inputs.as_array(part, name).shape == tuple(of_parts[axis] for axis in axes):

@@ -94,7 +94,7 @@ class Uniform(Pytree, Stateful):
         return {name: x for name, x in self._state().items() if is_chosen(x, stack_rank)}
 
     def _in_effect(self, stack_rank: int = 0) -> "Uniform":
-        """One with blocks, if `calibrate` has chosen those."""
+        """This quantizer, or one with blocks if `calibrate` has chosen blocks."""
         if IN_BLOCKS not in self._chosen(stack_rank):
             return self
         return Uniform(self.bits, CHOSEN_BLOCK_SIZE, self.calibration)
@@ -125,7 +125,7 @@ class Uniform(Pytree, Stateful):
         return unchecked_quantized(codes, q.scale, q.zero_point, q.offset, blocking=q._blocking)
 
     def _quantized(self, x: jax.Array, role: Role, packs: bool = False) -> QuantizedArray:
-        """Signs stay plain in any case."""
+        """`packs` asks for packed codes. Signs stay plain int8 even then."""
         code, axis = self._code, _inputs.negative_axis(role.axis, x.ndim)
         blocking = Blocking(self.block_size, axis) if self.block_size else None
         limits, dtype = (code.lowest, code.highest), np.dtype(self.scale_dtype)

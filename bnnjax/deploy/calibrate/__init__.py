@@ -6,7 +6,7 @@ _statistics  what is gathered of each layer's inputs
 _ranges      the fixed ranges of inputs
 _grids       the scales and offsets of kernels
 _rounding    the codes on those grids
-_errors      what that costs each layer
+_errors      each layer's error from quantization
 """
 
 import functools

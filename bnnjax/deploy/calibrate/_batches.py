@@ -12,7 +12,7 @@ import numpy as np
 Batch = tuple[Any, ...]  # the model's arguments
 
 _MOST_SHAPES = 4  # each costs a compilation of the model
-_LEAST_SHARE = 1 / 6  # of a batch, that one of its windows holds
+_LEAST_SHARE = 1 / 6  # the smallest part of a batch that one of its windows may hold
 
 
 def checked(batches: Any) -> list[Batch]:
@@ -37,7 +37,7 @@ def checked(batches: Any) -> list[Batch]:
 
 
 def _copied(batch: Batch) -> Batch:
-    """A generator may fill the same buffer again, which a JAX array on the CPU can share too."""
+    """Copies the arrays: a generator may refill its buffer, which a CPU's JAX array can share."""
 
     def is_array(node: Any) -> bool:
         is_list = isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)))

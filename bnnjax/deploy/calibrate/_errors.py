@@ -17,13 +17,13 @@ from bnnjax.quant._uniform import CHOSEN_BLOCK_SIZE
 Rows = tuple[np.ndarray, np.ndarray]  # [groups, rows, depth], as they are and rounded
 
 _TOLERATED_ERROR = 0.04  # of a layer's results, from rounding its input to 8 bits
-_LEAST_GAIN = 1.4  # for which blocks are worth their time
+_LEAST_GAIN = 1.4  # blocks must cut the error by this factor to be worth their time
 
 _rounded = jax.jit(_quantizers.values, static_argnums=2)
 
 
 def sampled_rows(site: Site, index: int, statistics: Statistics) -> list[Rows]:
-    """For one product of a layer's stack. Of the quantizers, only those that calibrate count."""
+    """The sampled inputs of one product of a stack. Only a `Uniform` or an `Lsq` rounds them."""
     quantizer: Any = site.quantizer(INPUT)
     if isinstance(quantizer, Uniform):
         chosen = site.chosen(INPUT).items()
@@ -61,7 +61,7 @@ def _row_errors(weights: np.ndarray, x: np.ndarray, rounded: np.ndarray) -> np.n
 
 
 def relative_error(weights: np.ndarray, rounded: np.ndarray, inputs: list[Rows]) -> np.ndarray:
-    """The root mean square, as a share of the results'. With no inputs, of the weights."""
+    """The RMS error of the results, relative to their RMS. With no inputs, that of the weights."""
     peak = abs(weights).max() or 1  # so that no square underflows
     weights, rounded = weights / peak, rounded / peak
     pairs = [(x @ weights, y @ rounded) for x, y in inputs] or [(weights, rounded)]
@@ -74,6 +74,6 @@ def _squares(x: np.ndarray) -> float:
 
 
 def error_of(site: Site) -> float | None:
-    """What `calibrate` has measured; for a stack, the largest."""
+    """The error that `calibrate` has measured; for a stack, the largest."""
     error = site.chosen(KERNEL).get("error")
     return float(np.max(error)) if error is not None and is_visible(error) else None

@@ -12,7 +12,7 @@ from bnnjax._core._code import Code
 from bnnjax.quant import Uniform
 from bnnjax.quant._calibration import stored_scale
 
-_REFITS = 2  # of each trial of a kernel's grid
+_REFITS = 2  # rounds of least squares in each trial of a grid
 
 
 def nearest(xp: object, steps: np.ndarray, code: Code) -> np.ndarray:

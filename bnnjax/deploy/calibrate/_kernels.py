@@ -16,7 +16,7 @@ from bnnjax.quant import Lsq, Uniform
 @dataclasses.dataclass(eq=False)
 class Kernel:
     sites: list[Site]
-    may_move: bool  # not for one product's sake, if it is also looked up or used elsewhere
+    may_move: bool  # false if the weights are also looked up or used elsewhere
 
     @property
     def quantizer(self) -> Any:

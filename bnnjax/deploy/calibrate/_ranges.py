@@ -61,7 +61,7 @@ def fixed_ranges(quantizer: Uniform, stack: list[Rows]) -> dict[str, np.ndarray]
 
 
 def _best_range(quantizer: Uniform, code: Code, rows: Rows) -> tuple[float, float] | None:
-    """The scale and the zero point."""
+    """The best scale and zero point; None if no fixed range is good enough."""
     if not rows.count:
         return None
     # Later data will pass the range of a few rows, so the extreme ones are tried enlarged too.

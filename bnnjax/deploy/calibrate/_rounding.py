@@ -4,7 +4,7 @@ With the inputs' second moments H, an error e in a column changes the output by 
 as `(1 + F) D (1 + F).T`, with F strictly upper triangular and D diagonal. If weight k is moved by
 `sum(e[j] F[j, k] for j < k)` before it is rounded, then only each step's own rounding is left in
 that form, weighed by D. The inputs with the most energy go first, while most others can still make
-up for them. The grid is fixed beforehand, so that the corrections cannot stretch it.
+up for them. The grid is fixed beforehand, so that the corrections cannot widen it.
 """
 
 from typing import Any
@@ -30,7 +30,7 @@ def fit(
 ) -> list[np.ndarray]:
     """Latent weights that round as chosen, the error on `rows`, the scale, and any offset.
 
-    A column in which that is no better than rounding to nearest stays as it is.
+    A column whose fit is no better than rounding to nearest stays as it is.
     """
     kernel, quantizer = latent.astype(np.float32), quantizer._with({})
     seen = [each.moments for each in inputs if each.moments]
@@ -41,7 +41,7 @@ def fit(
     fitted = [moved.astype(latent.dtype), *grid]
 
     def errors(rounded: Any) -> np.ndarray:
-        """Of each column's results, relative to its largest weight so that no square underflows."""
+        """Each column's squared error, relative to its largest weight so that none underflows."""
         peaks = abs(kernel).max(tuple(range(kernel.ndim - 1)), keepdims=True)
         error = (kernel - np.asarray(rounded)) / np.where(peaks, peaks, 1)
         weighed, error = error, layout.of(error)
@@ -132,7 +132,7 @@ def _damped(moments: np.ndarray) -> np.ndarray:
 def _corrected(
     weights: np.ndarray, scale: np.ndarray, offset: np.ndarray, moments: np.ndarray, code: Code
 ) -> np.ndarray:
-    """Takes [groups, K, N] three times, and [groups, K, K]."""
+    """The corrected latent weights. `moments` is [groups, K, K], and the others [groups, K, N]."""
     group = np.arange(len(moments))[:, None]
     order = np.argsort(-np.einsum("gii->gi", moments), 1, kind="stable")
     weights, scale, offset = (x[group, order] for x in (weights, scale, offset))

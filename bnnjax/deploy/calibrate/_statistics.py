@@ -1,7 +1,7 @@
 """Gathers what calibration needs to know of each layer's inputs, within a budget of memory.
 
 The model is compiled once, with a callback in every layer, so layers inside `scan` or `remat`
-report too. Each pass over the batches heeds only as many layers as fit.
+report too. Each pass over the batches records only as many layers as fit.
 """
 
 import math
@@ -34,7 +34,7 @@ class NotFinite(ValueError):
 
 
 class Statistics:
-    """Of the inputs of one product."""
+    """What is gathered of the inputs of one product."""
 
     def __init__(self) -> None:
         self.rows, self.total_magnitude, self.count = Rows(), 0.0, 0
@@ -49,7 +49,7 @@ class Statistics:
         self.count += x.size
         if not np.isfinite(self.total_magnitude):
             return
-        if with_rows:  # those that share a scale
+        if with_rows:  # a row is what shares a scale: in a convolution, an image
             self.rows.add(
                 x.reshape(len(x), -1) if hasattr(product, "window") else x.reshape(-1, x.shape[-1])
             )
@@ -96,8 +96,8 @@ def patches(product: Any, x: np.ndarray) -> Iterator[np.ndarray]:
 
 class Gatherer:
     def __init__(self, kernels: list[Kernel]) -> None:
-        self.numbers: dict[Path, np.ndarray] = {}  # under which each layer's products report
-        self._owners: list[tuple[Kernel, int, int]] = []  # of each number: its layer and its index
+        self.numbers: dict[Path, np.ndarray] = {}  # the ids of each layer's products
+        self._owners: list[tuple[Kernel, int, int]] = []  # by id: kernel, layer and product
         for kernel in kernels:
             for place, site in enumerate(kernel.sites):
                 count, first = math.prod(kernel.stack), len(self._owners)
@@ -131,8 +131,8 @@ class Gatherer:
         with_moments = kernel.may_move and isinstance(kernel.quantizer, Uniform)
         inputs = kernel.sites[place].quantizer(INPUT)
         with self._lock:
-            is_heeded = kernel in self._active or self._admit(kernel, product, with_moments)
-            if is_heeded and x.size:
+            is_recorded = kernel in self._active or self._admit(kernel, product, with_moments)
+            if is_recorded and x.size:
                 with_rows = isinstance(inputs, Uniform) and not inputs.block_size
                 self._active[kernel][place][index].add(product, x, with_moments, with_rows)
 

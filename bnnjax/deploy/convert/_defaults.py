@@ -33,7 +33,7 @@ def for_bits(bits: int, site: Site) -> dict[str, Uniform]:
     # Short sums and tables gain little from fewer bits, and lose the most.
     is_narrow = bits < 8 and depth >= _BLOCK and site.weight != "embedding"
     kernel = Uniform(bits, _BLOCK, "minmax", _scale_dtype(site)) if is_narrow else Uniform(8)
-    # Where the weights have blocks, those of a dense layer's input cost nothing more.
+    # Where the weights have blocks, blocks in a dense layer's input cost nothing more.
     return {INPUT: Uniform(8, _BLOCK if is_narrow and not window else None), KERNEL: kernel}
 
 

@@ -15,8 +15,8 @@ from bnnjax.layers._mark import MARK, Box, Mark
 
 
 class Found(NamedTuple):
-    shown: Any  # to `where`
-    mark: Mark | str  # or why it cannot be converted
+    shown: Any  # what `where` is given as the layer
+    mark: Mark | str  # or why the weight cannot be converted
 
 
 def mark_for(uses: list[Use | str], weight: str | None = None) -> Mark | str:
@@ -36,7 +36,7 @@ def mark_for(uses: list[Use | str], weight: str | None = None) -> Mark | str:
 
 
 def in_function(apply: Callable[..., Any], params: Any, example: Any) -> dict[Path, Found]:
-    """Those that are converted already need no example."""
+    """Finds a function's weights. Those that are converted already need no example."""
     copy = Copy(params)
     known = {site.path: Found(site.kernel, site.mark) for site in copy.marked_sites}
     if example is None and not known:

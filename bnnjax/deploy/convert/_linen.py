@@ -31,10 +31,10 @@ _STAND_IN_LENGTH = 32  # of an input that is made up, along each axis that the p
 
 
 def offered(module: nn.Module, variables: Variables, example: Any) -> dict[Path, Found]:
-    layers: dict[Path, nn.Module] = {}  # a call that fails has still shown some
+    layers: dict[Path, nn.Module] = {}  # filled even by a call that then fails
     found = {} if example is None else _in_call(module, variables, example, layers)
     for stand_in in _stand_ins(module, variables) if example is None else ():
-        with contextlib.suppress(Exception):  # whatever the model makes of it
+        with contextlib.suppress(Exception):  # a made-up input may fail in any way
             found = found or _in_call(module, variables, stand_in, layers)
     boxes = (site for site in Copy(variables).marked_sites if site.is_boxed)
     known = {site.layer_path: Found(layers.get(site.layer_path[:-1]), site.mark) for site in boxes}
@@ -61,7 +61,7 @@ def with_marks(variables: Variables, marks: Mapping[Path, Mark]) -> Variables:
 
 
 def float_class(module: nn.Module) -> type[nn.Module]:
-    """The user's own, of which a converted module's is a subclass."""
+    """The user's own class. A converted module's class is a subclass of it."""
     return getattr(module, "_float_class", type(module))
 
 

@@ -26,7 +26,7 @@ _is_applying = contextvars.ContextVar("is_applying", default=False)
 
 
 def converted(module: nn.Module, copy: Copy) -> nn.Module:
-    """`module`, for the variables in `copy`. Its `init` marks them alike."""
+    """`module`, converted for the variables in `copy`. Its `init` gives the same marks."""
     marks = {
         site.layer_path: site.mark.replace(state={}, is_frozen=False)
         for site in copy.marked_sites
@@ -120,7 +120,7 @@ def _subclass(base: Any, marks: Mapping[Path, Mark]) -> type[nn.Module]:
 
 
 def _convert_submodules(bound: nn.Module, marks: Mapping[Path, Mark]) -> None:
-    """They can be reached, and called, without passing through a method of the whole model."""
+    """A submodule can be called without passing through a method of the whole model."""
     hasattr(bound, "_")  # looking for an attribute that it lacks runs its `setup`
     attributes = {name: value for name, value in vars(bound).items() if name != "parent"}
     for child in jax.tree.leaves(attributes):

@@ -69,7 +69,7 @@ def twin(layer: nnx.Module, kind: type[QuantizedLayer] | None = None) -> Quantiz
     for name, value in vars(layer).items():
         if isinstance(value, nnx.Variable | nnx.Module):
             setattr(result, name, value)
-    # Last, because its state is stacked as the kernel is.
+    # Set the kernel's quantizer last, because its state is stacked as the kernel is.
     result.kernel_quantizer = DEFAULTS[KERNEL]
     return result
 

@@ -7,7 +7,7 @@ _contents     a file's table of contents, and how `save` makes it
 _loading      how `load` fills a model
 _version2     files of the earlier formats
 _checkpoints  Flax's and Orbax's checkpoints
-_separate     what those two have in common
+_separate     what `_version2` and `_checkpoints` have in common
 """
 
 from typing import Any, TypeVar, overload

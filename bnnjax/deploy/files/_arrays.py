@@ -101,7 +101,7 @@ def described(fields: Fields) -> str:
 
 
 def stored(name: str, array: Any) -> tuple[Fields, dict[str, np.ndarray]]:
-    """Its fields, which now include its scales' forms, and its tensors."""
+    """An array's fields, including those of its scales, and its tensors."""
     fields = fields_of(name, array)
     if not isinstance(array, QuantizedArray):
         return fields, {name: _tensor(name, array, isinstance(array, PackedArray))}

@@ -87,7 +87,7 @@ def _filled(checkpoint: Any, like: Any) -> Copy:
 
 
 def _without_scales(node: Any) -> Any:
-    """Only whole variables have a place for these. An optimizer's moments of them are zeros."""
+    """Drops a mark's scales if they are zeros, as an optimizer's moments are. Refuses others."""
     if not isinstance(node, Mark) or node.is_frozen:
         return node
     if any(np.any(x) for x in jax.tree.leaves([node.state.get(side) for side in NAMES])):

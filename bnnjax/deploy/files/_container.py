@@ -59,7 +59,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def write(path: Path, tensors: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
-    """A reader sees the old file or the whole new one, whatever happens on the way."""
+    """A reader sees the old file or the whole new one, even if the write fails."""
     if "__metadata__" in tensors:
         raise ValueError("The file format needs the name '__metadata__': rename that weight.")
     arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
@@ -98,8 +98,8 @@ class File:
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
         try:
-            # This holds every declared size to the file's own, so none can be absurd. Its own
-            # reading of tensors lacks float8, and would cost another copy.
+            # `safe_open` checks every declared size against the file's. It does not read the
+            # tensors, because it lacks float8 and would cost another copy.
             with safetensors.safe_open(path, "numpy"):
                 self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         except safetensors.SafetensorError as error:
@@ -136,7 +136,7 @@ class File:
         return self.tensors.setdefault(name, data.view(dtype).reshape(shape))
 
     def require_intact(self) -> None:
-        """Once every tensor has been read."""
+        """Checks the data's checksum. Call it once every tensor has been read."""
         if self._checksums[1:] != [_data_checksum(self.tensors)]:
             raise Refused("is damaged: its contents do not match its checksum.")
 
@@ -185,7 +185,7 @@ def _text_checksum(metadata: Mapping[str, str], forms: Mapping[str, tuple[Any, l
 
 
 def _data_checksum(tensors: Mapping[str, np.ndarray]) -> str:
-    """CRC-32 of the sum of each page. That of every byte would take longer than reading it."""
+    """CRC-32 of the sum of each page. A CRC of every byte would take longer than the read."""
     crc = 0
     for _, tensor in sorted(tensors.items()):
         data = as_bytes(tensor)

@@ -30,7 +30,7 @@ class Contents(NamedTuple):
 
     @classmethod
     def of(cls, file: File) -> "Contents":
-        with trusting_no_field():
+        with refusing_bad_fields():
             table = json.loads(file.metadata["contents"])
             rows = table["arrays"]
             parts = {
@@ -54,7 +54,7 @@ class Contents(NamedTuple):
         return self.loaded[own]
 
     def within(self, prefix: str) -> "Contents":
-        """Of one part of the model, with names that start from there."""
+        """The contents of one part of the model, with names relative to `prefix`."""
 
         def part(table: dict[str, Fields]) -> dict[str, Fields]:
             names = (name for name in table if not prefix or f"{name}.".startswith(f"{prefix}."))
@@ -64,8 +64,8 @@ class Contents(NamedTuple):
 
 
 @contextlib.contextmanager
-def trusting_no_field() -> Iterator[None]:
-    """A file that another program wrote may have a checksum that fits, and fields that do not."""
+def refusing_bad_fields() -> Iterator[None]:
+    """Reports bad fields as damage. Another program's file may have them, and a valid checksum."""
     try:
         yield
     except (AttributeError, LookupError, RecursionError, json.JSONDecodeError) as error:
@@ -175,7 +175,7 @@ def _structure(tree: Any) -> Any:
 
 
 def nested(tree: Any, path: Path, array: Any, node: Any) -> Any:
-    """From an outline. `array(name)` gives a leaf, and `node(path, dict)` may replace a dict."""
+    """Builds an outline's tree. `array(name)` gives a leaf, and `node(path, dict)` each dict."""
     if tree is None or isinstance(tree, str):
         return None if tree is None else array(tree)
     kind, pairs = tree

@@ -30,7 +30,7 @@ _PROBES = 16  # ranges of the input, for each of which a custom quantizer's mean
 
 
 def table_of(modules: Any, sites: list[Site]) -> dict[str, Fields]:
-    """By each layer's name. Flax's own NNX layers are in it too, if they have settings."""
+    """Each layer's row, by name. Flax's own NNX layers have one too, if they have settings."""
     table = {dotted(site.path): _of_site(site) for site in sites}
     for path, module in modules:
         if isinstance(module, Decoder):
@@ -56,7 +56,7 @@ def _of_site(site: Site) -> Fields:
 
 
 def differences(name: str, found: Fields, wanted: Fields) -> list[str]:
-    """Between a file's row and `like`'s. A kernel's quantizer has done its work, and may differ."""
+    """How a file's row differs from `like`'s. A frozen kernel's quantizer does not matter."""
 
     def compared(row: Fields) -> Fields:
         config = {k: x for k, x in row.get("config", {}).items() if k not in _TAKEN_FROM_FILE}
@@ -81,7 +81,7 @@ def _text(key: str, value: Any) -> str:
 
 
 def quantizer_of(fields: Fields | None, layer: str) -> Any:
-    """Only our own can be made from a file, since nothing in one is run."""
+    """Only built-in quantizers can be made from a file, since a file holds no code."""
     if fields is None:
         return None
     if fields["name"] not in _BY_NAME:
@@ -94,7 +94,7 @@ def quantizer_of(fields: Fields | None, layer: str) -> Any:
 
 
 def mark_of(row: Fields, layer: str) -> Mark:
-    """Of a frozen linen layer, or box."""
+    """The mark of a frozen linen layer or box."""
     inputs, kernel = (
         not_stored if row[side] == {"name": "custom"} else quantizer_of(row[side], layer)
         for side in (INPUT, KERNEL)
@@ -159,7 +159,7 @@ def fingerprint(site: Site) -> Fields | None:
 
 
 def has_fingerprint(site: Site, found: Fields) -> bool:
-    """Another machine may round a few of the results the other way."""
+    """Compares with a tolerance, since another machine may round a few results differently."""
     wanted = fingerprint(site) or {}
     if "means" not in found or "means" not in wanted:
         return found == wanted or "means" in found or "means" in wanted

@@ -44,7 +44,7 @@ def without_like(file: File) -> Any:
             return _filled(copy, own, any_dtypes=True)
         return children if (index := Index._from_parts(children)) is None else index
 
-    with _contents.trusting_no_field():
+    with _contents.refusing_bad_fields():
         tree = _contents.nested(contents.outline(), (), contents.array, node)
     file.require_intact()
     return tree
@@ -52,7 +52,7 @@ def without_like(file: File) -> Any:
 
 def into(file: File, code: Code, like: Any) -> tuple[Code, Any]:
     contents = Contents.of(file)
-    with _contents.trusting_no_field():
+    with _contents.refusing_bad_fields():
         if any("mark" in row for row in contents.layers.values()):
             code, copy = _marked(code, like, contents)
         else:
@@ -108,7 +108,7 @@ def _filled(copy: Copy, contents: Contents, any_dtypes: bool = False) -> Any:
 
 
 def _stored_scales(site: Site, contents: Contents) -> dict[str, str]:
-    """The name in the file of each array that was chosen for its input, and the array's own."""
+    """Maps the stored name of each calibrated array of the input to its name in the quantizer."""
     names = {
         dotted((*site.path, INPUT, own)): own
         for own in _quantizers.blank_state(INPUT, site.quantizer(INPUT))
@@ -117,7 +117,7 @@ def _stored_scales(site: Site, contents: Contents) -> dict[str, str]:
 
 
 def _kernel_fields(site: Site, name: str, contents: Contents) -> Fields:
-    """What `freeze` would make. With the file's own quantizer, that is known without tracing it."""
+    """The fields that `freeze` would give the kernel. The file's own quantizer needs no trace."""
     quantizer, found = site.quantizer(KERNEL), contents.arrays.get(name)
     saved = contents.layers.get(dotted(site.path), {}).get(KERNEL, ...)
     if not found or _quantizers.is_custom(quantizer) or _quantizers.fields_of(quantizer) != saved:
@@ -180,7 +180,7 @@ def _convert_nnx(copy: Copy, contents: Contents) -> None:
 
 
 def _marked(code: Code, like: Any, contents: Contents) -> tuple[Code, Copy]:
-    """The same for marks. Where no call can tell a layer's settings, it checks them when called."""
+    """Gives `like` the file's marks. A layer whose settings are unknown checks them when called."""
     copy, rows = Copy(like), {}
     known = {site.path for site in copy.sites}
     for path in copy.arrays():

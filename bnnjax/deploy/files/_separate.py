@@ -1,7 +1,7 @@
 """Fills a model from arrays that are stored one by one: in checkpoints, and before format 3.
 
-Until then, a frozen kernel's scales and what `calibrate` chose lay beside the kernel, under names
-such as `kernel_scale` and `input_scale`.
+Before format 3, a frozen kernel's scales and what `calibrate` chose lie beside the kernel, under
+names such as `kernel_scale` and `input_scale`.
 """
 
 import abc
@@ -41,7 +41,7 @@ class Stored(abc.ABC):
         return next((name for name in names if name in self.untaken), None)
 
     def take(self, *names: str, like: Any = None) -> Any:
-        """The first that is there. It has the form of any `like`: an array or a `PackedArray`."""
+        """Reads the first of `names` that is stored, in the form of `like` if that is given."""
         if (name := self.find(*names)) is None:
             refuse(f"{shown(names[0])} is in like, but was not stored")
         return self.read(self.untaken.pop(name), name, like)
@@ -66,7 +66,7 @@ def without_boxes(names: Iterable[str]) -> dict[str, str]:
 
 
 def as_stored(like: Any, names: Collection[str]) -> Any:
-    """`like`, with no box around a weight that was stored in float, before such were converted."""
+    """`like`, without the boxes around weights that an earlier release stored as bare floats."""
     if not Copy(like).has_boxes:
         return like
     return unboxed(like, lambda keys: dotted(path_of(keys)) in names)
@@ -167,7 +167,7 @@ def _array(stored: Stored, name: str, like: Any) -> Any:
 
 
 def _check_settings(stored: Stored, name: str, like: Any, *settings: str) -> None:
-    """Flax's serialization stores these beside the arrays."""
+    """Compares the settings that Flax's serialization stores beside the arrays with `like`'s."""
     for setting in settings:
         own, wanted = joined(name, setting), getattr(like, setting)
         if stored.find(own) and not np.array_equal(found := stored.take(own), wanted):
@@ -175,7 +175,7 @@ def _check_settings(stored: Stored, name: str, like: Any, *settings: str) -> Non
 
 
 def _float_kernel(stored: Stored, name: str, site: Site) -> Any:
-    """It was once stored as its product takes it."""
+    """Reads a frozen kernel of floats, which earlier releases stored in its arranged shape."""
     is_current = stored.find(dotted((*site.path, IN_FLAX_SHAPE)))
     if is_current or (isinstance(site, MarkedSite) and stored.find(name)):
         return stored.take(name, like=site.kernel)

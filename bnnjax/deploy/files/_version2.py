@@ -39,7 +39,7 @@ class _Tensors(_separate.Stored):
         return given or _form(*self._file.form(stored_name))
 
     def fields(self, stored_name: str) -> tuple[Fields, str]:
-        """And the note that follows them."""
+        """The fields in a tensor's description, and the note that follows them."""
         if not (match := _FORM.fullmatch(self.description(stored_name))):
             raise Refused(f"is damaged: it does not say what {shown(stored_name)} is.")
         bits, encoding, dtype, lengths, note = match.groups()
@@ -100,7 +100,7 @@ def into(file: File, like: Any) -> Any:
         if isinstance(module, Decoder):
             notes[names[*path, "norm", "scale"]] = [_note_on_decoder(module.config)]
 
-    with _contents.trusting_no_field():
+    with _contents.refusing_bad_fields():
         _separate.fill(copy, tensors := _Tensors(file, notes))
     tensors.require_intact()
     if file.version == 1 and any(
@@ -120,8 +120,8 @@ def without_like(file: File) -> Any:
     tensors, arrays = _Tensors(file, {}), {}
     if file.version == 1 and any(name.endswith("words") for name in file.names):
         raise Refused("has format version 1, which does not record its encodings. Pass like.")
-    with _contents.trusting_no_field():
-        # Scales come last, by when their codes have taken them.
+    with _contents.refusing_bad_fields():
+        # Visit the scales last, so that their codes take them first.
         for name in sorted(tensors.untaken, key=lambda name: name.endswith(PARTS)):
             if name in tensors.untaken:
                 own = re.sub(

@@ -1,4 +1,4 @@
-"""Tells GELU and SiLU by their values, since every library spells them in its own way.
+"""Recognizes GELU and SiLU by their values, since every library spells them in its own way.
 
 Only smooth operations are followed, so two functions that agree on the probes agree between them.
 """
@@ -33,7 +33,7 @@ _VALUES = {
 
 
 def activation_after(x: Value, users: Users) -> tuple[Step, list[Node]] | None:
-    """The activation that is all that reads `x`, and its nodes. The last has its result."""
+    """The activation that is the only reader of `x`, and its nodes. The last gives its result."""
     known: dict[Value, Any] = {x: _X}
     nodes: list[Node] = []
 

@@ -20,7 +20,7 @@ from bnnjax.deploy.fuse._steps import ELEMENTWISE, is_reshape, per_channel
 from bnnjax.layers._prepared_kernel import can_prepare
 
 _SIZE, _VALUE_SIZE = -1, -2  # the labels of the axes that the scores lack
-_HIDES = -1e4  # a masked score must be at most this
+_HIGHEST_MASKED = -1e4  # a masked score must be at most this
 
 
 class _Labelled(NamedTuple):
@@ -52,10 +52,10 @@ def fuse_attention(graph: Graph) -> None:
 
 
 class _Attention:
-    """That which ends in `product`, whose operand on this side is the softmax."""
+    """The attention that ends in `product`, whose operand on this `side` is the softmax."""
 
     def __init__(self, product: Node, side: int, users: Users) -> None:
-        self._users, self._read = users, {product}
+        self._read = {product}
         self._scale = 1.0
         self._hidden: Any = None  # the score of a masked slot
         weights, values = product.inputs[side], product.inputs[1 - side]
@@ -116,7 +116,7 @@ class _Attention:
         return x
 
     def _softmax(self, weights: _Labelled) -> _Labelled:
-        """Returns its argument."""
+        """Matches a softmax that gives `weights`, and returns the scores that it takes."""
         result, labels = self._source(weights)
 
         def require_reduction(x: Value, name: str, of: _Labelled) -> None:
@@ -146,7 +146,7 @@ class _Attention:
             _require(mask.aval.dtype == bool and fills.count(None) == 1)
             self._keeps_true = fills[1] is None
             self._hidden = fills[not self._keeps_true]
-            _require(self._hidden is not None and self._hidden <= _HIDES)
+            _require(self._hidden is not None and self._hidden <= _HIGHEST_MASKED)
             self.operands["mask"] = _broadcast_operand(mask, x.labels)
             x = self._source(_Labelled(branches[self._keeps_true], x.labels))
         while x.value.node and x.value.node.name == "add":
@@ -220,7 +220,7 @@ def _labelled(x: Value, labels: Sequence[int | None]) -> _Labelled:
 
 
 def _broadcast_operand(x: Value, labels: Sequence[int | None]) -> _Labelled:
-    """With no label on an axis along which it only repeats itself."""
+    """Labels `x`, except on the axes along which it is only broadcast."""
     varying = _varying_axes(x)
     return _labelled(x, [labels[i] if i in varying else None for i in range(len(x.shape))])
 
@@ -242,7 +242,7 @@ def _varying_axes(x: Value, depth: int = 8) -> set[int]:
 def _arranged(
     x: jax.Array, labels: Sequence[Any], groups: Any, lengths: dict[Any, int]
 ) -> jax.Array:
-    """With one axis for each group of labels, of length 1 if `x` has none of them."""
+    """`x` with one axis for each group of labels, of length 1 if `x` has none of them."""
     x = x[tuple(0 if label is None else slice(None) for label in labels)]
     labels, wanted = [n for n in labels if n is not None], [n for group in groups for n in group]
     x = x.transpose([labels.index(n) for n in wanted if n in labels])
@@ -270,7 +270,7 @@ def _unscaled(x: Value) -> tuple[Value, float] | None:
 
 
 def _is_product(x: Value) -> bool:
-    """Whether it comes from a matrix product, through no more than scores may pass."""
+    """Whether `x` comes from a matrix product through only biases, factors and views."""
     node = x.node
     if node is None or node.name == "dot_general":
         return node is not None

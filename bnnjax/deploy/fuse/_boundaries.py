@@ -51,7 +51,7 @@ def boundaries(graph: Graph, weights: int) -> Iterator[tuple[JaxprEqn, str]]:
 
 
 def _make_constant(value: Value) -> None:
-    """Gives it a stand-in: 1 for a number, and False for a condition, as in a trained `Lsq`."""
+    """Sets a stand-in value: 1 for a number, or False for a condition, as in a trained `Lsq`."""
     value.node, dtype = None, value.aval.dtype
     value.constant = np.broadcast_to(np.array(dtype != np.bool_, dtype), value.shape)
 

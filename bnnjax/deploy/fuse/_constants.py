@@ -129,7 +129,7 @@ def foldable(graph: Graph) -> list[Value]:
 
 
 def _computed(graph: Graph, values: list[Value]) -> list[jax.Array]:
-    """Computes them under jit, with vectors as constants, to round as the jitted model does."""
+    """Computes `values` under jit with vectors as constants, to round as the jitted model does."""
     nodes = needed(graph.nodes, values)
     constants = {v: on_host(v) for node in nodes for v in node.inputs if v.constant is not None}
     large = [value for value in constants if not is_vector(value)]

@@ -121,7 +121,7 @@ def add_epilogues(graph: Graph) -> None:
         changes: dict[str, Any] = {}
         operands: dict[str, Any] = {"residual": fusion.residual} if fusion.residual else {}
         if product.name == "bnn_dense" and steps and steps[0][0] == Step.ADD:
-            # As a bias, it lets the product share its call with others.
+            # Make the addition a bias, so that the product can share its call with others.
             ((layout, _),), (_, (bias,)) = product.params["problem"].matrices, steps.pop(0)
             own = product.params["problem"].named(product.inputs).get("bias0")
             operands["bias0"] = np.float32(bias + (on_host(own) if own else 0))
@@ -129,7 +129,7 @@ def add_epilogues(graph: Graph) -> None:
         operands["vectors"] = np.array([vector for _, own in steps for vector in own], np.float32)
         set_stage(product, Epilogue(steps=tuple(step for step, _ in steps)), operands, **changes)
         product.outputs, fusion.result.node = [fusion.result], product
-        if fusion.nodes:  # it moves to its last step, so that the residual is computed before it
+        if fusion.nodes:  # move the product to its last step, after the residual is computed
             order[product] = order[fusion.nodes[-1]]
         for node in fusion.nodes:
             del order[node]
@@ -138,7 +138,7 @@ def add_epilogues(graph: Graph) -> None:
 
 
 def _fusion_of(product: Node) -> _Fusion | None:
-    """With no steps yet. None if this is no product whose kernel can have an epilogue."""
+    """A fusion with no steps yet; None unless the node's kernel can have an epilogue."""
     if product.name == "bnn_dense":
         problem, (result, *others) = product.params["problem"], product.outputs
         is_plain = not (others or problem.gate or problem.stage.steps or result.sharding)

@@ -122,7 +122,7 @@ class Graph:
         """Puts the operations of `function(*inputs)` in the place of a node with one result."""
         place = self.nodes.index(node)
         self.nodes, later = self.nodes[:place], self.nodes[place:]
-        self._signs.clear()  # they may come later
+        self._signs.clear()  # the cached bits may be computed after this node
         node.inputs = [self.append(function, *inputs)]
         node.rewritten = lambda result: result
         self.nodes += later

@@ -15,7 +15,7 @@ from bnnjax.deploy.fuse._graph import Node, Value
 
 
 def backend_of(product: Node) -> Backend:
-    """On the default device."""
+    """The back end that would run the product on the default device."""
     problem, implementation = product.params["problem"], product.params["implementation"]
     shapes = _primitives.with_one_batch_axis(problem, problem.named(v.aval for v in product.inputs))
     return _backends.on_default_device(implementation, problem, shapes)

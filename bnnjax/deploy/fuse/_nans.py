@@ -33,7 +33,7 @@ class _Splitter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._parts: dict[Value, Value] = {}  # the finite part of each value that is split
-        self._nans: dict[Value, Value] = {}  # of those that can have any
+        self._nans: dict[Value, Value] = {}  # the NaNs of each split value that can have any
 
     def whole(self, value: Value) -> Value:
         if value not in self._nans:
@@ -42,7 +42,7 @@ class _Splitter:
         return self._graph.append(lambda x, nans: x + nans.astype(x.dtype), *parts)
 
     def add(self, node: Node) -> None:
-        """Appends it to the graph, or what takes its place."""
+        """Appends `node` to the graph, or what takes its place."""
         inputs, parts = node.inputs, [self._parts.get(value, value) for value in node.inputs]
         nans = [self._nans[value] for value in inputs if value in self._nans]
         is_split = all(map(self._is_split, inputs)) and len(node.outputs) == 1
@@ -77,7 +77,7 @@ class _Splitter:
 
 
 def _pooled(pool: Node, nans: jax.Array) -> jax.Array:
-    """On a CPU, the max-pool of jax 0.10 drops NaNs."""
+    """Pools flags in place of the NaNs, which the CPU's max-pool in jax 0.10 drops."""
     (found,) = pool.run(jnp.isnan(nans).astype(nans.dtype))
     return jnp.where(found > 0, np.nan, np.float32(0))
 

@@ -11,7 +11,7 @@ from bnnjax.layers._prepared import prepared
 
 
 def prepare_kernels(copy: Copy) -> None:
-    """Of a frozen model. Tied kernels stay one."""
+    """Prepares the kernels of a frozen model. Tied kernels stay one."""
     found: dict[int, Any] = {}
     for site, kernel in [(site, site.kernel) for site in copy.sites]:
         if site.features != site.arrangement.arranged[-2]:  # it has groups
@@ -23,7 +23,7 @@ def prepare_kernels(copy: Copy) -> None:
 
 
 def join_products(graph: Graph) -> None:
-    """Such as those for queries, keys and values. Their input is then rounded once."""
+    """Joins products of one input, such as queries, keys and values, so it is rounded once."""
     firsts: dict[Any, Node] = {}
     for node in [node for node in graph.nodes if node.name == "bnn_dense"]:
         problem = node.params["problem"]

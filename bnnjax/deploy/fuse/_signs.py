@@ -1,4 +1,4 @@
-"""Replaces chains with kernels that write the bits, and pools that run on those."""
+"""Replaces chains with kernels that write the bits, and pools that run on bits."""
 
 import collections
 import dataclasses

@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 from bnnjax._core import _inputs
 from bnnjax.deploy.fuse._constants import PLACEMENTS, digest, outside_tracing
 
-# JAX's caches of traces are keyed on this. A new value makes an inner `jit` read its weights again.
+# A part of the key of JAX's trace caches. A new value makes an inner `jit` read its weights again.
 _cache_key = jax.make_user_context()
 _new_keys = itertools.count()
 
@@ -31,7 +31,7 @@ class _Call(NamedTuple):
 
 class _Trace(NamedTuple):
     jaxpr: Any
-    results: Any  # their tree
+    results: Any  # the tree structure of the results
     operations: list[str]
     constants: list[Any]  # our copies: equal ones are the same object
 
@@ -101,7 +101,7 @@ class Snapshot:
         return trace._replace(constants=constants)
 
     def _may_have_new_weights(self, call: _Call, trace: _Trace) -> bool:
-        """If so, later calls are compared with this one too, which costs each of them a trace."""
+        """Whether later calls must be compared with this one too, at a trace each."""
         alike = [earlier for other, earlier in self._earlier if other.static == call.static]
         if self._has_own_weights:
             return not alike
@@ -110,7 +110,7 @@ class Snapshot:
         return has_new_array or all(trace.operations != earlier.operations for earlier in alike)
 
     def _copy(self, constant: Any) -> Any:
-        """A NumPy array can be overwritten, and a JAX array donated."""
+        """Copies a constant, since a NumPy array can be overwritten and a JAX array donated."""
         if id(constant) in self._by_id:
             return self._by_id[id(constant)][1]
         key = _value_of(constant)
@@ -151,7 +151,7 @@ class Snapshot:
 
 
 def _constants(item: Any) -> Iterator[Any]:
-    """Of a jaxpr, or of an operand or a parameter of one of its equations."""
+    """The constants of a jaxpr, or of an operand or a parameter of one of its equations."""
     if isinstance(item, Literal):
         yield item.val
     elif isinstance(item, tuple):

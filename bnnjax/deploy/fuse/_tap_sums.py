@@ -16,7 +16,7 @@ _jitted = jax.jit(tap_sums, static_argnums=0)
 
 
 class TapSums:
-    """It remembers the sums, so that all the programs of a model share them."""
+    """A cache of the sums, which all the programs of a model share."""
 
     def __init__(self) -> None:
         self._known: dict[Any, tuple[Any, jax.Array]] = {}  # with the weights, to keep their id

@@ -56,7 +56,7 @@ def _top_rank(chain: Chain) -> int:
 
 
 def _search(chains: list[Chain]) -> list[Thresholds | None]:
-    """For chains with one formula."""
+    """The thresholds of chains that have the same formula."""
     found: list[Thresholds | None] = [None] * len(chains)
     if chains[0].is_monotone:
         found = _Trial(chains).bisect()

@@ -1,7 +1,7 @@
 """Moves the transposes and reshapes after a product behind the arithmetic that follows them.
 
-That can then be the product's epilogue, though the model keeps its channels first, as Equinox does,
-or splits its heads before it adds a bias.
+The arithmetic can then be the product's epilogue, even if the model keeps its channels first, as
+Equinox does, or splits its heads before it adds a bias.
 """
 
 import math
@@ -28,7 +28,7 @@ def sink_views(graph: Graph) -> None:
             new[node.outputs[0]] = graph.append(
                 lambda x, order=order: x.transpose(order), *view.inputs
             )
-        elif view and node.name in ELEMENTWISE and (result := _before(graph, node, view)):
+        elif view and node.name in ELEMENTWISE and (result := _before_view(graph, node, view)):
             results.add(result)
             new[node.outputs[0]] = graph.append(lambda x, view=view: view.run(x)[0], result)
         else:
@@ -48,7 +48,7 @@ def _is_view(node: Node | None) -> bool:
     return is_plain(result) and result.aval.sharding.mesh.empty and 0 not in result.shape
 
 
-def _before(graph: Graph, node: Node, view: Node) -> Value | None:
+def _before_view(graph: Graph, node: Node, view: Node) -> Value | None:
     """The node's result in the shape that `view` starts from, if its operands have such a form."""
     operands = [_operand(value, view) for value in node.inputs]
     if None in operands or node.outputs[0].shape != view.outputs[0].shape:

@@ -1,7 +1,7 @@
 """Runs any function with its converted weights on our kernels, by interpreting its jaxpr.
 
-The function is traced on float weights. The interpreter follows each through whatever only moves
-its elements about, and puts a layer's product in the place of the one that it reaches.
+The function is traced on float weights. The interpreter follows each weight through transposes
+and reshapes, and replaces the product that it reaches with a layer's.
 
 _views        a weight on its way to a product
 _products     the products and lookups that take one
@@ -25,7 +25,7 @@ from bnnjax.layers._mark import COLLECTION, MARK, Box
 
 
 def rewritten(function: Callable[[Any], Any], params: Any) -> Any:
-    """`function(params)`. It sees a float array for each weight whose mark asks for that."""
+    """`function(params)`. It is traced on floats for each weight that is marked as rewritten."""
     nodes, tree = jax.tree.flatten(params, _mark.is_marked)
     places = [i for i, node in enumerate(nodes) if _is_rewritten(node)]
     if not places:
@@ -56,7 +56,7 @@ def uses_in(
 ) -> dict[Path, list[Use | str]]:
     """What `function(params, *example)` does with each float weight of two or more axes.
 
-    That is a product, or the reason why it is none. The function is traced, and not run.
+    Each use is a `Use`, or the reason why it stays in float. The function is traced, and not run.
     """
     copy = Copy(params)
     weights = {

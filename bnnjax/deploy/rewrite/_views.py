@@ -41,13 +41,13 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class View:
-    """Its leaves have the axes that stack layers in front, so a loop can slice them."""
+    """A pytree whose leaves have the axes that stack layers in front, so a loop can slice them."""
 
     source: Any  # a marked layer's entries; or while uses are being found, the float weight
     base: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # the weight's shape
     axes: tuple[Axis, ...] = dataclasses.field(metadata=_STATIC)
     dtype: np.dtype = dataclasses.field(metadata=_STATIC)
-    # This is told of each use.
+    # While uses are being found, a callback that records each one.
     note: Callable[[Use | str], None] | None = dataclasses.field(metadata=_STATIC)
 
     @classmethod
@@ -108,7 +108,7 @@ class View:
         return self.replace(axes=tuple(axes))
 
     def item(self) -> Self | None:
-        """What one index of the first axis gives, but for the leaves; None if that is no stack."""
+        """The view of one layer of a stack, with its leaves not yet sliced; None if no stack."""
         rank = len(self.site.arrangement.shape) if self.site else 2
         first = View.of(jax.ShapeDtypeStruct(self.base, self.dtype), None).axes[0]
         if len(self.base) > rank and self.axes and self.axes[0] == first:
@@ -116,11 +116,11 @@ class View:
         return None
 
     def in_order(self, axes: Iterable[int]) -> list[int]:
-        """These axes as the weight has them, so that every use arranges it alike."""
+        """Sorts these axes as the weight has them, so that every use arranges it alike."""
         return sorted(axes, key=lambda i: -max((own.stride for own in self.axes[i]), default=0))
 
     def arrangement(self, groups: Sequence[Sequence[int]], batch_rank: int = 0) -> Arrangement:
-        """That which merges each group of these axes into one."""
+        """The arrangement that merges each group of the view's axes into one."""
         merged = [_merged(own for i in group for own in self.axes[i]) for group in groups]
         strides = {own.stride for own in itertools.chain(*merged)} | {1, math.prod(self.base)}
         cuts = sorted(strides | set(_strides(self.base)), reverse=True)
