@@ -22,7 +22,7 @@ from bnnjax.ops._matmul import staged_matmul
 
 TERNARY, INT4 = Code(2, "signed"), Code(4, "signed")
 _UINT2, _UINT4, _WIDEST = Code(2, "unsigned"), Code(4, "unsigned"), Code(8, "bipolar")
-# Of the sum of the terms' magnitudes. Integer sums must be equal.
+# Relative to the sum of the terms' magnitudes. Integer sums must be equal.
 _FLOAT_TOLERANCE = 1e-6
 
 

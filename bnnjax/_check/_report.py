@@ -29,7 +29,7 @@ def check(implementation: str | None = None, tune: bool = False) -> bool:
     kernels = {n: own for n, own in _backends.BACKENDS.items() if n in usable and own.family}
 
     results = list(_compared([name for name in names if name not in kernels], target))
-    passed = _tried({name: kernels[name] for name in names if name in kernels}, target)
+    passed = _run_trials({name: kernels[name] for name in names if name in kernels}, target)
     results += passed.values()
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     if kernels and not implementation:
@@ -43,7 +43,7 @@ def check(implementation: str | None = None, tune: bool = False) -> bool:
 
 
 def _compared(names: list[str], target: Target) -> Iterator[bool]:
-    """In this process, for the back ends that need no verdict."""
+    """Compares the back ends that need no trial with NumPy, in this process."""
     comparisons: dict[str, Callable[[str], bool]] = {
         "binarize": _cases.binarize_agrees,
         **{str(case): case.agrees for case in _cases.on(target)},
@@ -59,7 +59,7 @@ def _compared(names: list[str], target: Target) -> Iterator[bool]:
             yield verdict == "ok"
 
 
-def _tried(kernels: Mapping[str, Backend], target: Target) -> dict[tuple[str, str], bool]:
+def _run_trials(kernels: Mapping[str, Backend], target: Target) -> dict[tuple[str, str], bool]:
     """Whether each family of each kernel passes. This replaces the verdicts that were kept."""
     trials = {pair for work in WORKS for pair in _trust.families(kernels, work, target).items()}
     passed = {}
@@ -83,7 +83,7 @@ def _tune(work: Work, kernels: list[str], target: Target) -> None:
 def _print_choices(kernels: Mapping[str, Backend], target: Target) -> None:
     backend, rules = _trust.backend_of(next(iter(kernels))), []
     for work in WORKS:
-        with warnings.catch_warnings(action="ignore"):  # the lines above have said it
+        with warnings.catch_warnings(action="ignore"):  # the failures have been printed
             choice = _trust.choose(kernels, work, target, is_named=False)
         _print("chosen", choice.kernel, f"{work}: {choice.reason}")
         if choice.kernel != _trust.by_rules(backend, kernels, work, target):

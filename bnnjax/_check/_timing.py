@@ -31,7 +31,7 @@ def case_for(work: Work) -> Case:
 
 
 def seconds(work: Work, kernels: list[str]) -> dict[str, float]:
-    """For one product, by each of the kernels that agree with NumPy at this shape too."""
+    """Each kernel's time for one product. Leaves out kernels that differ from NumPy here."""
     comparison = Comparison(case_for(work))
     operands = jax.device_put(comparison.operands)
     size = _LAYERS * sum(leaf.nbytes for leaf in jax.tree.leaves(operands))

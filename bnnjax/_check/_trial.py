@@ -25,20 +25,20 @@ from bnnjax._core._problem import Target
 from bnnjax._dispatch import _backends, _cache, _trust
 from bnnjax._dispatch._trust import NO_VERDICT
 
-# A device of these belongs to one process, so its trial has to be a thread.
+# On these platforms a device belongs to one process, so a trial has to be a thread.
 _EXCLUSIVE_PLATFORMS = ("tpu",)
-_MODULE = "bnnjax._check._trial"  # that a new process runs
+_MODULE = "bnnjax._check._trial"  # what the trial's process runs
 # A trial counts as hung after so many seconds on one case, or before its first.
 _PATIENCE, _PATIENCE_TO_START = 45, 120
 _UNFINISHED = "did not finish"
-# Memory that other work has taken. A TPU's VMEM belongs to the kernel alone.
-_CROWDED = re.compile(r"(?is)(?!.*vmem).*(RESOURCE_EXHAUSTED|out.of.memory|MemoryError)")
+# Other work may have taken the memory, so this is no verdict. Only the kernel uses a TPU's VMEM.
+_OUT_OF_MEMORY = re.compile(r"(?is)(?!.*vmem).*(RESOURCE_EXHAUSTED|out.of.memory|MemoryError)")
 _KILLED = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT)  # by the system or by a person
 
 
 def run(kernel: str, family: str, target: Target) -> str:
     """Records the verdict, and returns it."""
-    apart = _in_thread if target.platform in _EXCLUSIVE_PLATFORMS else _in_process
+    apart = _in_thread if target.platform in _EXCLUSIVE_PLATFORMS else _in_subprocess
     note, end = apart(kernel, family, target)
     is_cut_short = note == NO_VERDICT or note.startswith(_UNFINISHED)
     verdict = textwrap.shorten(f"{note}: {end}" if is_cut_short else note, 500)
@@ -57,13 +57,13 @@ def _compare(kernel: str, family: str, target: Target, note: Callable[[str], obj
                     return
         except Exception as error:
             text = f"{type(error).__name__}: {error}"
-            note(f"{NO_VERDICT if _CROWDED.match(text) else 'fails'} in {case}: {text}")
+            note(f"{NO_VERDICT if _OUT_OF_MEMORY.match(text) else 'fails'} in {case}: {text}")
             return
     note(_trust.PASSED)
 
 
-def _ends(has_ended: Callable[[float], bool], last_note: Callable[[], str]) -> bool:
-    """Waits for as long as new notes come."""
+def _wait_for_end(has_ended: Callable[[float], bool], last_note: Callable[[], str]) -> bool:
+    """Waits while new notes keep coming. Returns False if the trial hangs."""
     seen, since = last_note(), time.monotonic()
     while not has_ended(0.2):
         if (note := last_note()) != seen:
@@ -73,7 +73,7 @@ def _ends(has_ended: Callable[[float], bool], last_note: Callable[[], str]) -> b
     return True
 
 
-def _in_process(kernel: str, family: str, target: Target) -> tuple[str, str]:
+def _in_subprocess(kernel: str, family: str, target: Target) -> tuple[str, str]:
     """The last note, and how the trial ended. On a GPU, a fault spoils its whole process."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -96,7 +96,7 @@ def _in_process(kernel: str, family: str, target: Target) -> tuple[str, str]:
                 return process.returncode is not None
 
             try:
-                is_hung = not _ends(has_ended, notes.read_text)
+                is_hung = not _wait_for_end(has_ended, notes.read_text)
             finally:
                 process.kill()
                 has_ended(5)
@@ -112,10 +112,10 @@ def _in_process(kernel: str, family: str, target: Target) -> tuple[str, str]:
 
 
 def _in_thread(kernel: str, family: str, target: Target) -> tuple[str, str]:
-    """A new thread is outside the caller's transforms and mesh.
+    """The last note, and how the trial ended. A thread escapes the caller's transforms and mesh.
 
-    Its notes go to the cache at once, so if it takes this process down, the next one knows. They
-    name the chips, which no other living process can have.
+    Notes go to the cache at once, so if a kernel kills this process, the next process knows. Their
+    key names the chips, which no other living process can be using.
     """
     chips = socket.gethostname(), os.environ.get("TPU_VISIBLE_CHIPS")
     question = f"How far is {kernel} with {family} on {chips}?"
@@ -137,7 +137,7 @@ def _in_thread(kernel: str, family: str, target: Target) -> tuple[str, str]:
     is_wanted.set()
     try:
         thread.start()
-        is_hung = not _ends(has_ended, lambda: notes[-1])
+        is_hung = not _wait_for_end(has_ended, lambda: notes[-1])
     finally:  # an interrupt is no verdict
         is_wanted.clear()
         _cache.write(target, question, None)
@@ -151,7 +151,7 @@ def main(kernel: str, family: str, notes: str, platform: str, number: str, kind:
         sys.exit(f"A new process finds a {device.device_kind}, not the {kind}.")
 
     def note(text: str) -> None:
-        signal.alarm(2 * _PATIENCE)  # or it could hang on after its parent was killed
+        signal.alarm(2 * _PATIENCE)  # ends a hung trial whose parent was killed
         Path(notes).write_text(text)
 
     _compare(kernel, family, _backends.target_of(platform, kind, device), note)

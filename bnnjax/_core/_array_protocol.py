@@ -12,7 +12,7 @@ from bnnjax._core._bits import Shape
 
 
 class ArrayProtocol(_inputs.Coded):
-    __array_priority__ = 100  # so that `ndarray @ self` comes to us, and is not unpacked by NumPy
+    __array_priority__ = 100  # or NumPy would unpack this array for `ndarray @ self`
 
     @property
     @abc.abstractmethod
@@ -29,7 +29,7 @@ class ArrayProtocol(_inputs.Coded):
 
     def __getitem__(self, index: Any) -> Self:
         """Indexes and gathers as NumPy does. A packed axis can only be sliced between words."""
-        return self._take(_indexing.tidy(index, self.shape))
+        return self._take(_indexing.normalized(index, self.shape))
 
     def transpose(self, *axes: Any) -> Self:
         """Permutes the axes as NumPy does. The packed axis moves along, so no bit is shifted."""
@@ -60,7 +60,7 @@ class ArrayProtocol(_inputs.Coded):
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: Any, kwargs: Any
     ) -> Any:
-        """NumPy sees the values. Left alone, `np.size` would read the packed length."""
+        """Hands NumPy the unpacked values. Otherwise `np.size` would read the packed length."""
 
         def plain(value: Any) -> Any:
             if isinstance(value, list | tuple):

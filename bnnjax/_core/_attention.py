@@ -1,7 +1,7 @@
 """Attention in one call, and the operands of causal attention over a cache of keys and values.
 
 The cache is a pool of pages, each of 32 slots, which the rows of a batch take as they need them. So
-a short row costs nothing for lying beside a long one.
+a short row is not padded to the length of a long one.
 """
 
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class SoftmaxAttention(Problem):
     """`softmax(scale * queries @ keys.T + bias) @ values`, on float32 [batch, tokens, heads, size].
 
     The queries are "lhs". Neighbouring heads may share keys and values. "bias" is [batch, heads,
-    tokens, keys], or 1 on its middle axes. Where it is `hidden`, it takes the score's place.
+    tokens, keys], or 1 on its middle axes. A bias equal to `hidden` replaces the score.
     """
 
     scale: float
@@ -57,7 +57,7 @@ class SoftmaxAttention(Problem):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Pages:
-    """One block's pool, as the bits of float16 or float32, in uint16 or uint32.
+    """One decoder block's pool of pages: float16 or float32 bits, held in uint16 or uint32.
 
     A slot that is not in use may hold anything, which as a float would trip `jax_debug_nans`.
     """
@@ -68,8 +68,8 @@ class Pages:
 
 
 class Pieces(NamedTuple):
-    """Some runs of tokens, padded to one length. Single tokens must be from different rows."""
+    """Sequences of tokens, padded to one length. If that is 1, no two may be of the same row."""
 
-    first: Any  # int32 [pieces]: the position of each one's first token in its row
+    first: Any  # int32 [pieces]: the position of each piece's first token in its row
     count: Any  # int32 [pieces]: its tokens, without the padding
     pages: Any  # int32 [pieces, any]: its row's pages, in order

@@ -4,7 +4,7 @@ import enum
 
 
 class Axis(enum.Enum):
-    ITEM = enum.auto()  # of a stack of products; an operand that they share has length 1
+    ITEM = enum.auto()  # of a stack of products; a shared operand has length 1
     BATCH = enum.auto()  # stands for any number of axes, none included
     SPATIAL = enum.auto()  # of an image
     WINDOW = enum.auto()  # of a convolution's kernel

@@ -93,5 +93,5 @@ def pack_signs(x: jax.Array, axis: int) -> jax.Array:
 
 
 def _positions(ndim: int, axis: int) -> jax.Array:
-    """Not a NumPy constant, which every layer would keep for its backward pass."""
+    """0 to 31 along `axis`. Every layer would keep a NumPy constant for its backward pass."""
     return lax.broadcasted_iota(np.uint32, with_length((1,) * ndim, axis, WORD_BITS), axis)

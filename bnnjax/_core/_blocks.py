@@ -1,4 +1,4 @@
-"""Blocks: runs of neighbours along one axis that share a scale, a zero point and an offset."""
+"""Blocks: groups of neighbours along one axis that share a scale, a zero point and an offset."""
 
 import math
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class Blocking(NamedTuple):
         return with_length(shape, self.axis, block_count(shape[self.axis], self.size))
 
     def spread(self, part: jax.Array, shape: Shape) -> jax.Array:
-        """From an entry per block to one per element. A single entry stays to be broadcast."""
+        """Repeats each block's entry for its elements. A single entry is left to broadcast."""
         has_axis = -self.axis <= len(shape)
         if has_axis and part.shape[self.axis] == 1:
             return part
@@ -35,7 +35,7 @@ class Blocking(NamedTuple):
         return repeated(part, self.size, shape[self.axis], self.axis)
 
     def split(self, x: jax.Array, fill: float) -> jax.Array:
-        """`x` with the axis as two, [blocks, size]. `fill` completes the last block."""
+        """Reshapes the axis to [blocks, size]. `fill` completes the last block."""
         length, sharding = x.shape[self.axis], jax.typeof(x).sharding
         if self.size < length:
             names = jax.tree.leaves(sharding.spec[self.axis])
@@ -119,5 +119,5 @@ def broadcasts(own: Shape, shape: Shape) -> bool:
 
 
 def zero_point_dtype(highest: int) -> np.dtype:
-    """With a zero point in every block, int32 would weigh as much as another bit plane."""
+    """The narrowest dtype that fits: an int32 per block would cost as much as a bit plane."""
     return np.dtype(np.int8 if highest < 2**7 else np.int16 if highest < 2**15 else np.int32)

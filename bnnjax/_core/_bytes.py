@@ -1,4 +1,4 @@
-"""Between words and the bytes of `np.packbits`, along the last axis, without unpacking either."""
+"""Converts between words and the bytes of `np.packbits` on the last axis, without unpacking."""
 
 from typing import Any
 
@@ -50,7 +50,7 @@ def from_words(words: jax.Array, size: int, bitorder: str) -> jax.Array:
 
 @jax.jit(static_argnums=1)
 def mirror(words: jax.Array, span: int) -> jax.Array:
-    """Reverses each stretch of `span` bits, by swapping ever smaller halves."""
+    """Reverses each group of `span` bits, by swapping ever smaller halves."""
     ones = 2 ** (8 * words.dtype.itemsize) - 1
     while span := span // 2:
         low = words.dtype.type(ones // (2**span + 1))

@@ -15,7 +15,7 @@ _MOST_BITS_BY_PLANE = 4  # the work doubles with each bit
 
 
 def checked(codebook: Any, kind: Code | np.dtype, codes: Any) -> Codebook:
-    """For packed codes of this kind, or for these plain ones."""
+    """Checks that the codebook fits codes of this kind. Only plain `codes` are read."""
     values = _inputs.as_array(codebook, "codebook")
     if _inputs.is_traced(values):
         raise TypeError(
@@ -43,14 +43,14 @@ def checked(codebook: Any, kind: Code | np.dtype, codes: Any) -> Codebook:
 
 
 def look_up(codebook: Codebook, codes: jax.Array) -> jax.Array:
-    """As int8. A code beyond the last value, which a transform can hide, gets that one."""
+    """The codes' values, as int8. A traced code that is out of range gets the last value."""
     spec = (sharding := jax.typeof(codes).sharding).spec
     own = sharding if any(spec) else None
     return jnp.array(codebook, np.int8).at[codes].get(mode="clip", out_sharding=own)
 
 
 def look_up_words(codebook: Codebook, words: jax.Array, size: int, axis: int) -> jax.Array:
-    """From the words of packed codes to those of their values, as 8-bit signed ones."""
+    """Looks packed codes up, and returns the words of their 8-bit signed values."""
     bits = len(codebook).bit_length() - 1
     if bits > _MOST_BITS_BY_PLANE:
         codes = _bits.unpack_values(words, Code(bits, "unsigned"), size, axis)

@@ -19,7 +19,7 @@ from bnnjax._dispatch._internals import KEEPS_RULE
 
 
 def custom_jvp(function: Callable[..., jax.Array], static: int = 0) -> jax.custom_jvp:
-    """For a function that returns one array. Its first `static` arguments are not arrays."""
+    """Decorates a function that returns one array. Its first `static` arguments are not arrays."""
 
     @functools.wraps(function)
     def body(*args: Any) -> jax.Array:

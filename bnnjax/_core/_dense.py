@@ -1,4 +1,4 @@
-"""Floats by prepared weights, with all that a network does around such a product."""
+"""A product of floats and prepared weights, fused with the norm, rounding and gate around it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,15 +23,15 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Dense(Problem):
-    """Float32 rows "lhs" go through an RMS norm, are rounded, and meet each matrix and its bias.
+    """Float32 rows "lhs" go through an RMS norm, are rounded, and multiply each matrix.
 
-    There is a result for each matrix; or with a gate, `gate(first) * second`. The steps of an
-    epilogue follow the only result.
+    Each matrix gives a result, with its bias added. A gate merges two as `gate(first) * second`.
+    An epilogue needs a single result.
 
     With a window, "lhs" holds images. Each is rounded as a whole, and a row is a window's pixels.
     A "grid" is [scale, lowest, highest, shift], for a fixed range: the input then stands for
     `scale * clip(round(x / scale), lowest, highest)`. Less the shift, those codes fit a signed
-    byte. A back end that takes it off makes up for that with each column's "sums" of weights.
+    byte. A back end that subtracts the shift corrects for it with "sums", the weights' column sums.
     """
 
     matrices: tuple[Matrix, ...]

@@ -53,7 +53,7 @@ class Epilogue(Stage):
 
     dtype: np.dtype = np.dtype(np.float32)  # noqa: RUF009
     steps: tuple[Step, ...] = ()
-    codes: tuple[int, ...] = ()  # the bits of each
+    codes: tuple[int, ...] = ()  # the width of each code, in bits
     writes_values: bool = True
 
     def operands(self, sums: Axes) -> dict[str, Axes]:
@@ -71,7 +71,7 @@ class Epilogue(Stage):
         vectors = (with_rank(row, sums.ndim) for row in operands.get("vectors", ()))
         x = sums.astype(jnp.float32)
         for step in self.steps:
-            x = _after(step, x, vectors, operands)
+            x = _apply_step(step, x, vectors, operands)
         results = [x] * self.writes_values
         for bits in self.codes:
             tests = ((x >= next(vectors)) != (next(vectors) != 0) for _ in range(2**bits - 1))
@@ -80,7 +80,7 @@ class Epilogue(Stage):
         return results
 
 
-def _after(
+def _apply_step(
     step: Step, x: jax.Array, vectors: Iterator[jax.Array], operands: Mapping[str, jax.Array]
 ) -> jax.Array:
     if step == Step.ADD_RESIDUAL:

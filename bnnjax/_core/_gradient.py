@@ -20,7 +20,7 @@ from bnnjax._core._window import Window
 
 @dataclass(frozen=True)
 class Gradient(Problem):
-    """The gradient of one operand of a matmul or a convolution, whose other one is packed.
+    """The gradient of one operand of a matmul or a convolution, if the other operand is packed.
 
     | Of         | lhs                           | rhs                           |
     | the input  | the cotangent [N, *output, O] | the kernel [*window, words, O] |

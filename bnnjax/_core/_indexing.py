@@ -15,7 +15,7 @@ from bnnjax._core._blocks import Blocking, block_count
 Index = tuple[Any, ...]
 
 
-def tidy(index: Any, shape: Shape) -> Index:
+def normalized(index: Any, shape: Shape) -> Index:
     """Spells out ellipses, masks and missing axes, and checks the bounds, which JAX would clamp."""
     given = index if isinstance(index, tuple) else (index,)
     entries = [part for entry in given for part in _parts(entry)]
@@ -143,8 +143,8 @@ def _places(index: Any) -> list[int]:
 def _axes_after(index: Index, place: int) -> int:
     """How many axes of the result follow the one that the slice at `place` gives.
 
-    The axes that index arrays give stand where those arrays do if they are neighbours, and in
-    front otherwise.
+    As in NumPy, the axes from index arrays stay in place if those arrays are adjacent in the index,
+    and otherwise move to the front.
     """
     gathers = [i for i in _places(index) if not isinstance(index[i], slice)]
     kept = sum(entry is None or isinstance(entry, slice) for entry in index[place + 1 :])

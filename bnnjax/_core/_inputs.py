@@ -96,7 +96,7 @@ def one_of(value: Any, name: str, options: Any) -> str:
 
 
 def shown(value: Any) -> str:
-    """For a message: text from a file or a model, quoted unless it is plain, and cut short."""
+    """Text from a file or a model, for a message. Long or unprintable text is cut and quoted."""
     text = str(value)
     return text if text.isprintable() and len(text) <= 120 else f"{text[:120]!r:.160}..."
 

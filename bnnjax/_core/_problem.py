@@ -54,7 +54,7 @@ class Binarize(Problem):
 
     axis: int  # negative
     within: float | None = None  # if given, a bit says instead whether `abs(x) <= within`
-    planes: int = 1  # if more, x holds codes as uint8, and the axis is the last
+    planes: int = 1  # if more than 1, x holds codes as uint8, and the axis is the last
 
     def apply(self, x: jax.Array) -> jax.Array:
         """The words, in plain jnp."""
@@ -195,8 +195,8 @@ class Conv(Product):
 class FloatConv(Problem):
     """lhs [N, *spatial, C] by float weights rhs [*window, C / groups, O], of the same dtype.
 
-    A binary network's stem and shortcuts are such. At their shapes XLA's CPU convolution takes
-    longer than all the binary layers together, so they run on the native driver where they can.
+    Binary networks use these in their stem and shortcuts. At those shapes XLA's CPU convolution
+    takes longer than all the binary layers together, so the native driver runs them if it can.
     """
 
     window: Window
@@ -259,7 +259,7 @@ class Target(NamedTuple):
     platform: str  # "cpu", "cuda", "tpu"; empty for any other
     device_kind: str  # such as "NVIDIA H100 80GB HBM3"; empty when unknown
     gpu: Gpu | None = None  # if the device is an NVIDIA GPU, and at hand
-    device: Any = None  # one of that kind that this process can run on
+    device: Any = None  # a device of that kind on which this process can run
 
 
 class Backend(NamedTuple):
@@ -271,12 +271,12 @@ class Backend(NamedTuple):
     compute: Callable[[Problem, Target, Operands], jax.Array | Sequence[jax.Array]]
     # Whether the kernel applies this stage. If not, it is asked for the sums.
     applies_stage: Callable[[Stage], bool]
-    # Whether the weights' sums would save it a pass over them. If not, it is never given them.
+    # Whether the weights' sums would save the kernel a pass. If not, it is not given the sums.
     reads_tap_sums: Callable[[Product], bool] = lambda problem: False
     # Whether the kernel selects for this `TopK`. If not, it is asked for chunks of the sums.
     selects: Callable[[Any], bool] = lambda problem: False
     # For a kernel that must pass a check before it is a default: the family of cases that vouches
     # for this work, or None if another kernel does that work in the same way.
     family: Callable[[Work, Target], str | None] | None = None
-    # Whether it is the default for this work only once it has been timed as the fastest.
+    # Whether the kernel must be timed as the fastest before it is the default for this work.
     needs_timing: Callable[[Work], bool] = lambda work: False

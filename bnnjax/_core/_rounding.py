@@ -27,7 +27,7 @@ class Extent(Problem):
     """For each block along the last axis of float32 values: the least and the largest, with 0."""
 
     block_size: int
-    sums_magnitudes: bool = False  # in place of those two
+    sums_magnitudes: bool = False  # returns the sum of magnitudes instead
 
     @property
     def operands(self) -> dict[str, Axes]:
@@ -43,7 +43,6 @@ class Extent(Problem):
         return [result] if self.sums_magnitudes else [result, result]
 
     def apply(self, operands: Operands) -> list[jax.Array]:
-        """In plain jnp."""
         x = Blocking(self.block_size, -1).split(operands["lhs"], 0)
         if self.sums_magnitudes:
             return [abs(x).sum(-1)]
@@ -60,9 +59,9 @@ class Round(Problem):
     of_nan: int
     multiplies: bool = False  # by the scale, in place of the division
     is_packed: bool = True  # on the last axis; or else a byte each
-    block_size: int | None = None  # of the elements along that axis that share a scale, if not all
-    scale_rank: int = 0  # if all share one
-    has_zero_point: bool = False  # which is shaped as the scale
+    block_size: int | None = None  # along the last axis; None if one scale serves all elements
+    scale_rank: int = 0  # the rank of that single scale
+    has_zero_point: bool = False  # it has the scale's shape
 
     @property
     def operands(self) -> dict[str, Axes]:
@@ -93,7 +92,6 @@ class Round(Problem):
         return jnp.where(jnp.isnan(steps), self.of_nan, jnp.clip(steps, *self.limits))
 
     def apply(self, operands: Operands) -> jax.Array:
-        """In plain jnp."""
         x, *parts = (operands[name] for name in self.operands)
         levels = self.levels(x, *(part if self.block_size else part.reshape(()) for part in parts))
         return pack_values(levels, self.code, -1) if self.is_packed else levels.astype(self.byte)

@@ -47,12 +47,12 @@ class Stack(Problem):
 
 
 def unstacked(problem: Problem) -> tuple[Problem, int]:
-    """The problem of one item, and the axes that stack them."""
+    """The problem of one item, and the number of stacked axes."""
     return (problem.product, problem.rank) if isinstance(problem, Stack) else (problem, 0)
 
 
 def over_items(function: Callable[..., Any], rank: int, *arguments: Any) -> Any:
-    """Maps `function` over `rank` leading axes of every array. One of length 1 is shared."""
+    """Maps `function` over `rank` leading axes of every array. Axes of length 1 broadcast."""
     if not rank:
         return function(*arguments)
     leaves, tree = jax.tree.flatten(arguments)

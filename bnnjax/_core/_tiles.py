@@ -34,7 +34,7 @@ TILE_COLUMNS, MOST_CHUNK = 32, 256
 
 
 class Columns(NamedTuple):
-    """Some columns of weights, each as a row: `scale * code + offset`, with a scale for each block.
+    """Columns of weights, transposed: `scale * code + offset`, with a scale for each block.
 
     With factors, a block's scale is its factor times the scale that 256 weights share.
     """
@@ -46,7 +46,7 @@ class Columns(NamedTuple):
     offset_factors: Any = None
 
     def multiplied_out(self) -> "Columns":
-        """In float32, which holds a float16 times a byte exactly."""
+        """Multiplies the factors into the scales and offsets, exactly, in float32."""
         if self.scale_factors is None:
             return self
         times = self.scale_factors.shape[-1] // self.scale.shape[-1]
@@ -81,7 +81,7 @@ class TileFormat:
         codebook: Codebook | None,
         block_size: int | None,
     ) -> "TileFormat":
-        """For a matrix that has `some` among its columns."""
+        """The format of a matrix, given `some` of its columns."""
         depth, factors = some.codes.shape[-1], some.scale_factors
         sizes = some.scale.itemsize, 0 if some.offset is None else some.offset.itemsize
         bits = 0 if factors is None else 4 if factors.dtype == np.uint8 else 8
@@ -104,7 +104,7 @@ class TileFormat:
 
     @functools.cached_property
     def chunk(self) -> int:
-        """The longest that pads the depth by at most a 32nd more than the best one does."""
+        """The rows of a chunk: the most that keep the padded depth within 1/32 of its least."""
         if self.factor_bits:
             return MOST_CHUNK
         has_blocks = self._whole_block < self.depth
@@ -132,7 +132,7 @@ class TileFormat:
         return self._chunks * sum(self._section_words)
 
     def write_scales(self, some: Columns, words: np.ndarray) -> None:
-        """Fills [tiles, tile_words], but for the codes, from their columns or all that are left."""
+        """Writes all but the codes of `some` into [tiles, tile_words]. A last tile is padded."""
         rows = np.arange(0, self._chunks * self.chunk, self.block) // self._whole_block
         reals = (
             x if x is None or self.factor_bits else x.take(rows, -1, mode="clip") for x in some[1:3]
@@ -149,7 +149,7 @@ class TileFormat:
             first += length
 
     def read(self, words: jax.Array, lanes: jax.Array | None = None) -> Columns:
-        """The columns in [tiles, tile_words]; or of each tile, only the one that `lanes` names."""
+        """Reads the columns from [tiles, tile_words]. With `lanes`, reads one column per tile."""
         chunks = words.reshape(len(words), self._chunks, sum(self._section_words))
         sections = jnp.split(chunks, np.cumsum(self._section_words)[:-1], -1)
 
@@ -202,7 +202,7 @@ class TileFormat:
 
     @property
     def flip(self) -> int:
-        """Xored with a code, it gives the unsigned one of the same rank."""
+        """The mask to xor with a code, so that codes count up from 0 at the lowest value."""
         return 2 ** (self.code.bits - 1) if self.code.encoding == "signed" else 0
 
     @property
@@ -215,7 +215,7 @@ class TileFormat:
         reals, factors = 8 * (1 if self.factor_bits else blocks), self.factor_bits * blocks
         of_offsets = [reals * self.offset_bytes, factors * bool(self.offset_bytes)]
         sizes = reals * self.scale_bytes, of_offsets[0], factors, of_offsets[1]
-        return [*sizes, self.chunk * self.code.bits]  # the bits of a column are the tile's words
+        return [*sizes, self.chunk * self.code.bits]  # 32 columns, so a word for each bit of one
 
     def _factor_words(self, factors: np.ndarray) -> np.ndarray:
         own = factors if self.factor_bits == 8 else factors[:, ::2] | factors[:, 1::2] << 4

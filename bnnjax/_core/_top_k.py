@@ -36,7 +36,7 @@ class TopK(Problem):
     k: int
     dtype: np.dtype  # of at least 32 bits, since scores that round alike would tie
     is_scaled: bool = False
-    corrections: int = 0  # how many such terms there are; only with scales
+    corrections: int = 0  # the number of row terms; only with scales
     has_bias: bool = False  # only with scales
     has_mask: bool = False
     summed: tuple[str, ...] = ()  # the mesh axes over which the sums still have to be added
@@ -66,7 +66,7 @@ class TopK(Problem):
         return lowest_score(self.dtype)
 
     def scores(self, sums: jax.Array, operands: Operands) -> jax.Array:
-        """All of them, in plain jnp."""
+        """The score of every column, in plain jnp."""
         for i in range(self.corrections):
             of_columns = with_rank(operands["column_terms"][i], sums.ndim)
             sums -= operands["row_terms"][..., i, None] * of_columns
@@ -78,13 +78,13 @@ class TopK(Problem):
         return sums.astype(self.dtype)
 
     def best(self, scores: jax.Array, columns: jax.Array) -> list[jax.Array]:
-        """The results, from candidates [..., C]. Those of equal scores must be in column order."""
+        """Picks the best k of the candidates [..., C]. Tied ones must come in column order."""
         _, places = lax.top_k(self._keys(scores, columns >= 0), min(self.k, scores.shape[-1]))
         scores, columns = (jnp.take_along_axis(x, places, -1) for x in (scores, columns))
         return [jnp.where(columns >= 0, scores, self.worst), columns]
 
     def _keys(self, scores: jax.Array, is_candidate: jax.Array) -> jax.Array:
-        """Numbers in the wanted order. XLA sorts whole rows for any dtype but float32."""
+        """Sort keys for the scores: float32 if possible, since XLA otherwise sorts whole rows."""
         product = self.product
         if self.dtype == np.int32:
             assert product.lhs_code is not None
@@ -94,7 +94,7 @@ class TopK(Problem):
             return jnp.where(is_candidate, scores.astype(jnp.float32), -np.inf)
         bits = lax.bitcast_convert_type(scores.astype(jnp.float32), np.int32)
         magnitude = bits & ~_SIGN
-        # Negative numbers move up by two steps, to make room for NaN and for what is no candidate.
+        # Negative numbers move up by two steps, to make room for NaN and for masked columns.
         keys = jnp.where(bits < 0, jnp.where(magnitude > 2, bits - 2, 0), bits)
         keys = jnp.where(magnitude > _INFINITY, _SIGN + (_INFINITY - 1), keys)
         return lax.bitcast_convert_type(

@@ -26,7 +26,7 @@ def guarded(leaf: Any, axis: int, what: str) -> Any:
 
 
 def check_unflattened(leaf: Any, axis: int, what: str) -> None:
-    """For callers that hand `vmap` the bare leaves and rebuild the array inside, as NNX does."""
+    """Checks the axis when `vmap` got bare leaves and the array is rebuilt inside, as in NNX."""
     if isinstance(leaf, jax.core.Tracer):
         _Guard(leaf, axis, what).check(_internals.in_axis(leaf), leaf.ndim + 1, "in_axes")
 

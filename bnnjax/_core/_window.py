@@ -142,6 +142,7 @@ class Window:
         groups: int,
         pad_value: float,
         precision: Any = None,
+        accumulator: Any = None,
     ) -> jax.Array:
         """XLA's convolution of `x` with `kernel` [*window, C / groups, O]."""
         spatial = "DHW"[-self.rank :]
@@ -154,6 +155,7 @@ class Window:
             dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
             feature_group_count=groups,
             precision=precision,
+            preferred_element_type=accumulator,
         )
 
     def _starts(self) -> np.ndarray:
@@ -172,7 +174,7 @@ class Window:
         return padded
 
 
-NO_WINDOW = Window((), (), (), ())  # a matmul's
+NO_WINDOW = Window((), (), (), ())  # the window of a matmul
 
 
 def _spans(shape: Sequence[int], dilation: Sequence[int]) -> list[int]:

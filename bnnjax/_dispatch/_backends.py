@@ -15,7 +15,7 @@ from bnnjax.pallas import gpu, tpu
 
 Implementation = Literal["xla", "native", "pallas_gpu", "pallas_tpu"]
 
-# By kernel. A name with a colon is private: it is one configuration of the back end before it.
+# By kernel name. "backend:variant" is a private name for one configuration of a back end.
 BACKENDS: dict[str, Backend] = {
     "xla": _xla.BACKEND,
     "native": cpu.BACKEND,

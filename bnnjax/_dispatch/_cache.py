@@ -45,7 +45,7 @@ def write(target: Target, question: str, answer: str | None) -> None:
 
 
 def _path(target: Target, question: str) -> Path:
-    """A fact holds for one kind of device, under one version of all that makes its kernels."""
+    """A fact holds for one kind of device, and one version of jax, its runtime and bnnjax."""
     versions = jax.__version__, jaxlib.__version__, target.device.client.platform_version
     key = repr((question, target.device_kind, target.gpu, versions, _source_digest()))
     return folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
@@ -53,6 +53,6 @@ def _path(target: Target, question: str) -> Path:
 
 @functools.cache
 def _source_digest() -> str:
-    """In a checkout, the version number stays the same when a kernel changes."""
+    """Stands in for the version number, which in a checkout does not change with the kernels."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()

@@ -1,7 +1,7 @@
 """Every use of something that JAX or Flax does not promise to keep.
 
-Nothing here has a default. A name that has gone raises, because a guess would be wrong without a
-word: a missing mesh would be read as one device.
+Nothing here has a default. A missing name raises, because a guess could be silently wrong:
+a missing mesh would be read as one device.
 """
 
 import contextlib
@@ -76,7 +76,7 @@ def device(ctx: mlir.LoweringRuleContext) -> tuple[str, Any]:
     """The kind of device that a call is lowered for, and one of that kind; or "" and None."""
     client = ctx.module_context.backend
     devices, own = (client.devices(), jax.process_index()) if client else ([], None)
-    # This process's own come last, so they stand for their kind.
+    # Local devices are sorted last, so that the dict keeps one of them for each kind.
     devices = sorted(devices, key=lambda device: device.process_index == own)
     at_hand = {str(device.device_kind): device for device in devices}
     if abstract := jax.sharding.get_abstract_mesh().abstract_device:
@@ -119,7 +119,7 @@ def register_vmappable(
 
 
 def is_flattening_for_vmap() -> bool:
-    """Whether `vmap` is what asked for the flattening that this is called from, two calls deep.
+    """Whether `vmap` started the current flattening. Call it two frames below `tree_flatten`.
 
     `vmap` calls `tree_flatten(tree, is_leaf=is_vmappable)`, and leaves no other sign. This runs in
     every call of a jitted function, so it has to be quick.
@@ -247,7 +247,7 @@ def empty_dtype(tangent_dtype: np.dtype) -> Any:
 
 @_internal
 def device_put(array: np.ndarray) -> jax.Array:
-    """`jax.device_put`, whose checks take as long as reading a file of a few megabytes."""
+    """`jax.device_put` without its checks, which take as long as reading a few megabytes."""
     from jax._src.interpreters import pxla
 
     is_elsewhere = jax.default_device.value or not jax.sharding.get_abstract_mesh().empty

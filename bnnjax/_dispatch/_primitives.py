@@ -38,7 +38,7 @@ from bnnjax._core._stack import Stack, over_items, unstacked
 from bnnjax._core._top_k import TopK
 from bnnjax._dispatch import _backends, _chunks, _internals, _sharding
 
-# One for each kind of problem, so that a jaxpr or a profile reads well. They share all their rules.
+# Each kind of problem has its own primitive, only so that a jaxpr or a profile reads well.
 _PRIMITIVES: dict[type[Problem], Primitive] = {
     Binarize: Primitive("bnn_binarize"),
     Matmul: Primitive("bnn_matmul"),
@@ -173,7 +173,7 @@ def _run(
     if isinstance(problem, Product) and problem.depth == 0:
         sums = jnp.zeros(problem.sums_shape(operands), problem.accumulator)
         return problem.stage.apply(sums, operands)
-    if any(0 in operands[name].shape for name in problem.operands):  # such as only padding
+    if any(0 in operands[name].shape for name in problem.operands):  # such as an empty image
         implementation = "xla"
     folded = with_one_batch_axis(problem, operands)
     asked = problem.product if isinstance(problem, TopK) else problem
@@ -217,7 +217,7 @@ def _lower(
             raise _backends.refused(implementation, reason)
         implementation = "xla"
     elif implementation is None and _internals.is_export(ctx):
-        implementation = "xla"  # the one that runs without this package
+        implementation = "xla"  # the only back end that runs without this package
 
     kind, device = _internals.device(ctx) if platform else ("", None)
     target = _backends.target_of(platform, kind, device)

@@ -1,6 +1,6 @@
 """How a call splits over a mesh, so that each device runs a kernel on its own shard.
 
-A bare custom call would all-gather its operands without a word.
+A bare custom call would silently all-gather its operands.
 """
 
 import dataclasses
@@ -34,8 +34,8 @@ class Split(NamedTuple):
     operands: dict[str, PartitionSpec]
     result: PartitionSpec
     summed: MeshAxes  # the mesh axes that split the sum
-    searched: MeshAxes  # and those that split the columns of a `TopK`
-    axes: MeshAxes  # all that the call splits by itself; the compiler has the others
+    searched: MeshAxes  # the mesh axes that split the columns of a `TopK`
+    axes: MeshAxes  # the mesh axes that the call splits by itself; the compiler handles the others
 
 
 def split_of(problem: Problem, avals: Shaped, is_lowered: bool = False) -> Split:
@@ -123,7 +123,7 @@ def per_shard(
 
 
 def _mesh_axes(problem: Problem, avals: Shaped) -> MeshAxesByLabel:
-    """The weights and the batched operands decide. The small ones are resharded to match."""
+    """The weights and the batched operands set the split. The others are resharded to match."""
     by_label: MeshAxesByLabel = {_DEPTH: (), _COLUMNS: ()}
     for name, axes in problem.operands.items():
         aval, decides = avals[name], name == "rhs" or is_batched(axes)

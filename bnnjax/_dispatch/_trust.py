@@ -16,7 +16,7 @@ from bnnjax._dispatch import _cache
 
 VARIABLE = "BNNJAX_KERNELS"
 PASSED = "passed"
-# Such a verdict says nothing of the kernel, so it is not kept for later processes.
+# This verdict says nothing of the kernel, so it is not kept for later processes.
 NO_VERDICT = "could not be checked"
 
 # A jitted function never asks again, so an answer must not change while the process runs.
@@ -43,13 +43,13 @@ def speed_question(work: Work) -> str:
 
 
 def families(kernels: Mapping[str, Backend], work: Work, target: Target) -> dict[str, str]:
-    """Those of the kernels that are candidates for this work, each with its family."""
+    """Maps each kernel that is a candidate for this work to its family."""
     found = {name: own.family and own.family(work, target) for name, own in kernels.items()}
     return {name: family for name, family in found.items() if family}
 
 
 def choose(kernels: Mapping[str, Backend], work: Work, target: Target, is_named: bool) -> Choice:
-    """Among `kernels`, best first, and "xla". If the call names them, "xla" cannot win by speed."""
+    """Picks one of `kernels` (best first) or "xla". If `is_named`, "xla" cannot win on speed."""
     if rules := os.environ.get(VARIABLE):
         return Choice(by_rules(rules, kernels, work, target), f"{VARIABLE} says so")
     if target.device is None:
@@ -72,7 +72,7 @@ def choose(kernels: Mapping[str, Backend], work: Work, target: Target, is_named:
                 timed = ", and was timed as the fastest" * (name == fastest)
                 return _warned(Choice(name, f"it passed its check{timed}", failures))
             failures += (f"{name} {verdict}",)
-            if verdict.startswith(NO_VERDICT):  # nor could the next
+            if verdict.startswith(NO_VERDICT):  # the next kernel could not be checked either
                 break
         reason = "no kernel passed its check" if failures else "no kernel has been timed as faster"
         choice = Choice("xla", reason, failures)

@@ -16,7 +16,7 @@ _UNSEEN = -1e30  # finite, because a token that only pads may see nothing at all
 def attend(
     queries: jax.Array, keys: jax.Array, values: jax.Array, pieces: Pieces, cache: Pages
 ) -> tuple[jax.Array, Pages]:
-    """Takes float32 [pieces, tokens, heads, head_size], and gives that shape and the new cache."""
+    """The output and the new cache. Inputs and output are float32 [pieces, tokens, heads, size]."""
     (count, tokens, _, size), kv_heads = queries.shape, keys.shape[2]
     positions = pieces.first[:, None] + jnp.arange(tokens)[None]
     ends = jnp.where(pieces.count > 0, pieces.first + pieces.count, 0)
@@ -47,7 +47,7 @@ def attend(
     zeros = jnp.zeros_like(queries)
     start = zeros[..., 0] + _UNSEEN, zeros[..., 0], zeros
     _, total, sums = lax.fori_loop(0, -(-ends.max() // span_slots), add_span, start)
-    total = jnp.maximum(total, 1)  # less only for padding
+    total = jnp.maximum(total, 1)  # only a padding token has a total below 1
     return (sums / total[..., None]).reshape(count, tokens, -1, size), cache
 
 

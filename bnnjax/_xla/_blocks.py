@@ -1,9 +1,9 @@
 """Integer activations, or a few rows of bfloat16, by weights with block scales.
 
 Each run's products are summed by a dot, which is exact for so few small integers. A GPU or a TPU
-does it in one pass of its matrix units, as int8 or bfloat16, and any other device in float32. A
-loop takes a chunk of runs at a time, so that neither every run's sums nor all the weights are
-unpacked at once.
+does it in one pass of its matrix units, as int8 or bfloat16, and any other device in float32.
+Only 8-bit bipolar codes with a zero point need float32 everywhere. A loop takes a chunk of runs at
+a time, so that neither every run's sums nor all the weights are unpacked at once.
 """
 
 import math
@@ -28,7 +28,7 @@ _WITH_MATRIX_UNITS = "cuda", "tpu"
 
 
 def is_faster_for_floats(problem: Product, target: Target, x: jax.Array) -> bool:
-    """Whether this can take float activations, and would beat dequantizing the weights."""
+    """Whether `sums` can take these float activations, and would beat dequantizing the weights."""
     if problem.blocks is None or isinstance(problem, Conv) or problem.lhs != jnp.bfloat16:
         return False
     # Up to here, the runs' sums and bfloat16 weights take no more memory than float32 weights.
@@ -154,7 +154,7 @@ def _ranges(problem: Product) -> list[tuple[int, int]]:
 
 
 def _dot_dtype(problem: Product, target: Target) -> DTypeLike:
-    """The narrowest that holds both operands, if the device gains by it."""
+    """The narrowest dtype that holds both operands, or float32 without matrix units."""
     if target.platform not in _WITH_MATRIX_UNITS:
         return jnp.float32
     ends = [end for ends in _ranges(problem) for end in ends]

@@ -31,7 +31,7 @@ def _dot(problem: Product, a: jax.Array, b: jax.Array) -> jax.Array:
     """a [G, M, K] times b [G, K, N], through the int8 dot that every platform does fastest."""
     assert problem.lhs_code is not None
     lhs_affine, rhs_affine = problem.lhs_code.int8_affine, problem.rhs.int8_affine
-    # Bytes reach neither 8-bit bipolar values nor, with them, the zeros that pad an image.
+    # No byte holds both the 256 values of an 8-bit bipolar code and the zero that pads an image.
     if lhs_affine[0] != 1:
         return jnp.matmul(a.astype(jnp.int32), b)
     u, v = (

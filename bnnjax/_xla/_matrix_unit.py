@@ -1,6 +1,7 @@
-"""Convolution on a TPU: both operands are unpacked for XLA's own, which runs on the matrix unit.
+"""Convolution on a TPU: both operands are unpacked for XLA's convolution on the matrix unit.
 
-It is exact there, and reads the image once where a dot would read a patch for every pixel.
+That is exact for int8, and reads the image once where a dot would read a patch for every pixel. An
+operand with values above 127 goes in as two int8 digits, which doubles the convolutions.
 """
 
 from typing import Any
@@ -17,7 +18,7 @@ _WORD_BYTES = WORD_BITS // 8
 
 
 def is_faster(problem: Conv, target: Target) -> bool:
-    """Whether this can run the convolution, and would beat the other ways."""
+    """Whether `sums` can run the convolution, and would beat a dot on patches."""
     is_narrow = problem.lhs_code is not None or problem.lhs == jnp.bfloat16
     return target.platform == "tpu" and is_narrow and problem.groups == 1 and not problem.blocks
 
@@ -39,7 +40,7 @@ def sums(problem: Conv, operands: Operands) -> jax.Array:
 
 
 def _digits(values: Any, code: Code) -> list[Any]:
-    """Values that fit int8, and add up to these when the i-th counts `2 ** i` times."""
+    """Splits the values into int8 digits, of which digit i is worth `2 ** i`."""
     return [values] if code.highest <= 127 else [values & 1, values >> 1]
 
 
@@ -63,14 +64,5 @@ def _unpack_channels(words: jax.Array, code: Code, size: int) -> jax.Array:
 
 
 def _conv(problem: Conv, x: jax.Array, kernel: jax.Array, pad_value: float) -> jax.Array:
-    window, spatial = problem.window, "DHW"[-problem.window.rank :]
-    return lax.conv_general_dilated(
-        window.pad(x, pad_value) if pad_value else x,
-        kernel,
-        window.strides,
-        "VALID" if pad_value else window.padding,
-        rhs_dilation=window.dilation,
-        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
-        precision=lax.Precision.DEFAULT,
-        preferred_element_type=problem.accumulator,
-    )
+    precision = lax.Precision.DEFAULT
+    return problem.window.correlate(x, kernel, 1, pad_value, precision, problem.accumulator)

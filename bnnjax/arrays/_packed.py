@@ -151,7 +151,7 @@ def _unflatten(layout: _Layout, leaves: Any) -> PackedArray:
 
 
 def _to_state(p: PackedArray) -> dict[str, Any]:
-    """The layout is stored too, since the words of another may have the same shape."""
+    """Stores the layout too, since different layouts can have words of the same shape."""
     layout = {name: getattr(p, name) for name in _LAYOUT}
     return {"words": serialization.to_state_dict(p.words)} | layout
 
@@ -164,7 +164,7 @@ def _from_state(p: PackedArray, state: Any) -> PackedArray:
             "a target that is packed as it was."
         )
     for name in _LAYOUT:
-        if name in state and state[name] != getattr(p, name):  # released checkpoints have none
+        if name in state and state[name] != getattr(p, name):  # older checkpoints lack these
             raise ValueError(
                 f"The checkpoint's PackedArray {where} has {name}={state[name]!r}, but the "
                 f"target's has {name}={getattr(p, name)!r}. Restore it into an array that is "

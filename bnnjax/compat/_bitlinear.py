@@ -21,7 +21,7 @@ from bnnjax.quant._training import TERNARY
 def scaled_layer(
     weights: np.ndarray, weight_scale: Any, bias: Any, linear_class: Any, input_quantizer: Any
 ) -> BitLinear:
-    """For ternary int8 weights [out, in], and a checkpoint's scale and bias."""
+    """A frozen layer from ternary int8 weights [out, in], and a checkpoint's scale and bias."""
     divides = one_of(linear_class, "linear_class", ("bitlinear", "autobitlinear")) == "bitlinear"
     scale = _inputs.as_array(weight_scale, "weight_scale")
     if scale.size != 1:

@@ -143,9 +143,9 @@ def decoder_of(checkpoint: Checkpoint) -> Decoder:
 
 
 def finite(values: np.ndarray, name: str) -> np.ndarray:
-    """`values`, unless one is not finite in float32.
+    """Returns `values`, or raises if one is not finite in float32.
 
-    Floats of one sign are ordered as their bits are, with NaN last. Comparing those is several
+    Floats of one sign are ordered as their bits are, with NaN last. Comparing bits is several
     times as fast as `isfinite` on 16-bit floats, and makes no copy.
     """
     largest = min(float(jnp.finfo(dtype).max) for dtype in (values.dtype, np.float32))
@@ -160,7 +160,7 @@ def finite(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def on_device(values: np.ndarray) -> jax.Array:
-    """In float32. The copy goes by columns, a few at a time, which suits a transposed matrix."""
+    """A float32 copy on the device. A transposed matrix is copied a few columns at a time."""
     copy = aligned_empty(values.shape, np.float32)
     step = _TRANSPOSED_AT_ONCE if not values.flags.c_contiguous else values.shape[-1]
     for first in range(0, values.shape[-1], step):
@@ -198,7 +198,7 @@ def as_path(path: Any, name: str) -> Path:
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """The arguments have been checked, so what is wrong now is wrong with the file."""
+    """Names the file in any error. The arguments have been checked, so the file is at fault."""
     try:
         yield
     except (OverflowError, TypeError, ValueError) as error:

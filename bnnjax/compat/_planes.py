@@ -23,7 +23,7 @@ def words_of(codes: np.ndarray, bits: int) -> np.ndarray:
 
 
 def kernel_of(read: Callable[[slice], Columns], own: Format) -> PackedKernel:
-    """Prepared if it will run on the native kernels, and otherwise in the stored layout."""
+    """A kernel that is prepared if it will run natively, and otherwise in the stored layout."""
     if can_prepare() and (prepared := PreparedKernel.from_columns(read, own)):
         return prepared
     inputs, outputs = own.arrangement.arranged

@@ -30,7 +30,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"class": "Qwen3ForCausalLM", "act": "silu", "eps": 1e-6, "theta": 1e4, "head": 128},
     "bitnet": {"class": "BitNetForCausalLM", "act": "relu2", "eps": 1e-5, "theta": 5e5},
 }
-# These values leave the model as `Decoder` has it.
+# Settings, and the values at which they change nothing.
 _NEUTRAL = {
     "add_cross_attention": (False,),
     "is_causal": (True,),
@@ -64,7 +64,7 @@ def load(folder: str | os.PathLike[str], activation_bits: int | None = 8) -> Dec
 
     Raises:
         ValueError: If a file is damaged, or has an architecture, a type, a setting or a tensor that
-            `Decoder` does not know. It names that.
+            `Decoder` does not know. The message names it.
     """
     bits, path = _checkpoint.checked_bits(activation_bits), _checkpoint.as_path(folder, "folder")
     if not (path / "config.json").is_file():
@@ -144,7 +144,7 @@ class _Folder(_checkpoint.Checkpoint):
             self.floats(name, self.shape(name))
 
     def _is_one_table(self) -> bool:
-        """Tied weights are stored under either name or both. Two that differ are untied."""
+        """Tied weights are stored under either name or both. Two tables that differ are untied."""
         if _TABLE not in self.unread or _HEAD not in self.unread:
             return True
         shape = self.shape(_TABLE)

@@ -47,7 +47,7 @@ def binary_dense(data: ArrayLike, weight: ArrayLike) -> jax.Array:
     a, b = _uint32(data, "data"), _uint32(weight, "weight")
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
         raise ValueError(f"data must be [M, W] and weight [N, W], got {a.shape} and {b.shape}.")
-    size = 32 * a.shape[1]  # both sides have the same bit order, so it does not matter
+    size = 32 * a.shape[1]  # both sides have TVM's bit order, so neither needs mirroring
     rows, columns = PackedArray(a, size, 1, "bipolar", -1), PackedArray(b.T, size, 1, "bipolar", -2)
     return staged_matmul(rows, columns, Scale.of())
 
@@ -177,7 +177,7 @@ def _wrapped(
     dtype = dtype_among(out_dtype, "out_dtype", _SUMS)
     if np.prod(kernel.shape[:-1]) * (2**bits - 1) * (2**kernel.bits - 1) < 2**31:
         return product(_pack_low_bits(x, bits, -1), kernel).astype(dtype)
-    # Our kernels refuse a sum that could wrap, but that of one plane fits.
+    # Our kernels refuse a sum that could wrap, but the sum of one plane fits.
     planes = (
         product(_pack_low_bits(x >> i, 1, -1), kernel).astype(dtype) << i for i in range(bits)
     )

@@ -37,7 +37,7 @@ from bnnjax.cpu import _attributes, _gradients, _library, _rounding, _serving
 
 _FEW_CHANNELS = 8
 _STAGES: tuple[type[Stage], ...] = (Sums, Scale, Threshold, Epilogue)  # as in kernels.h
-_TOP_K = len(_STAGES)  # the stage after them
+_TOP_K = len(_STAGES)  # the next stage number
 _OPTIONAL_PARTS = ("rhs_zero_point", "rhs_offset", "lhs_scale", "lhs_zero_point")  # in order
 _OWN_CALLS: dict[type[Problem], Callable[[Any, Operands], Any]] = {
     Binarize: _rounding.binarize,
@@ -160,9 +160,10 @@ def _call_product(
     names: Iterable[str] = (),
     **attributes: Any,
 ) -> list[jax.Array]:
-    """Float operands have no code. Exported programs hold this call, so its meaning is fixed.
+    """Calls the native product. Exported programs hold this call, so its meaning is fixed.
 
-    A search passes the `names` of its own operands, and `attributes` that replace the product's.
+    A float operand has None in `codes`. A search passes the `names` of its own operands, and
+    `attributes` that replace the product's.
     """
     window, groups, pad_value = None, 1, 0.0
     if isinstance(problem, Conv | FloatConv):
@@ -195,7 +196,7 @@ def _start_groups_on_words(x: jax.Array, code: Code, groups: int, depth: int) ->
 
 
 def _with_real_activations(problem: Conv, operands: Operands) -> tuple[Conv, jax.Array]:
-    """For a depthwise convolution, whose runs hold one product and so have no sum to keep exact."""
+    """Dequantizes depthwise activations. A run has one product, so no exact sum is lost."""
     assert problem.blocks is not None
     x = operands["lhs"]
     if isinstance(problem.lhs, Code):

@@ -9,7 +9,7 @@ from bnnjax._core._problem import Operands, Shaped
 from bnnjax.cpu import _attributes
 
 _FEWEST_CHANNELS = 16  # the kernels work on whole words of input channels
-_MOST_TAPS = 64  # they keep a word of sums for every tap in the cache
+_MOST_TAPS = 64  # the kernels keep a word of sums for every tap in the cache
 
 
 def refusal(problem: Gradient, operands: Shaped) -> str | None:

@@ -18,7 +18,9 @@ from bnnjax.cpu import _attributes, _library
 def dense(problem: Dense, operands: Operands) -> Sequence[jax.Array]:
     rounding = problem.input_bits or 0, problem.input_block or 0
     gate, has_norm = [None, *GATES].index(problem.gate), problem.epsilon is not None
-    matrices = [(own.columns, has_bias, *_numbers(own)) for own, has_bias in problem.matrices]
+    matrices = [
+        (own.columns, has_bias, *_format_numbers(own)) for own, has_bias in problem.matrices
+    ]
     return jax.ffi.ffi_call("bnnjax_dense", problem.results(operands))(
         *(operands[name] for name in problem.operands),
         settings=np.array([*rounding, gate, has_norm, problem.has_grid], np.int64),
@@ -32,7 +34,7 @@ def dense(problem: Dense, operands: Operands) -> Sequence[jax.Array]:
 
 def transposed(problem: Transposed, operands: Operands) -> Sequence[jax.Array]:
     if isinstance(own := problem.weights, TileFormat):
-        weights = _numbers(own)
+        weights = _format_numbers(own)
     else:
         weights = *_attributes.of_code(own), problem.block_size
     return jax.ffi.ffi_call("bnnjax_transposed", problem.results(operands))(
@@ -49,8 +51,8 @@ def softmax_attention(problem: SoftmaxAttention, operands: Operands) -> Sequence
 
 
 def write_codes(own: TileFormat, codes: np.ndarray, words: np.ndarray) -> None:
-    """Fills in the rest of what `TileFormat.write_scales` has begun."""
-    library, numbers = _library.load().library, np.array(_numbers(own), np.int64)
+    """Writes the codes into the tiles `words`. `TileFormat.write_scales` writes the rest."""
+    library, numbers = _library.load().library, np.array(_format_numbers(own), np.int64)
     codes = np.ascontiguousarray(codes, np.uint8)
     assert library
     assert words.flags.c_contiguous
@@ -63,7 +65,7 @@ def write_codes(own: TileFormat, codes: np.ndarray, words: np.ndarray) -> None:
         raise ValueError(f"Weights cannot be prepared as {own!r}.")
 
 
-def _numbers(own: TileFormat) -> tuple[int, ...]:
+def _format_numbers(own: TileFormat) -> tuple[int, ...]:
     layout = own.code.bits, own.chunk, own.block, own.scale_bytes, own.offset_bytes, own.factor_bits
     meaning = own.code.step, own.centre, bool(own.codebook), *(own.codebook or [0] * 16)
     return *layout, *meaning
@@ -77,11 +79,11 @@ def attend(
     pieces: Pieces,
     cache: Pages,
 ) -> tuple[jax.Array, Pages]:
-    """Normalizes and turns the heads of the queries and keys, writes to the cache, and attends.
+    """Normalizes and rotates the heads of the queries and keys, writes to the cache, and attends.
 
     Args:
         projections: The queries, keys and values, as float32 [pieces, tokens, joined heads].
-        gains: Those of the queries' and the keys' RMS norms, or none.
+        gains: The gains of the queries' and the keys' RMS norms, or empty without norms.
         turns: The cosines and sines, [pieces, tokens, head_size / 2].
     """
     pool = cache.keys, cache.values

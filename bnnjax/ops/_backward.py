@@ -41,7 +41,7 @@ def term(
     of_kernel: bool,
     implementation: str | None,
 ) -> jax.Array:
-    """The product of `tangent`, which is the kernel's or else the input's, with the other one."""
+    """Multiplies the kernel's tangent (if `of_kernel`) or the input's by the kept operand."""
     is_plain = product.groups == 1 if isinstance(product, FloatConv) else type(product) is FloatDot
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((tangent, kept)))
     has_kernel = is_plain and implementation in (None, "native")
@@ -94,7 +94,7 @@ def _bits_and_scale(codes: Any, per_column: bool) -> tuple[PackedArray, jax.Arra
 
 @dataclass(frozen=True)
 class _ByBits:
-    """What is kept is the other operand's words, its scale, and its shadow if it has any."""
+    """The rule for a 1-bit operand. `kept` is its words, its scale, and any shadow."""
 
     gradient: Gradient
 
@@ -133,7 +133,7 @@ class _ByBits:
 
 @dataclass(frozen=True)
 class _ByFrozen:
-    """What is kept is the leaves of a packed matrix, in the stored layout or in tiles."""
+    """The rule for a frozen matrix. `kept` is its leaves, in the stored layout or in tiles."""
 
     tree: Any
     product: FloatDot
@@ -174,7 +174,7 @@ def _stored_transpose(weights: Any) -> tuple[Transposed, dict[str, jax.Array]]:
     return Transposed(code, depth, size), {"rhs": codes.words, **parts}
 
 
-# Its operands are the tangent, or the cotangent if `transposed`, and then what its rule keeps.
+# The operands are the tangent, or the cotangent if `transposed`, and then the rule's `kept`.
 # Activations may have any number of batch axes.
 _term = Primitive("bnn_derivative")
 

@@ -44,7 +44,7 @@ def planes_of(codes: jax.Array, bits: int) -> jax.Array:
 
 
 def refuse_unsigned(x: jax.Array | np.ndarray, name: str) -> None:
-    """For values whose signs are about to be taken. These dtypes would give only +1."""
+    """Refuses bool and unsigned values, whose signs would all be +1."""
     if x.dtype == bool:
         raise TypeError(
             f"{name} is bool, and both False and True are >= 0: use pack(2 * {name} - 1) for -1 "

@@ -42,7 +42,7 @@ def with_blocks(
 ) -> tuple[Call, dict[str, jax.Array], Any]:
     """The call with blocks, their operands, and the scale of the rows or None.
 
-    That scale is left to the caller if it factors out of the sums and the caller `may_scale_sums`.
+    The rows' scale is left to the caller if it factors out of the sums and `may_scale_sums`.
     `pad_value` is the real value around a quantized image.
     """
     problem = call.problem
@@ -66,7 +66,7 @@ def with_blocks(
 
 
 def _block_size(operand: Any, depth: int) -> int:
-    """0, which every size divides, if one block covers the depth."""
+    """The operand's block size, or 0 (which `gcd` ignores) if one block covers the depth."""
     size = operand.block_size if isinstance(operand, QuantizedArray) else None
     return size if size and size < depth else 0
 
@@ -101,7 +101,7 @@ def _factors_out(problem: Product, x: QuantizedArray) -> bool:
 
 
 def _activation_parts(problem: Product, x: QuantizedArray, size: int) -> dict[str, jax.Array]:
-    """With an entry for every run of every row or pixel."""
+    """The activations' scale and zero point, with an entry for each run of each row or pixel."""
     groups = problem.groups if isinstance(problem, Conv) else 1
     runs = groups * _blocks.block_count(problem.depth, size)
 

@@ -27,8 +27,8 @@ def with_derivative(
 ) -> jax.Array:
     """`y`, differentiated as if it were `float_product(product, x, kernel) + bias`.
 
-    `codes` are those of `x` and of `kernel`, or None. A backward pass keeps them for the floats.
-    A frozen kernel has only its codes.
+    `codes` are those of `x` and of `kernel`, or None. A backward pass keeps them in place of the
+    floats. A frozen kernel has only its codes.
     """
     return y
 

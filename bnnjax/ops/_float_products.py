@@ -1,4 +1,4 @@
-"""The products of a layer in float, by which packed ones are differentiated."""
+"""A layer's products in float. The packed products take their derivatives from these."""
 
 from dataclasses import dataclass
 from typing import Any

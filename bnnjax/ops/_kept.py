@@ -1,8 +1,8 @@
 """What a layer keeps of an operand for its backward pass: the codes, in place of the floats.
 
-Codes have no tangent, and a second derivative needs that of the values which they stand for. So a
-shadow goes with them: an array of the operand's shape, whose elements take no memory and whose
-tangent is the operand's. Only a transform can ask for that, so concrete values get no shadow.
+Codes have no tangent, but a second derivative needs the operand's. So a shadow goes with the codes:
+an array of the operand's shape, whose elements take no memory and whose tangent is the operand's.
+Only a transform can ask for that tangent, so concrete values get no shadow.
 """
 
 import functools
@@ -61,7 +61,7 @@ def times_kept(
 
 
 # The first operand, with the tangent of the second. As a `custom_jvp` it would lose its rule inside
-# `scan` before jax 0.12, and second derivatives would be wrong without a word.
+# `scan` before jax 0.12, and second derivatives would be silently wrong.
 _with_tangent_of = Primitive("bnn_with_tangent_of")
 
 

@@ -139,7 +139,7 @@ def _check_stacks(a: tuple[int, ...], b: tuple[int, ...]) -> None:
 
 
 def over_stack(function: Callable[..., Any], a: Any, b: Weights, *others: Any) -> Any:
-    """Calls `function` on each pair of matrices. `vmap` makes one kernel call of that."""
+    """Calls `function` on each pair of matrices. `vmap` turns them into one kernel call."""
     if b.ndim == 2:
         return function(a, b, *others)
     ndim = max(a.ndim, b.ndim)

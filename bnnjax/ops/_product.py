@@ -20,7 +20,7 @@ class Call(NamedTuple):
     rhs: PackedArray
 
     def run(self, stage: BoundStage | None = None, parts: Operands | None = None) -> jax.Array:
-        """The result of `stage`, or else of the problem's own. `parts` are those of its blocks."""
+        """Runs the product. `stage` replaces the problem's. `parts` are the blocks' operands."""
         problem = dataclasses.replace(self.problem, stage=stage.stage) if stage else self.problem
         operands = self.operands(parts)
         for name, value in stage.operands.items() if stage else ():

@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     """`(sums - zero_point_terms) * row_scale * column_scale` are the real values."""
 
     call: Call
-    parts: dict[str, jax.Array]  # the operands of its blocks
+    parts: dict[str, jax.Array]  # the blocks' operands
     row_scale: Any  # None if the kernel applies every scale, so that its sums are the real values
     column_scale: Any
 
@@ -119,7 +119,7 @@ def plan(call: Call, factors: Factors, may_scale_sums: bool = True) -> Plan:
 
 
 def run(call: Call, outer: BoundStage | None, factors: Factors) -> jax.Array:
-    """The product's real values. An `outer` stage applies on top: without blocks, a `Scale`."""
+    """The product's real values, then the stage `outer`. Without blocks, it must be a `Scale`."""
     may_scale_sums = not outer or isinstance(outer.stage, Scale)
     call, parts, row_scale, column_scale = plan(call, factors, may_scale_sums)
     if row_scale is None:
@@ -215,7 +215,7 @@ def _per_output(problem: Product, part: jax.Array, x: tuple[int, ...], outputs: 
 
 
 def _weight_sums(call: Call, factors: Factors, inside: bool) -> jax.Array:
-    """`sum(b - zw)` over the taps inside the image, or over those outside; the result's rank."""
+    """`sum(b - zw)` over the taps inside the image, or those outside, in the result's rank."""
     problem, x = call.problem, factors.x
     zero_point = call.per_column(_parts(factors.kernel)[1], np.int32)
     taps = _arithmetic.tap_sums(problem, call.rhs.words) - problem.depth * zero_point[None]

@@ -23,13 +23,13 @@ def has_plain_rows(x: Any) -> bool:
 
 
 def extent(x: jax.Array, block_size: int | None, sums_magnitudes: bool) -> list[jax.Array]:
-    """For `x` with plain rows. Without a `block_size`, each row is one block."""
+    """Runs `Extent` on an `x` that `has_plain_rows`. Without a `block_size`, a row is a block."""
     problem = Extent(min(block_size or x.shape[-1], x.shape[-1]), sums_magnitudes)
     return _primitives.bind(problem, None, {"lhs": x})
 
 
 def codes_of(problem: Round, x: jax.Array, scale: Any, axis: int, zero_point: Any = 0) -> Any:
-    """A `PackedArray`, or bytes if the problem is not packed.
+    """Rounds `x` to a `PackedArray`, or to bytes if the problem is not packed.
 
     The scale and the zero point broadcast to `x`, or to its blocks if the problem has those.
     """

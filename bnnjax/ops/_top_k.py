@@ -71,7 +71,7 @@ def top_k(
 
 
 def _check_corpus(a: Any, b: Any) -> None:
-    """Other libraries take a corpus as rows of bytes, so say how to get from there to ours."""
+    """Other libraries take a corpus as rows of bytes, so the errors say how to convert one."""
     if not isinstance(b, Weights):
         raise TypeError(
             f"b must be a PackedArray or a QuantizedArray [K, N], got {type(b).__name__}. For "
@@ -142,7 +142,9 @@ def _search(
     """`top_k` in one corpus of a stack."""
     real = a, b, None if bias is None else bias.reshape(-1)
     a, b, call = _matmul.checked(*lax.stop_gradient((a, b)), implementation)
-    problem, operands = _described(call, a, b, min(k, b.shape[-1]), lax.stop_gradient(real[2]))
+    problem, operands = _problem_and_operands(
+        call, a, b, min(k, b.shape[-1]), lax.stop_gradient(real[2])
+    )
     if mask is not None:
         problem, operands["mask"] = dataclasses.replace(problem, has_mask=True), mask.reshape(-1)
     scores, indices = _primitives.bind(problem, implementation, operands)
@@ -158,10 +160,10 @@ def _search(
     return scores, indices
 
 
-def _described(
+def _problem_and_operands(
     call: Call, a: Any, b: Weights, k: int, bias: jax.Array | None
 ) -> tuple[TopK, dict[str, jax.Array]]:
-    """The problem and its operands. It scales the sums as `matmul` does, so they round alike."""
+    """The sums are scaled as in `matmul`, so that both ops round alike."""
     parts: dict[str, jax.Array] = {}
     dtype, terms = call.problem.stage.dtype, []
     row_scale = column_scale = None

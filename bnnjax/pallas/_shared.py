@@ -70,7 +70,7 @@ def round_up(a: int, multiple: int) -> int:
 def bfloat16_parts(x: jax.Array, count: int) -> list[jax.Array]:
     """bfloat16 arrays that add up to float32 `x`, each with the next 8 of its significant bits.
 
-    They are cut by masking, because rounding could overflow.
+    The parts are cut by masking, because rounding could overflow.
     """
     if count == 1:
         return [x.astype(jnp.bfloat16)]

@@ -22,7 +22,7 @@ def load(path: str | os.PathLike[str], activation_bits: int | None = 8) -> Decod
 
     Raises:
         ValueError: If the file is damaged, or has an architecture, a type, a setting or a tensor
-            that `Decoder` does not know. It names that.
+            that `Decoder` does not know. The message names it.
     """
     bits, file = _checkpoint.checked_bits(activation_bits), _checkpoint.as_path(path, "path")
     if importlib.util.find_spec("gguf") is None:

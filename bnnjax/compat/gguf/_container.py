@@ -80,7 +80,7 @@ class Header:
         return values
 
     def indices(self, name: str, texts: Collection[str]) -> dict[str, int]:
-        """Where those of `texts` lie that a setting's array of strings has."""
+        """The index of each of `texts` that occurs in the setting's array of strings."""
         kind, start, nbytes, _ = self._settings.get(name, (None, 0, 0, None))
         data = np.fromfile(self._path, np.uint8, nbytes, "", start).tobytes()
         wanted = {text.encode() for text in texts}
@@ -167,14 +167,14 @@ class _Cursor:
         return name
 
     def value(self, kind: int) -> Any:
-        """Of a setting that `setting` has checked."""
+        """Reads the value of a setting that `setting` has checked."""
         if kind == ValueType.ARRAY:
             kind = self.number("I")
             return [self.value(kind) for _ in range(self.number("Q"))]
         return self.string() if kind == ValueType.STRING else self.number(_FORMATS[kind])
 
     def setting(self, name: str) -> _Setting:
-        """Finds its end from the lengths alone."""
+        """Skips over a setting by its lengths alone, and keeps its bytes if they are few."""
         item = kind = self.number("I")
         start, count = self.place, 1
         if kind == ValueType.ARRAY:
@@ -192,7 +192,7 @@ class _Cursor:
         return _Setting(kind, start, nbytes, data)
 
     def _skip_strings(self, count: int) -> None:
-        """A vocabulary has so many that `number` and `skip` would be slow."""
+        """A vocabulary has so many strings that `number` and `skip` would be slow."""
         self._strings = _at_most(self._strings + count, _MOST_STRINGS, "strings")
         end = self.place
         for _ in range(count):
@@ -201,7 +201,7 @@ class _Cursor:
         self.skip(end - self.place)
 
     def tensor(self, name: str) -> Tensor:
-        """Its start counts from that of the first tensor."""
+        """Reads a tensor's entry. Its start is relative to the first tensor's."""
         axes = _at_most(self.number("I"), _MOST_AXES, f"axes for {name}")
         shape = tuple(self.number("Q") for _ in range(axes))[::-1]
         number, start = self.number("I"), self.number("Q")

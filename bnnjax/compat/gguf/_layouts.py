@@ -18,7 +18,7 @@ FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float6
 
 
 class Layout(NamedTuple):
-    """The fields from `codes` on read those of `Columns`."""
+    """One type of tensor. Each `Reading` extracts the matching field of `Columns` from records."""
 
     record_weights: int
     record_bytes: int
@@ -73,7 +73,7 @@ def _iq4_xs_factors(records: np.ndarray) -> np.ndarray:
 
 
 def _six_bits(records: np.ndarray, which: int) -> np.ndarray:
-    """The factors of the scales (0) or offsets (1) in Q4_K and Q5_K. Half lie in two places."""
+    """The factors of the scales (0) or offsets (1) in Q4_K and Q5_K. The last four are split."""
     own, shared = records[:, 4 + 4 * which : 8 + 4 * which], records[:, 12:16]
     return np.hstack([own & 63, shared >> 4 * which & 15 | own >> 6 << 4]).view(np.int8)
 

@@ -21,7 +21,7 @@ from bnnjax.layers._packed_kernel import Format, PackedKernel
 from bnnjax.models import DecoderConfig
 from bnnjax.models._decoder._config import positive
 
-# These leave the model as `Decoder` has it.
+# Settings, and the values at which they change nothing.
 _NEUTRAL: dict[str, Any] = {
     "attention.causal": (True,),
     "attention.sliding_window": (0,),

@@ -26,7 +26,7 @@ class Unsupported(ValueError):
 
 @dataclass(frozen=True, init=False)
 class Op:
-    """A function with its trailing arguments. Two loads of one file give equal ones."""
+    """A function with its trailing arguments. Unlike a partial, it compares by value."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -103,7 +103,7 @@ def for_depthwise(quantizer: Any, multiplier: int) -> Any:
 
 
 def for_padding(quantizer: Any, pad_value: float) -> Any:
-    """Larq pads with any value. One that the quantizer's bits cannot hold keeps it in float."""
+    """Larq pads with any value. If the quantizer's code cannot hold it, the input stays float."""
     if pad_value and isinstance(quantizer, quant.Quantizer):
         codes = jax.eval_shape(lambda: quantizer.encode(jnp.zeros(1), -1))
         if isinstance(codes, PackedArray) and not checked_code(codes, "x").holds(pad_value):
@@ -116,7 +116,7 @@ def identity(x: jax.Array) -> jax.Array:
 
 
 def clip(x: jax.Array, clip_value_min: float, clip_value_max: float) -> jax.Array:
-    """As in TensorFlow, the slope is 1 on the edges too. There, `jnp.clip` has a half."""
+    """As in TensorFlow, the slope is 1 on the edges too. `jnp.clip` has a slope of 1/2 there."""
     return jnp.where(
         x < clip_value_min, clip_value_min, jnp.where(x > clip_value_max, clip_value_max, x)
     )
@@ -132,7 +132,7 @@ def _dorefa(k_bit: int = 2, mode: str = "activations") -> Any:
     return quantizer if k_bit <= 8 else Op(quantizer)  # too wide to pack, so without `encode`
 
 
-# Under Larq's class names and aliases alike, once those are in lower case with no underscores.
+# By Larq's class names and aliases, in lower case and without underscores.
 _QUANTIZERS: dict[str, Callable[..., Any]] = {
     "stesign": quant.SteSign,
     "approxsign": quant.ApproxSign,

@@ -83,7 +83,7 @@ class KerasModel(nnx.Module):
         return _resolve(self.outputs, values)
 
     def step_count(self) -> int:
-        """With those of nested models, once per call."""
+        """The number of steps, counting a nested model's once for each call."""
         nested = {k: m.step_count() for k, m in self.layers.items() if isinstance(m, KerasModel)}
         links = (link for step in self.steps for link in step.chain if isinstance(link, str))
         return len(self.steps) + sum(nested.get(link, 0) for link in links)

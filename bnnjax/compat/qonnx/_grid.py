@@ -17,7 +17,7 @@ from bnnjax.arrays._quantized import straight_through, unchecked_quantized
 from bnnjax.ops._rounding import codes_of
 from bnnjax.quant._protocol import Encoded
 
-# Each takes NumPy or jax.numpy first.
+# Each function's first argument is the module, NumPy or jax.numpy.
 ROUNDINGS: dict[str, Callable[[Any, Any], Any]] = {
     "ROUND": lambda xp, x: xp.round(x),
     "HALF_EVEN": lambda xp, x: xp.round(x),
@@ -48,7 +48,7 @@ class Grid(NamedTuple):
 
     @property
     def code(self) -> Code | None:
-        """None if it is too wide to pack."""
+        """The packed code, or None if the grid is too wide to pack."""
         if self.is_bipolar:
             return BINARY
         return Code(self.bits, "signed" if self.signed else "unsigned") if self.bits <= 8 else None
@@ -121,7 +121,7 @@ class Weights(NamedTuple):
 
 
 def unrepeated(x: np.ndarray) -> np.ndarray:
-    """With length 1 on each axis along which it does not change."""
+    """`x`, cut to length 1 on each axis along which it is constant."""
     for axis in range(x.ndim if x.size else 0):
         first = x.take([0], axis)
         x = first if (x == first).all() else x

@@ -21,11 +21,11 @@ from bnnjax.layers._nnx import frozen_layer, no_weights
 
 _MOST_ELEMENTS = 2**31
 _LAYER, _IN_STEPS = "layer", "in steps"  # the operators that only we have
-_OTHER_BATCH = 7919  # times the file's: no other axis is likely to be so long
+_OTHER_BATCH = 7919  # multiplies the file's batch: no other axis is likely to be so long
 
 
 class Network(nnx.Module):
-    """Its products are `layers`, and its other floats `constants`, both in the file's order."""
+    """`layers` holds the products and `constants` the other floats, both in the file's order."""
 
     def __init__(self, contents: Contents) -> None:
         shapes = _traced(contents, contents.steps)
@@ -176,7 +176,7 @@ class _Builder:
         self.steps.append(step)
         name = f"{step.output} (unrounded)"
         if are_known and step.operator in ("Quant", "BipolarQuant"):
-            self._follow(step, name)
+            self._note_quantizer(step, name)
         elif step.operator in MOVES and (found := self._unrounded.get(step.inputs[0])):
             self.steps.append(step._replace(inputs=(found[0], *step.inputs[1:]), output=name))
             self._unrounded[step.output] = name, *found[1:]
@@ -193,8 +193,8 @@ class _Builder:
             own = self._weights[step.inputs[0]]
             self._weights[step.output] = own.moved(lambda part: run([part, *operands[1:]]))
 
-    def _follow(self, step: Step, name: str) -> None:
-        """If the whole tensor has one scale, which can then move into the weights' own."""
+    def _note_quantizer(self, step: Step, name: str) -> None:
+        """Notes a per-tensor `Quant`, so a later layer can take over its rounding and scale."""
         grid: Grid = dict(step.attributes)["grid"]
         scale, *zeros = (np.unique(self.constants[own]) for own in step.inputs[1:])
         zero = zeros[0] if zeros else np.zeros(1)
@@ -259,7 +259,10 @@ class _Builder:
         return True
 
     def _flattened_with_channels_last(self, x: str, like: str) -> tuple[str, Any]:
-        """If `x` is a flattened image: another order, in which it stays packed, and its rows."""
+        """Flattens an image channels-last instead, so that it stays packed.
+
+        Returns the new input, and the matching order of the kernel's rows. Any other `x` is kept.
+        """
         sources = {step.output: step for step in self.steps}
         source = sources.get(like)
         if not (source and source.operator in ("Flatten", "Reshape")):
@@ -282,7 +285,7 @@ def _is_zero_point(zero: np.ndarray, grid: Grid) -> bool:
 
 
 def _packed(weights: Weights, factor: float) -> QuantizedArray | None:
-    """None if the codes are too wide, or if their scale varies along the sum."""
+    """The weights packed, or None if they are too wide or their scale varies along the sum."""
     grid, scale, zero = weights.grid, unrepeated(weights.scale), unrepeated(weights.zero_point)
     if not grid.code or any(math.prod(part.shape[:-1]) != 1 for part in (scale, zero)):
         return None

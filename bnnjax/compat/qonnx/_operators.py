@@ -1,6 +1,7 @@
 """ONNX's operators, as functions of their inputs and attributes.
 
-Each takes NumPy or jax.numpy first: NumPy if no input is traced, so that shapes stay known.
+Each takes the module `xp` first: NumPy if no input is traced, so that shapes stay known, and
+otherwise jax.numpy.
 """
 
 import functools

@@ -23,7 +23,7 @@ from bnnjax.layers._packed_kernel import PARTS, PackedKernel
 
 
 class Rounding(NamedTuple):
-    """Of an input: that of a `Quant`, which then takes off its zero point and scales back."""
+    """The `Quant` node that rounds a layer's input."""
 
     grid: Grid
     scale: Any = 1
@@ -84,7 +84,7 @@ def _grid_of(code: Code, rounding: str = "ROUND") -> Grid:
 
 
 def _rounding_of(site: Site) -> Rounding | None:
-    """None for a quantizer without a fixed grid, whose own arithmetic is then written."""
+    """The input's `Quant`, or None without a fixed grid: the quantizer is then traced as it is."""
     quantizer = site.quantizer(INPUT)
     match (_quantizers.fields_of(quantizer) or {}).get("name"):
         case "SteSign":
@@ -103,7 +103,7 @@ def _rounding_of(site: Site) -> Rounding | None:
 
 
 def _weights_of(kernel: PackedKernel) -> Weights:
-    """In the layer's own shape."""
+    """The kernel as QONNX weights, in the layer's own shape."""
     code, levels = kernel._format.code, np.asarray(unpack(kernel.codes))
     if kernel.codebook is not None:
         code, levels = Code(8, "signed"), kernel.codebook[levels]

@@ -33,7 +33,7 @@ _PREDICATES = {"Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual", "And
 
 
 class Tensor(NamedTuple):
-    """It holds `value.transpose(order)`."""
+    """The ONNX tensor `name`, which holds `value.transpose(order)`."""
 
     name: str
     order: tuple[int, ...]
@@ -115,7 +115,7 @@ class _Writer:
         return self.known[value] if value.constant is None else on_host(value)
 
     def read(self, value: Value, order: Sequence[int] | None = None, shortest: bool = False) -> str:
-        """The name of `value.transpose(order)`. The `shortest` constant counts on broadcasting."""
+        """The name of `value.transpose(order)`. `shortest` lets a constant broadcast."""
         own, order = self._held(value), tuple(_plain(value) if order is None else order)
         order = order if value.shape else ()
         if isinstance(own, np.ndarray):
@@ -146,7 +146,7 @@ class _Writer:
         )
 
     def _order(self, node: Node) -> tuple[int, ...]:
-        """That of the first operand which is a tensor of the result's rank."""
+        """The axis order of the first operand that is a tensor of the result's rank."""
         plain = _plain(node.outputs[0])
         tensors = (own for own in map(self._held, node.inputs) if isinstance(own, Tensor))
         return next((own.order for own in tensors if len(own.order) == len(plain)), plain)

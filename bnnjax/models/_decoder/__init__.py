@@ -143,7 +143,7 @@ class Decoder(nnx.Module):
         sharding = jax.typeof(tokens).sharding
         if not any(sharding.spec) or not isinstance(self.embed, nnx.Embed):
             return apply(tokens, self.embed)
-        rows = sharding.update(spec=jax.P(*sharding.spec, None))  # Flax's table has to be told
+        rows = sharding.update(spec=jax.P(*sharding.spec, None))  # nnx.Embed cannot infer it
         return self.embed(tokens, out_sharding=rows)
 
     def _logits(self, x: jax.Array) -> jax.Array:

@@ -15,11 +15,11 @@ from bnnjax.models._decoder._dense import Layer, apply, plain_norm
 
 
 class Place(NamedTuple):
-    """Where some tokens lie."""
+    """The positions of some tokens: their rotary angles, and their slots in a cache."""
 
     cos: jax.Array  # [batch, tokens, head_size / 2]
     sin: jax.Array
-    pieces: Pieces | None  # in a cache
+    pieces: Pieces | None  # None without a cache
 
     @classmethod
     def of(
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 def attend(
     projections: Sequence[jax.Array], norms: Sequence[Layer], place: Place, pages: Pages | None
 ) -> tuple[jax.Array, Pages | None]:
-    """Takes queries, keys and values [batch, tokens, joined heads], and the first two's norms."""
+    """Takes queries, keys and values [batch, tokens, joined heads], and the query and key norms."""
     plain = [own for own in map(plain_norm, norms) if own]
     epsilons = {epsilon for _, epsilon in plain}
     has_kernel = not any(norms) or (len(plain), len(epsilons)) == (2, 1)
@@ -55,7 +55,7 @@ def attend(
 
 
 def _rotate(x: jax.Array, place: Place) -> jax.Array:
-    """Turns the pairs of [batch, tokens, heads, head_size]. A pair has a feature in each half."""
+    """Rotates the pairs of [batch, tokens, heads, head_size]. A pair has a feature in each half."""
     a, b = jnp.split(x.astype(np.float32), 2, -1)
     cos, sin = place.cos[:, :, None], place.sin[:, :, None]
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)

@@ -1,4 +1,4 @@
-"""What `generate` keeps of earlier tokens, and the pages on which it lies."""
+"""What `generate` keeps of earlier tokens, and the pages that hold it."""
 
 import functools
 from typing import Any
@@ -12,8 +12,8 @@ from bnnjax._core._blocks import block_count
 from bnnjax.cpu import _serving as native
 from bnnjax.models._decoder._served import Served
 
-# A pool of another size needs other programs. A native one takes memory only where it is used, so
-# it can be large. Any other is as small as the call allows, unless a conversation may follow.
+# A new pool size means a new compilation. A native pool takes memory only where it is used, so it
+# can be large. Any other is as small as the call allows, unless a conversation may follow.
 _NATIVE_PAGES, _CONVERSATION_PAGES, _FEWEST_PAGES = 2**10, 2**7, 2**3
 
 
@@ -33,12 +33,12 @@ class Past:
     def __init__(self, served: Served, is_kept: bool) -> None:
         self.served, self.is_kept = served, is_kept
         self.pools: list[Pages] = []
-        self.tokens: list[np.ndarray] = []  # of each row, those that its pages hold
+        self.tokens: list[np.ndarray] = []  # for each row, the tokens that its pages hold
         self._pages: list[list[int]] = []
         self._free: list[int] = []  # the last is the next to be taken
 
     def keep_prefixes(self, rows: list[np.ndarray]) -> None:
-        """Forgets each row from where it differs from the new one."""
+        """Keeps only the prefix that each cached row shares with the new row."""
         while len(self.tokens) > len(rows):
             self.tokens.pop()
             self._free += reversed(self._pages.pop())
@@ -53,7 +53,7 @@ class Past:
             del pages[used:]
 
     def make_room(self, lengths: np.ndarray) -> None:
-        """For rows of so many tokens. The pool grows, but nothing in it moves."""
+        """Gives each row the pages for its length. If the pool grows, pages keep their index."""
         wanted = [block_count(length, PAGE_SLOTS) for length in lengths.tolist()]
         missing = [max(n - len(pages), 0) for n, pages in zip(wanted, self._pages, strict=True)]
         old = len(self.pools[0].keys) if self.pools else 0
@@ -62,12 +62,12 @@ class Past:
             size = 1 << (needed - 1).bit_length()
             self._free[:0] = range(size - 1, old - 1, -1)
             pools = [_pool(size, *form) for form in self.served.forms_of_pools]
-            self.pools = list(map(_filled, pools, self.pools)) if old else pools
+            self.pools = list(map(_copy_into, pools, self.pools)) if old else pools
         for count, pages in zip(missing, self._pages, strict=True):
             pages += (self._free.pop() for _ in range(count))
 
     def table(self) -> np.ndarray:
-        """Each row's pages. Its width changes no more often than the pool's size does."""
+        """Each row's pages. The table's width changes no more often than the pool's size does."""
         most = max(*map(len, self._pages), min(len(self.pools[0].keys), _NATIVE_PAGES))
         table = np.zeros((len(self._pages), 1 << (most - 1).bit_length()), np.int32)
         for row, pages in zip(table, self._pages, strict=True):
@@ -91,5 +91,5 @@ def _pool(pages: int, kv_heads: int, head_size: int, dtype: Any, is_native: bool
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _filled(pool: Pages, smaller: Pages) -> Pages:
+def _copy_into(pool: Pages, smaller: Pages) -> Pages:
     return jax.tree.map(lambda x, old: x.at[: len(old)].set(old), pool, smaller)

@@ -1,4 +1,4 @@
-"""A block's dense layers. With prepared weights, one call does all that surrounds them."""
+"""A block's dense layers. With prepared weights, one call includes the norm, gate and residual."""
 
 import functools
 from collections.abc import Callable
@@ -24,22 +24,22 @@ def dense(
     residual: jax.Array | None = None,
 ) -> list[jax.Array]:
     """Each `layer(norm(x))`; or `gate(first) * second`; or the only one plus `residual`."""
-    apart = functools.partial(_apart, gate)
+    unfused = functools.partial(_unfused, gate)
     kernels = (type(own) is Linear and own.kernel.get_raw_value() for own in layers)
     if not all(isinstance(own, PreparedKernel) for own in kernels):
-        return apart(x, norm, layers, residual)
+        return unfused(x, norm, layers, residual)
     if norm is not None and not plain_norm(norm):
-        return apart(x, norm, layers, residual)
+        return unfused(x, norm, layers, residual)
 
-    def together(x: jax.Array, norm: Layer, layers: Any, residual: Any) -> list[jax.Array]:
+    def fused(x: jax.Array, norm: Layer, layers: Any, residual: Any) -> list[jax.Array]:
         parameters = [layer._parameters(x) for layer in layers]
         results = _prepared.products(x, parameters, plain_norm(norm), gate, residual)
-        return results or apart(x, norm, layers, residual)
+        return results or unfused(x, norm, layers, residual)
 
-    return differentiated_as(together, apart, x, norm, layers, residual)
+    return differentiated_as(fused, unfused, x, norm, layers, residual)
 
 
-def _apart(gate: str | None, x: jax.Array, norm: Layer, layers: Any, residual: Any) -> list[Any]:
+def _unfused(gate: str | None, x: jax.Array, norm: Layer, layers: Any, residual: Any) -> list[Any]:
     x = apply(x, norm)
     results = [apply(x, layer) for layer in layers]
     if gate:
@@ -48,7 +48,7 @@ def _apart(gate: str | None, x: jax.Array, norm: Layer, layers: Any, residual: A
 
 
 def apply(x: jax.Array, *layers: Layer) -> jax.Array:
-    """Each layer that is there. On a mesh, the output channels of each are gathered again."""
+    """Applies each layer that is not None. On a mesh, gathers the output channels after each."""
     for layer in layers:
         x = x if layer is None else layer(x)
         if (sharding := jax.typeof(x).sharding).spec[-1]:

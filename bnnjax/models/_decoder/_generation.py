@@ -26,7 +26,7 @@ class _Rows(NamedTuple):
     """How far each row has come."""
 
     last: Any  # [batch]: the token that the cache does not hold yet, or -1 after NaN logits
-    position: Any  # [batch]: that of `last`
+    position: Any  # [batch]: the position of `last`
     has_ended: Any  # [batch]
     step: Any
 
@@ -49,8 +49,8 @@ def generate(
         return jax.device_put(new.T[of_prompts])
 
     served, is_kept, cache = Served.of(model), cache is not None, cache or Cache()
-    # Each call of a program consumes the pools. So the cache is empty while one runs, and stays so
-    # if that is interrupted or fails.
+    # Each call of a program consumes the pools. So the cache is empty during a call, and stays
+    # empty if the call is interrupted or fails.
     past, cache._past = cache._past, None
     if past is None or past.served is not served:
         past = Past(served, is_kept)
@@ -108,7 +108,7 @@ def _prefill(past: Past, rows: list[np.ndarray], room: np.ndarray) -> None:
         x, place = _embedded(*served.whole, tokens, Pieces(first, count, table[own]))
         for index in blocks:
             is_last = index + 1 == len(served.blocks)
-            x, past.pools[index] = _through(
+            x, past.pools[index] = _run_block(
                 *served.blocks[index], x, place, past.pools[index], is_last
             )
 
@@ -132,10 +132,10 @@ def _embedded(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 5), donate_argnames="pool")
-def _through(
+def _run_block(
     rebuild: Any, weights: Any, x: jax.Array, place: Place, pool: Pages, is_last: bool = False
 ) -> tuple[Any, Pages]:
-    """Nothing reads the last block's result for a prompt, so most of that block is not run."""
+    """Runs one block. For a prompt the last block's result is dropped, so XLA skips most of it."""
     y, pool = rebuild(weights)(x, place, pool)
     return None if is_last else y, pool
 
@@ -164,7 +164,7 @@ def _decode(
         pools = list(pools)
         x, place = _embedded(rebuild, weights, rows.last[:, None], pieces)
         for index, block in enumerate(blocks):
-            x, pools[index] = _through(*block, x, place, pools[index])
+            x, pools[index] = _run_block(*block, x, place, pools[index])
         chosen = sampling.choose(model._logits(x)[:, 0], rows.step)
         last = jnp.where(rows.has_ended, rows.last, chosen)
         tokens = tokens.at[rows.step - first].set(last)

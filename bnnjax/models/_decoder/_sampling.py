@@ -16,7 +16,7 @@ _COLDEST = 1e-30  # float32 would take a lower temperature for 0
 
 
 class Sampling(NamedTuple):
-    """Arrays, so that other values need no other program. What is None is left out of it."""
+    """The settings, as arrays so that new values need no compilation. None skips a feature."""
 
     is_end: np.ndarray  # bool [vocabulary]
     key: jax.Array | None  # None takes the likeliest token
@@ -48,14 +48,14 @@ class Sampling(NamedTuple):
         )
 
     def choose(self, logits: jax.Array, step: jax.Array) -> jax.Array:
-        """From [batch, vocabulary]. A row gets -1 if it has NaN or +inf, or only -inf."""
+        """A token per row of [batch, vocabulary]; -1 if the row has NaN or +inf, or only -inf."""
         chosen = self._draw(logits, step)
         is_possible = jnp.take_along_axis(logits, chosen[:, None], -1)[:, 0] > -jnp.inf
         # A sum, because XLA's `max` may skip a NaN.
         return jnp.where(is_possible & (logits.sum(-1, jnp.float32) < jnp.inf), chosen, -1)
 
     def _draw(self, logits: jax.Array, step: jax.Array) -> jax.Array:
-        """It depends on the key and on the step alone."""
+        """Draws a token for each row. The randomness depends only on the key and the step."""
         if self.key is None:
             return logits.argmax(-1).astype(jnp.int32)
         logits = logits.astype(jnp.float32)
@@ -67,7 +67,7 @@ class Sampling(NamedTuple):
 
 
 def _nucleus(weights: jax.Array, share: Any) -> jax.Array:
-    """Marks the fewest largest weights of each row that hold this share of it, and their equals.
+    """Marks the fewest largest weights that hold `share` of each row's total, and their equals.
 
     Sorting a vocabulary takes a CPU longer than the model does. Positive floats are ordered as
     their bits are, so the least weight to keep is found bit by bit instead, from the top.

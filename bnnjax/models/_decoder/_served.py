@@ -18,7 +18,7 @@ from bnnjax.models._decoder._prompts import require_concrete
 
 
 class Flat(NamedTuple):
-    """A module. `jit` would take a millisecond a call to flatten it and compare its structure."""
+    """A module, flattened once. `jit` would take a millisecond a call to flatten and compare it."""
 
     rebuild: Callable[[Any], Any]  # the same function for equal structures
     weights: list[Any]
@@ -54,7 +54,7 @@ class Served:
 
     @classmethod
     def of(cls, model: Any) -> "Served":
-        """The same one, for as long as the model has the same weights."""
+        """The model's `Served`, which is reused until its weights change."""
         given = Flat.of(model)
         require_concrete(given.weights)
         known = _KNOWN.get(model)

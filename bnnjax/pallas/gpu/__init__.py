@@ -1,5 +1,15 @@
 """The `"pallas_gpu"` back end: Mosaic GPU kernels for NVIDIA GPUs from Ampere to Blackwell.
 
+One kernel does every product. Its tiles follow the shapes, the multiprocessors and the shared
+memory. Its family of instructions follows the compute capability:
+
+| GPU                      | Family | Copies   | Products     | Products of bits            |
+| Ampere and Ada (8.x)     | mma    | cp.async | IMMA, HMMA   | BMMA                        |
+| Hopper (9.0)             | wgmma  | TMA      | IGMMA, HGMMA | BGMMA                       |
+| Blackwell (10.x to 12.x) | mma    | cp.async | IMMA, HMMA   | IMMA: it has no 1-bit form  |
+
+The families share all but the copies and the products. Blackwell's own tcgen05 is not used.
+
 _call       lays out the operands, and forms the sums that correct a kernel's dot products
 _tiles      the choice of tiles
 _kernel     the loop over a block's tiles, which matmul and convolution share
@@ -61,7 +71,7 @@ def _product(
 
 
 def _reads_tap_sums(problem: Product, *, one_bit: bool) -> bool:
-    """They correct for activations that reach the tensor cores shifted, or padded with zeros."""
+    """The weights' sums correct for activations that are shifted, or padded with zeros."""
     if problem.lhs_code is None or problem.blocks:
         return False
     if one_bit and isinstance(problem.lhs, Code):
@@ -84,7 +94,9 @@ def _configured(*, one_bit: bool, only_mma: bool) -> Backend:
     )
 
 
-# Best first. Hopper has instructions of its own, and can run the other GPUs' mma too.
+# Best first: a call gets the first that passes its check. "b1" takes packed activations without
+# block scales to the 1-bit tensor cores, and "unpacked" takes everything. "mma_b1" and "mma" are
+# the same in the mma family, for a Hopper on which the wgmma family fails.
 KERNELS = {
     "pallas_gpu:b1": _configured(one_bit=True, only_mma=False),
     "pallas_gpu:mma_b1": _configured(one_bit=True, only_mma=True),

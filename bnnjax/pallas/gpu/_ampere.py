@@ -29,7 +29,7 @@ _INSTRUCTION_BYTES = 32
 
 
 def product_bytes(plan: Plan) -> int:
-    """One instruction's worth, because every thread holds its share of both operands."""
+    """The width of one instruction, because every thread holds its share of both operands."""
     return _INSTRUCTION_BYTES
 
 
@@ -84,7 +84,7 @@ def stream(
             _statement(plan, await_oldest_group)
             if plan.steps > slots:
                 pl.when(index + ahead < plan.steps)(lambda: fetch(index + ahead))
-            end_group()  # even an empty one, so that the wait always counts the same
+            end_group()  # even if it is empty, so that every wait counts as many groups
             held = slot(index)
             return work(held | {"activations": held["activations"].at[:, : activations.box[-1]]})
 

@@ -31,7 +31,7 @@ from bnnjax.pallas.gpu._layouts import load_along, spread, sums_layout
 from bnnjax.pallas.gpu._plan import Part, Plan, pad_pixels, pad_to, without_padding
 from bnnjax.pallas.gpu._tiles import COPY_BYTES
 
-_SHORT_CHAIN = 16  # so many float additions in a row round too little to matter
+_SHORT_CHAIN = 16  # up to this many float additions in a row round too little to matter
 
 
 def centred_activations(
@@ -91,7 +91,7 @@ def _part(x: jax.Array, span: int, of_rows: bool) -> Part:
 
 
 def period(plan: Plan, run: int) -> int:
-    """The steps whose runs are added up before they join the total.
+    """How many steps' runs are added up before they join the total.
 
     One chain of n float additions would drift. Two chains of about sqrt(n) do not.
     """
@@ -100,7 +100,7 @@ def period(plan: Plan, run: int) -> int:
     return block_count(max(math.isqrt(runs), _SHORT_CHAIN), per_step)
 
 
-def stretch(parts: Mapping[str, Part], start: jax.Array, depth: int) -> dict[str, Part]:
+def sliced(parts: Mapping[str, Part], start: jax.Array, depth: int) -> dict[str, Part]:
     """In the kernel: the entries for `depth` elements of a step, from `start`."""
 
     def own(part: Part) -> Part:

@@ -1,6 +1,17 @@
 """What XLA does around the kernel: it lays out the operands and computes the corrections.
 
-Every call becomes a convolution. The stored weights go to the kernel as they are.
+Every call becomes a convolution. The stored weights go to the kernel as they are. A fused layer is
+at most two launches: XLA orders the activations, and our kernel ends in the output stage. Each of
+these adds one more:
+
+| Cause                                                 | What XLA does                           |
+| `_tiles` splits the sum over several blocks           | adds the parts, and applies the stage   |
+| The output channels are no multiple of 4              | copies the weights into 16-byte rows    |
+| Integers by 8-bit unsigned or bipolar weights         | sums the activations' rows              |
+| The activations have block scales                     | lays out the rows' sums or scales       |
+| Activations with a shift (see `lhs_affine`)           | sums the weights, unless `fuse` did     |
+
+uint8 and 8-bit bipolar activations have a shift, as do over 16 bipolar rows in `OneBit`.
 """
 
 import math
@@ -138,7 +149,7 @@ def _row_terms(plan: Plan, u: jax.Array) -> jax.Array | None:
 
 
 def _tap_sums(plan: Plan, operands: Operands) -> jax.Array | None:
-    """The weights' sums, [taps, N], if the epilogue needs them. A fused model brings its own."""
+    """The weights' sums, [taps, N], if the epilogue needs them. A fused model supplies them."""
     problem = plan.problem
     if not plan.method.lhs_affine[1] and not _pads_wrongly(problem, plan.method):
         return None
@@ -148,7 +159,7 @@ def _tap_sums(plan: Plan, operands: Operands) -> jax.Array | None:
 
 
 def _stack_planes(plan: Plan, u: jax.Array) -> jax.Array:
-    """From [rows, *image, planes, depth] to [rows, pixels, depth], a tile's planes in turn."""
+    """From [rows, *image, planes, depth] to [rows, pixels, depth], stacking each tile's planes."""
     planes, depth = u.shape[-2:]
     u = pad_pixels(plan.problem, u.reshape(plan.rows, -1, planes, depth))
     u = pad_to(u, -1, plan.family.product_bytes(plan) // u.dtype.itemsize)

@@ -17,7 +17,7 @@ def finish(plan: Plan, block: Block, dots: jax.Array, vectors: Vectors, result: 
     rows = pl.ds(block.row_tile * tiles.rows, tiles.rows)
 
     def once(axis: int, terms: jax.Array) -> jax.Array:
-        """Of the blocks that share a sum, the first corrects it."""
+        """If several blocks share a sum, only the first adds the correction."""
         terms *= (block.split == 0).astype(jnp.int32)
         return spread(terms, dots.shape, axis, layout)
 

@@ -29,7 +29,7 @@ _SAME_TILE_ALONG = {"weights": "rows", "activations": "columns"}  # axes of a cl
 
 
 def product_bytes(plan: Plan) -> int:
-    """This is also the width of the activations' swizzle."""
+    """The bytes of an activation row in one wgmma, which is also the width of the swizzle."""
     return min(plan.step_bytes, plan.method.footprint.widest_product)
 
 

@@ -1,9 +1,9 @@
 """The kernel that matmul and convolution share: an implicit GEMM, pipelined through shared memory.
 
-A block is one warpgroup. The weights are the tensor cores' left operand, for three reasons. That
-one comes from registers, so the weights can be read in their stored layout, [words, N], and
-unpacked on the way. The right operand is K-major, as activations are. And it may be as narrow as 8
-rows, so a small batch wastes little.
+A block is one warpgroup. The weights are the tensor cores' left operand, for three reasons. The
+left operand comes from registers, so the weights can be read in their stored layout, [words, N],
+and unpacked on the way. The right operand is K-major, as activations are. And the right operand may
+be as narrow as 8 rows, so a small batch wastes little.
 
 The rows of a tile are batch items at one output position. Each tap of the window is then one box
 of the image, whatever the strides and dilation, and starts on a multiple of 8 rows: a swizzled copy
@@ -49,7 +49,7 @@ def launch(
                 return _interpreter.run(_launch, plan, *operands)
             return _launch(plan, *operands)
 
-    # Pallas's own rule would add axes to the grid: see `_launch` and `opaque` for why it has one.
+    # Pallas's own rule would add axes to the grid, but `_launch` and `opaque` need a 1-D grid.
     @run.def_vmap
     def stacked(_: int, are_mapped: Any, operands: tuple[Any, ...]) -> tuple[jax.Array, bool]:
         return run(jax.tree.map(lambda x, own: x if own else x[None], operands, *are_mapped)), True
@@ -167,7 +167,7 @@ def copies(plan: Plan, activations: Ref, weights: Ref, parts: dict[str, Part]) -
 
 
 def _box(plan: Plan, part: Part) -> tuple[int, int]:
-    """At least the entries that one step reads, by the tile's rows or columns."""
+    """The box that a step copies of `part`: [entries, rows or columns], rounded up for TMA."""
     entries = ceil_div(plan.tiles.words * WORD_BITS, part.span)
     width = plan.tiles.rows if part.of_rows else plan.tiles.columns
     return round_up(entries, ceil_div(_BOX_BYTES, width * part.values.dtype.itemsize)), width

@@ -55,7 +55,7 @@ def _layout(tiles: Any, warps: tuple[Any, ...], lanes: tuple[int, ...]) -> Any:
 
 
 def load(ref: Ref, layout: Any) -> jax.Array:
-    """The margins avoid bank conflicts, so Mosaic need not search for an order that does."""
+    """Skips Mosaic's search for a conflict-free order, since the margins avoid bank conflicts."""
     return plgpu.load(ref, layout=layout, optimized=False)
 
 

@@ -40,7 +40,7 @@ def result_type(plan: Plan) -> jax.ShapeDtypeStruct:
 
 
 def trim(plan: Plan, result: jax.Array) -> jax.Array:
-    """Ends the work of the interpreter's twin. Its bits are still unpacked."""
+    """In the interpreter, packs any bits and cuts the padding off the result."""
     if not plan.interpret:
         return result
     result = pack_plane(result, -1) if plan.packs_bits else result
@@ -69,7 +69,7 @@ def load_columns(plan: Plan, block: Block, vector: Ref) -> jax.Array:
 
 
 def store(plan: Plan, block: Block, values: jax.Array, result: Ref) -> None:
-    """Takes [rows, columns]."""
+    """Writes the block's `values` [rows, columns] into the result."""
     tiles = plan.tiles
     row, position, column = corner = (
         block.row_tile * tiles.rows,
@@ -146,7 +146,7 @@ def _transposed(fields: Scalar, width: int, g: Scalar) -> Scalar:
     """Field `i` of quad `g` changes places with field `g` of quad `i`, in three exchanges."""
     for distance in (1, 2, 4):
         shift = width * distance
-        lower = (2 ** (width * _QUADS) - 1) // (2**shift + 1)  # fields without that bit of index
+        lower = (2 ** (width * _QUADS) - 1) // (2**shift + 1)  # fields whose index lacks this bit
         theirs = _unsigned(mgpu.utils.shfl_bfly(_threads.value(fields), QUAD * distance))
         fields = ((g & distance) == 0).select(
             fields & lower | (theirs & lower) << shift,

@@ -31,8 +31,8 @@ from bnnjax.pallas.gpu._tiles import ROW_GROUP, WEIGHT_MARGIN, Footprint
 class OneBit:
     lhs: Code
     rhs: Code
-    # The offset of bipolar activations becomes one more plane, of ones. That is more to multiply,
-    # but spares a second pass over the weights for their sums, and makes padding a true zero.
+    # If set, the offset of bipolar activations becomes one more plane, of ones. That is more to
+    # multiply, but spares a pass over the weights for their sums, and makes padding a true zero.
     small_batch: bool
 
     @property

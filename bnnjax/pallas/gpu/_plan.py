@@ -41,15 +41,15 @@ class Family(Protocol):
     ASYNCHRONOUS: bool  # it multiplies with wgmma, and its blocks can form clusters
 
     def product_bytes(self, plan: "Plan") -> int:
-        """The most bytes of an activation row that one `Product` meets."""
+        """The most bytes of an activation row that one `Product` multiplies."""
 
     def left_layout(self, dtype: np.dtype) -> Any:
-        """Of the weights of a `Product`."""
+        """The register layout of a `Product`'s weights."""
 
     def multiply(
         self, plan: "Plan", sums: jax.Array, products: Iterable[Product], u: Ref
     ) -> jax.Array:
-        """`sums` [rows, columns] plus each product's weights times its stretch of `u`."""
+        """`sums` [rows, columns] plus each product's weights times its slice of `u`."""
 
     def stream(
         self,
@@ -76,7 +76,7 @@ class Pipeline(Protocol):
 
 
 class Method(Protocol):
-    """A way to multiply. Activations are `m u + s`, and `sum(u * weights)` is dots + row terms."""
+    """An inner step. Activations are `m u + s`, and `sum(u * weights)` is dots + row terms."""
 
     @property
     def footprint(self) -> Footprint: ...
@@ -119,7 +119,7 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        """Of one block."""
+        """The pipeline steps of one block."""
         return self.problem.window.taps * self.tiles.steps
 
     @property
@@ -130,7 +130,7 @@ class Plan:
 
     @property
     def step_bytes(self) -> int:
-        """Of one activation row."""
+        """The bytes of one activation row that a step reads."""
         return self.tiles.words * self.method.footprint.word_bytes
 
     @property
@@ -184,7 +184,7 @@ class Vectors(NamedTuple):
 class Part:
     """Scales, zero points, offsets or sums of blocks, which go through the pipeline."""
 
-    values: Any  # [taps, entries, columns] or [pixels, entries, rows]; a step's lack the first axis
+    values: Any  # [taps, entries, columns] or [pixels, entries, rows]; no first axis within a step
     span: int = field(metadata={"static": True})  # the depth of one entry: a power of two
     of_rows: bool = field(metadata={"static": True})
 
@@ -209,5 +209,5 @@ def pad_to(x: jax.Array, axis: int, multiple: int) -> jax.Array:
 
 
 def pad_pixels(problem: Conv, x: jax.Array) -> jax.Array:
-    """Takes [rows, pixels, ...]. Mosaic drops an axis of length 1, and reads no zeros beyond it."""
+    """Pads [rows, 1, ...] to 2 pixels: Mosaic drops a unit axis, and reads no zeros beyond it."""
     return pad_to(x, 1, 2) if problem.window.is_padded and x.shape[1] == 1 else x

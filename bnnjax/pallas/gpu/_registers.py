@@ -1,7 +1,7 @@
-"""What Pallas cannot say about registers: a new name for the same ones, and popcount.
+"""What Pallas cannot say about registers: new views of the same registers, and popcount.
 
 Each function builds MLIR, from which the compiler picks the instructions. For the interpreter,
-which knows arrays but no registers, it has a twin in jnp.
+which knows arrays but no registers, each has a twin in jnp.
 """
 
 import math
@@ -135,7 +135,7 @@ def in_instruction_order(sums: Any) -> np.ndarray:
 
 
 def from_instruction_order(scalars: np.ndarray, columns: int) -> np.ndarray:
-    """The reverse: registers for `sums_layout`."""
+    """The reverse of `in_instruction_order`: registers for `sums_layout`."""
     slabs = columns // SLAB
     return vectors(scalars.reshape(slabs, -1, 2, 2).transpose(1, 3, 0, 2).reshape(-1, 2 * slabs))
 

@@ -36,7 +36,7 @@ class Scaled:
     unpacked: Unpacked
     parts: tuple[str, ...]  # as in `Blocks`
     run: int  # the elements that are summed before they are scaled
-    exact_run: int  # the elements of which the tensor cores' sum cannot round
+    exact_run: int  # the most elements that the tensor cores sum without rounding
 
     @classmethod
     def of(cls, problem: Conv, blocks: Blocks) -> "Scaled":
@@ -73,7 +73,7 @@ class Scaled:
         row_parts = ("lhs_scale" in self.parts) + ("rhs_offset" in self.parts)
         least = max(self.run // WORD_BITS, plain.word_choices[0])
         product = max(self.run, _SHORTEST_INT8_PRODUCT) if itemsize == 1 else self.run
-        # Three sets of sums for the most rows leave no registers for more than the weights.
+        # At the most rows, three sets of sums leave registers only for the weights.
         lacks_registers = plain.planes == 1 and (row_parts > 0 or self.has_two_terms)
         return replace(
             plain,
@@ -96,22 +96,22 @@ class Scaled:
         return None
 
     def dots(self, plan: Plan, pipeline: Pipeline) -> jax.Array:
-        # A step loops over its shortest stretches of whole words, runs and products. Unrolled, the
+        # A step loops over the shortest slices of whole words, runs and products. Unrolled, the
         # compiler would keep the sums of several runs in registers, and spill.
         words = self.footprint.word_choices[0]
         depth = words * WORD_BITS
 
         def step(weights: Ref, u: Ref, total: jax.Array, **parts: Part) -> jax.Array:
-            def add_stretch(index: jax.Array, total: jax.Array) -> jax.Array:
+            def add_slice(index: jax.Array, total: jax.Array) -> jax.Array:
                 own_weights = weights.at[:, pl.ds(index * words, words)]
                 own_u = u.at[:, pl.ds(index * depth, depth)]
-                own_parts = _blocks.stretch(parts, index * depth, depth)
+                own_parts = _blocks.sliced(parts, index * depth, depth)
                 for start in range(0, depth, self.run):
                     sums = self._run_sums(plan, own_weights, own_u, own_parts, start)
                     total += _blocks.scaled(sums, own_parts, start)
                 return total
 
-            return lax.fori_loop(0, plan.tiles.words // words, add_stretch, total)
+            return lax.fori_loop(0, plan.tiles.words // words, add_slice, total)
 
         nothing = zero_sums(plan.tiles.rows, plan.tiles.columns, jnp.float32)
         return pipeline(step, nothing, _blocks.period(plan, self.run))
@@ -140,7 +140,7 @@ class Scaled:
         return merge_planes(first, (1,) * self.footprint.planes)
 
     def _exact_terms(self, values: jax.Array) -> list[jax.Array]:
-        """One term, or two of about half each: with a 0, an infinite activation would give NaN."""
+        """The weights as one term, or two near halves: a zero term times infinity would be NaN."""
         if not self.has_two_terms:
             return [self.unpacker.narrowed(values)]
         values = values.astype(jnp.float32)

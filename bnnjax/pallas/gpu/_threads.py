@@ -41,7 +41,7 @@ def constant(number: int | np.integer, bits: int = 32) -> Scalar:
 
 
 def index() -> Scalar:
-    """The thread's, in its block. The mask tells the compiler its range."""
+    """The thread's index in its block. The mask tells the compiler its range."""
     return wrap(mgpu.thread_idx()) & (COUNT - 1)
 
 
@@ -64,7 +64,7 @@ def only_if(condition: Scalar) -> contextlib.AbstractContextManager[None]:
 
 
 def strides(shape: Sequence[int], itemsize: int) -> list[int]:
-    """In bytes, of a row-major array."""
+    """The strides of a row-major array, in bytes."""
     return [itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
@@ -78,7 +78,7 @@ def pointer(ref: ir.Value, indices: Sequence[Scalar], strides: Sequence[int]) ->
 
 
 def moved(address: ir.Value, distance: int | np.integer) -> ir.Value:
-    """The address so many bytes further on."""
+    """The address `distance` bytes further on."""
     return _add(address, constant(distance, 64))
 
 

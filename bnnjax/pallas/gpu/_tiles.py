@@ -1,4 +1,9 @@
-"""The choice of tiles: a pure function of the shapes and the GPU."""
+"""The choice of tiles: a pure function of the shapes and the GPU.
+
+A tile has 8 to 128 rows. With 8 or 16, up to four blocks share a multiprocessor, to keep more
+weights in flight. A long sum that would leave the chip idle is split, into up to two blocks for
+each multiprocessor. The limits here are reasoned, not timed.
+"""
 
 import math
 from dataclasses import dataclass
@@ -19,18 +24,18 @@ _MOST_SLOTS = 9
 _RESERVED_BYTES = 3584  # of a block's shared memory: for the driver, barriers and alignment
 # A block that reads up to this many words per column ends before another kernel could start.
 _SHORT_SUM = 512
-# So does one with up to this many runs of block scales, each of which ends in a wait for its sums.
+# So does a block with up to this many runs of block scales. Each run ends in a wait for its sums.
 _FEW_RUNS = 32
 _LEAST_RUNS = 8  # of a split: enough to pay for starting a block and for storing its sums
 
 
 @dataclass(frozen=True)
 class Runs:
-    """The stretches of the depth that a step with block scales multiplies one at a time."""
+    """The pieces of the depth that a step with block scales multiplies one at a time."""
 
     length: int
     column_bytes: int  # of a run's scales and other parts, for one column
-    row_bytes: int  # and for one row
+    row_bytes: int  # the same, for one row
 
 
 @dataclass(frozen=True)
@@ -126,7 +131,7 @@ def choose(
         """Splitting costs another launch, so it is for a long sum that leaves the chip idle."""
         if positions > 1 or blocks() >= gpu.multiprocessors:
             return 1
-        # Few rows spend their time waiting for each run, which only other blocks can fill.
+        # Few rows spend their time waiting for each run, and only other blocks can use that time.
         if footprint.runs and tile_rows <= FEW_ROWS:
             run = footprint.runs.length
             if taps * words * WORD_BITS > _FEW_RUNS * run:
@@ -145,6 +150,6 @@ def choose(
             math.gcd(down, ceil_div(rows, tile_rows)),
             math.gcd(across, ceil_div(columns, tile_columns)),
         )
-        if 4 < slots < taps * steps:  # a cluster finds two slots a step, so make that a mask
+        if 4 < slots < taps * steps:  # with a power of two, a step finds its slots by masking
             slots = 1 << (slots.bit_length() - 1)
     return Tiles(tile_rows, tile_columns, step_words, steps, splits, slots, cluster)

@@ -98,7 +98,7 @@ class Unpacked:
 
 
 def operand_dtype(lhs: Code | np.dtype) -> np.dtype:
-    """What the tensor cores multiply, for such activations."""
+    """What the tensor cores multiply, given the activations' code or dtype."""
     if isinstance(lhs, Code):
         return np.dtype(np.int8)
     return np.dtype(np.float16 if lhs == np.float16 else jnp.bfloat16)

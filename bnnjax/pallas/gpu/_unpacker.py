@@ -51,7 +51,7 @@ class Unpacker:
 
     @property
     def magnification(self) -> int:
-        """The exponent of that power of two."""
+        """The bytes are `2 ** magnification` times the weights' values."""
         code = self.code
         if not self.may_magnify or code.encoding == "unsigned" or code.bits == 8:
             return 0
@@ -72,7 +72,7 @@ class Unpacker:
     def products(
         self, plan: Plan, weights: Ref, start: int, stop: int, zero_point: jax.Array | None = None
     ) -> Iterator[Product]:
-        """That stretch of the depth of `weights` [planes, words, columns], less a zero point."""
+        """Unpacks `start:stop` of the depth of [planes, words, columns], less a zero point."""
         centre = self._centre(plan, zero_point)
         groups = (self._planes(plan, weights, first) for first in range(start, stop, self.group))
         registers = (r for planes in groups for r in self._registers(plan, planes, centre))
@@ -163,7 +163,7 @@ class Unpacker:
 
     @property
     def _base(self) -> int:
-        """For floats, the bits of 2**nmant. An integer in its fraction adds to it, unconverted."""
+        """For floats, the bits of 2**nmant. Adding an integer to the bits adds to the value."""
         if self.dtype == np.int8:
             return 0
         return int(np.array(2 ** jnp.finfo(self.carrier).nmant, self.carrier).view(np.uint16))

@@ -1,4 +1,13 @@
-"""The `"pallas_tpu"` back end. On a CPU its kernels run in Pallas's TPU interpreter."""
+"""The `"pallas_tpu"` back end. On a CPU its kernels run in Pallas's TPU interpreter.
+
+bnn_popcount_matmul  1-bit activations in few rows: xor or and, then popcount, on the vector unit
+bnn_matmul           other matmuls: packed weights are unpacked in registers into the matrix unit
+bnn_conv             the same step, on views of a patch that is unpacked and padded in VMEM
+bnn_block_*          both of those with block scales: each run's sums are scaled in registers
+
+The matrix unit gets int8 on v5e, v5p and v6e. It gets bfloat16 on v4 and v7x, for floats, and for
+values above 127. A float32 activation goes in as three bfloat16 terms, which hold all its bits.
+"""
 
 import jax
 

@@ -11,7 +11,7 @@ For a run of activations a and weights w, with scales s and t, zero points y and
 `sum(w)` is the product with one more row, of ones. For integers, all that t multiplies is exact.
 For floats `a.w - z A` would cancel leading digits, so z comes off the weights before the product.
 
-Many rows of floats take a second way, which needs no copies of the rows: the weights of a slice
+Many rows of floats take a second method, which needs no copies of the rows: the weights of a slice
 are scaled in registers, and go in as bfloat16 terms like the activations.
 """
 
@@ -159,7 +159,7 @@ def _centred_weights(problem: Product, piece: _Slice, parts: _parts.Parts) -> ja
 
 
 def _spread(piece: _Slice, parts: _parts.Parts, name: str) -> jax.Array:
-    """A part of the weights at each position of the slice. Few of its registers differ."""
+    """A part of the weights at each position of the slice. Equal registers are built once."""
     shape = SUBLANES, piece.b.shape[1]
     sublane = lax.broadcasted_iota(jnp.int32, shape, 0)
 

@@ -4,7 +4,7 @@ The kernel reads the image as it is stored, because XLA takes several times long
 pad it than the convolution takes. A step covers up to 128 channels of some taps:
 
 1. The pixels under the tile are written to a patch in VMEM, amid the pad value. It has one channel
-   to a 32-bit lane, since only those can be loaded at any offset and stride.
+   to a 32-bit lane, since only such lanes can be loaded at any offset and stride.
 2. The taps' views of the patch, side by side, are the rows of a matmul.
 
 With blocks, a run of 256 integers is summed within one step, which then has two patches.

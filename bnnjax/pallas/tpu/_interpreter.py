@@ -23,7 +23,7 @@ from bnnjax._core._bits import Shape
 from bnnjax._core._stack import over_items
 from bnnjax.pallas._shared import interpreter_settings
 
-_TURN = threading.Lock()
+_LOCK = threading.Lock()
 
 
 def interpret(
@@ -44,7 +44,7 @@ def interpret(
         arrays, own = [np.asarray(x) for x in values], program
         if rank := arrays[0].ndim - shapes[0].ndim:  # a stack, which is one kernel here too
             own = _compile(functools.partial(over_items, call(rank), rank), arrays)
-        with _TURN:
+        with _LOCK:
             return np.asarray(own(*arrays))
 
     return jax.pure_callback(run, result[0], *arrays, vmap_method="expand_dims")
@@ -76,7 +76,7 @@ def _extent(size: Any, index: int) -> tuple[int, int]:
 
 
 def _with_overhang(x: jax.Array, spec: pl.BlockSpec) -> jax.Array:
-    """The interpreter ignores an `Element`'s padding. On tiled axes, add what would spoil a sum."""
+    """The interpreter ignores an `Element`'s padding. Pad the tiled axes with junk instead."""
     tiled = [a.padding if isinstance(a, pl.Element) else (0, 0) for a in spec.block_shape or ()]
     edges = [(0, 0)] * (x.ndim - 2) + tiled[-2:]
     junk = np.nan if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).max

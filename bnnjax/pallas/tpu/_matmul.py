@@ -72,7 +72,7 @@ def matmul(problem: Product, target: Target, operands: Operands) -> jax.Array:
 def _weights_part(
     problem: Product, tile: MatmulTile, steps: int, part: jax.Array
 ) -> tuple[jax.Array, pl.BlockSpec]:
-    """It is read where it lies, unless the steps would divide a register of it."""
+    """A part of the weights, and its spec. It is copied only if steps would split a register."""
     assert problem.blocks is not None
     if len(part) == 1:
         return part, pl.BlockSpec((1, tile.columns), lambda i, j, k: (0, j))

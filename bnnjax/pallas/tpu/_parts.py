@@ -76,7 +76,7 @@ class Parts:
 
 
 def load(problem: Product, part_refs: Sequence[Any], used: jax.Array | None) -> Parts:
-    """The weights' blocks that begin at element `used` or later may hold NaN, so they become 0."""
+    """Loads a step's parts. The weights' blocks from element `used` on may be NaN, and become 0."""
     assert problem.blocks is not None
     refs = dict(zip(problem.blocks.parts, part_refs, strict=True))
     values = {name: ref[...] for name, ref in refs.items()}

@@ -24,14 +24,14 @@ def multiply(
 ) -> jax.Array:
     """`a @ b / 2 ** headroom` in the accumulator's dtype, where `slices` makes parts of a and b.
 
-    They are asked for slice by slice, so that the matrix unit works while the next is unpacked.
+    The matrix unit works on one slice while the next is unpacked.
     The weights come in the unit's dtype.
     """
-    terms, run = bfloat16_terms(problem), depth
+    terms, exact_depth = bfloat16_terms(problem), depth
     if problem.lhs_code and unit == jnp.bfloat16:
         # Integers are summed in float32 only while that is sure to be exact: 256 terms at least.
         most = EXACT_IN_FLOAT32 // (problem.lhs_code.magnitude * problem.rhs.magnitude)
-        run = most - most % GROUP
+        exact_depth = most - most % GROUP
 
     def product(start: int, stop: int) -> jax.Array:
         a, b = slices(start, stop)
@@ -42,7 +42,9 @@ def multiply(
     def exact_sum(start: int, stop: int) -> jax.Array:
         return add(product(*piece) for piece in pieces(start, stop, _SLICE))
 
-    sums = add(exact_sum(*piece).astype(problem.accumulator) for piece in pieces(0, depth, run))
+    sums = add(
+        exact_sum(*piece).astype(problem.accumulator) for piece in pieces(0, depth, exact_depth)
+    )
     if problem.lhs_code:
         return sums >> headroom
     return add(reversed(jnp.split(sums, terms))) * 2.0**-headroom

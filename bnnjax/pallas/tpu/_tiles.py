@@ -108,7 +108,7 @@ def is_of_weights(part: str) -> bool:
 def fitted(problem: P) -> P:
     """The same product, with blocks that no step cuts through.
 
-    A convolution takes scaled activations as floats. Its taps would each need a view of the scales.
+    A convolution dequantizes scaled activations first, or each tap would need a view of the scales.
     """
     if (blocks := problem.blocks) is None:
         return problem
@@ -149,7 +149,7 @@ def _rows_by_runs(problem: Product, chip: Chip, rows: int) -> int:
 
 
 def _rows_by_scaled_weights(problem: Product, rows: int, least: int = _LOAD_ROWS) -> int:
-    """The same for weights of three terms, which meet up to three, two and one of the rows'."""
+    """The rows for scaled weights, whose three terms meet up to 3, 2 and 1 activation terms."""
     return sum(max(rows * min(bfloat16_terms(problem), most), least) for most in (3, 2, 1))
 
 
@@ -187,7 +187,7 @@ class Span(NamedTuple):
     outputs: int
     hop: int
     before: int  # the padding in front of the image
-    margin: int  # that, rounded up to the alignment, plus the slack
+    margin: int  # `before`, rounded up to the alignment, plus the slack
     alignment: int  # of a block's start and length
     length: int  # of the image
     last_start: int  # of any block
@@ -209,7 +209,7 @@ class ConvTile(NamedTuple):
 
     @property
     def patches(self) -> int:
-        """Each holds a register's width of channels."""
+        """The patches of a step, each with a register's width of channels."""
         return ceil_div(self.channels, LANES)
 
     @property
@@ -228,7 +228,7 @@ def as_2d(problem: Conv, x: Shape) -> tuple[Conv, Shape]:
 
 
 def conv_tile(problem: Conv, chip: Chip, x: Shape, columns: int) -> ConvTile | None:
-    """For a 2-D convolution. None if even the patch under a register of outputs overflows VMEM."""
+    """The tile of a 2-D convolution, or None if even the smallest overflows VMEM."""
     images, (height, width) = x[0], problem.window.output_shape(x[1:3])
     taps = max(n for n in range(1, _STEP_TAPS + 1) if problem.window.taps % n == 0)
     channels = min(WORD_BITS * word_count(problem.depth), LANES)
@@ -283,7 +283,7 @@ def _span(
 def _kept_inside(span: Span, all_outputs: int) -> Span:
     """Blocks that would overhang the image begin early instead, and so lie early in their patch.
 
-    One that is early by its whole length or more lies in the slack, where no tap sees it.
+    A block that is early by its whole length or more lies in the slack, where no tap sees it.
     """
     last_start = span.length - span.block
     early = (ceil_div(all_outputs, span.outputs) - 1) * span.hop - span.margin - last_start
@@ -305,7 +305,7 @@ def _even_split(length: int, most: int, multiple: int) -> int:
 
 
 def _power_of_two(channels: int) -> int:
-    """The smallest that holds the words of these channels."""
+    """The smallest power of two that holds these channels in whole words."""
     return WORD_BITS << (word_count(channels) - 1).bit_length()
 
 
@@ -342,7 +342,7 @@ def _fits(problem: Product, chip: Chip, rows: int, depth: int, columns: int, hel
 
 
 def _bytes_for_blocks(problem: Product, chip: Chip, rows: int, depth: int, columns: int) -> int:
-    """The parts in two buffers and widened, and every slice's way through the matrix unit."""
+    """VMEM for the parts (double-buffered and widened), and each slice's operands and sums."""
     assert problem.blocks is not None
     runs = round_up(ceil_div(depth, problem.blocks.size), SUBLANES)
     parts = sum(

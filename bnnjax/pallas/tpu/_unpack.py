@@ -1,8 +1,8 @@
 """From bit planes to bytes, in registers.
 
 A register of int8 is a register of words with four rows to the word. So one shift and one mask of
-a word unpack four elements at once, provided that they lie eight bits apart. There are three ways
-to meet that condition:
+a word unpack four elements at once, provided that they lie eight bits apart. Three orders
+meet that condition:
 
 - Interleaved: take the bits as they lie. Within each group of 256, position `32 s + r` then holds
   element `8 r + s`, and the activations must be put in the same order.
@@ -11,7 +11,8 @@ to meet that condition:
 - In order: spread each nibble over a word first, which costs twice as much.
 
 A code goes in the top bits of its byte, where it needs no sign extension. The byte is then the
-value times `2 ** headroom(code)`, and the sums are shifted back.
+value times `2 ** headroom(code)`, and the sums are shifted back. The factor is up to 128, so a
+float sum beyond 2.6e36 can overflow.
 """
 
 import functools
