@@ -22,7 +22,7 @@ from bnnjax._core._problem import (
     Target,
 )
 from bnnjax._core._rounding import Extent, Round
-from bnnjax._xla import _blocks, _dense, _floats, _integers, _matrix_unit, _popcounts
+from bnnjax._xla import _dense, _floats, _integers, _matrix_unit, _popcounts, _run_sums
 
 
 def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array | list[jax.Array]:
@@ -38,10 +38,10 @@ def _compute(problem: Problem, target: Target, operands: Operands) -> jax.Array 
     assert isinstance(problem, Product)
     if isinstance(problem, Conv) and _matrix_unit.is_faster(problem, target):
         return _matrix_unit.sums(problem, operands)
-    if problem.lhs_code is None and not _blocks.is_faster_for_floats(problem, target, lhs):
+    if problem.lhs_code is None and not _run_sums.is_faster_for_floats(problem, target, lhs):
         return _floats.sums(problem, target, operands)
     if problem.blocks:
-        return _blocks.sums(problem, target, operands)
+        return _run_sums.sums(problem, target, operands)
     method = _popcounts if _popcounts.are_faster(problem, target, lhs) else _integers
     return method.sums(problem, lhs, operands["rhs"])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bnnjax._core import _inputs
 from bnnjax.arrays import PackedArray, QuantizedArray
@@ -32,7 +33,10 @@ def look_up(
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(f"inputs must be integer indices into the table, got {ids.dtype}.")
     _functional.check_rank(table, 2)
-    ids, entries = jnp.asarray(ids), table.shape[-1]
+    entries = table.shape[-1]
+    if isinstance(ids, np.ndarray) and ids.dtype.itemsize > 4:  # narrowing would wrap them around
+        ids = np.where((ids < -entries) | (ids > entries), entries, ids)
+    ids = jnp.asarray(ids)
     ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
     ids = jnp.zeros_like(ids) if entries == 1 else ids
 

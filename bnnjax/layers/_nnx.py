@@ -75,6 +75,7 @@ class QuantizedLayer(nnx.Module):
     def __init__(
         self,
         arrangement: Arrangement,
+        *,
         input_quantizer: AnyQuantizer,
         kernel_quantizer: AnyQuantizer,
         use_bias: bool,
@@ -223,9 +224,18 @@ class Linear(QuantizedLayer):
         self.out_features = _inputs.as_int(out_features, "out_features", minimum=0)
         super().__init__(
             Arrangement.plain((self.in_features, self.out_features)),
-            *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
-            *(kernel_init, bias_init, implementation, rngs),
-            *(precision, kernel_metadata, bias_metadata),
+            input_quantizer=input_quantizer,
+            kernel_quantizer=kernel_quantizer,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            implementation=implementation,
+            rngs=rngs,
+            precision=precision,
+            kernel_metadata=kernel_metadata,
+            bias_metadata=bias_metadata,
         )
 
     def __call__(self, inputs: _inputs.ArrayLike, out_sharding: Any = None) -> jax.Array:
@@ -285,9 +295,18 @@ class Conv(QuantizedLayer):
         self.padding: Padding = padding.upper() if isinstance(padding, str) else window.padding
         super().__init__(
             Arrangement.plain(shape),
-            *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
-            *(kernel_init, bias_init, implementation, rngs),
-            *(precision, kernel_metadata, bias_metadata),
+            input_quantizer=input_quantizer,
+            kernel_quantizer=kernel_quantizer,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            implementation=implementation,
+            rngs=rngs,
+            precision=precision,
+            kernel_metadata=kernel_metadata,
+            bias_metadata=bias_metadata,
         )
 
     def __call__(self, inputs: _inputs.ArrayLike, out_sharding: Any = None) -> jax.Array:

@@ -60,10 +60,18 @@ class LinearGeneral(QuantizedLayer):
         arrangement = _general.general_arrangement(batch, self.in_features, self.out_features)
         super().__init__(
             arrangement,
-            *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
-            _general.flat_init(kernel_init, arrangement),
-            _general.flat_init(bias_init),
-            *(implementation, rngs, precision, kernel_metadata, bias_metadata),
+            input_quantizer=input_quantizer,
+            kernel_quantizer=kernel_quantizer,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=_general.flat_init(kernel_init, arrangement),
+            bias_init=_general.flat_init(bias_init),
+            implementation=implementation,
+            rngs=rngs,
+            precision=precision,
+            kernel_metadata=kernel_metadata,
+            bias_metadata=bias_metadata,
             bias_shape=(*batch, *self.out_features),
         )
 
@@ -107,9 +115,18 @@ class Einsum(QuantizedLayer):
         self.bias_shape = _general.as_tuple(bias_shape, "bias_shape") if use_bias else None
         super().__init__(
             _general.Subscripts.of(einsum_str, shape).arrangement(shape),
-            *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
-            *(kernel_init, bias_init, implementation, rngs),
-            *(precision, kernel_metadata, bias_metadata),
+            input_quantizer=input_quantizer,
+            kernel_quantizer=kernel_quantizer,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            implementation=implementation,
+            rngs=rngs,
+            precision=precision,
+            kernel_metadata=kernel_metadata,
+            bias_metadata=bias_metadata,
             bias_shape=self.bias_shape,
         )
 
@@ -169,9 +186,18 @@ class ConvTranspose(QuantizedLayer):
         self.padding: Padding = padding.upper() if isinstance(padding, str) else window.padding
         super().__init__(
             _transposed.arrangement_of(shape, self.transpose_kernel),
-            *(input_quantizer, kernel_quantizer, use_bias, dtype, param_dtype),
-            *(kernel_init, bias_init, implementation, rngs),
-            *(precision, kernel_metadata, bias_metadata),
+            input_quantizer=input_quantizer,
+            kernel_quantizer=kernel_quantizer,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            implementation=implementation,
+            rngs=rngs,
+            precision=precision,
+            kernel_metadata=kernel_metadata,
+            bias_metadata=bias_metadata,
         )
 
     def __call__(self, inputs: _inputs.ArrayLike) -> jax.Array:
@@ -213,9 +239,18 @@ class Embed(QuantizedLayer):
         self.num_embeddings, self.features = arrangement.shape
         super().__init__(
             arrangement,
-            *(input_quantizer, kernel_quantizer, False, dtype or param_dtype, param_dtype),
-            *(embedding_init, embedding_init, implementation, rngs),
-            *(None, embedding_metadata, None),
+            input_quantizer=input_quantizer,
+            kernel_quantizer=kernel_quantizer,
+            use_bias=False,
+            dtype=dtype or param_dtype,
+            param_dtype=param_dtype,
+            kernel_init=embedding_init,
+            bias_init=embedding_init,
+            implementation=implementation,
+            rngs=rngs,
+            precision=None,
+            kernel_metadata=embedding_metadata,
+            bias_metadata=None,
         )
 
     def __call__(self, inputs: _inputs.ArrayLike, out_sharding: Any = None) -> jax.Array:

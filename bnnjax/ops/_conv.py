@@ -14,7 +14,7 @@ from bnnjax._core._window import Padding, Window
 from bnnjax._dispatch._backends import Implementation
 from bnnjax.arrays import QuantizedArray
 from bnnjax.arrays._quantized import without_codebook
-from bnnjax.ops import _blocks, _operands, _product, _quantized
+from bnnjax.ops import _block_scales, _operands, _product, _quantized
 from bnnjax.ops._operands import Activations, Weights
 
 
@@ -71,7 +71,7 @@ def staged_conv(
 ) -> jax.Array:
     """`conv` with an output stage, for layers."""
     groups = _inputs.as_int(groups, "groups", minimum=1)
-    x, kernel = _blocks.as_kernel_takes(x, groups), without_codebook(kernel)
+    x, kernel = _block_scales.as_kernel_takes(x, groups), without_codebook(kernel)
     lhs = _operands.activations(x, "x")
     x = x if isinstance(x, Weights) else lhs.data
     rhs, code = _operands.weights(kernel, "kernel")

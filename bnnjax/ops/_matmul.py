@@ -17,7 +17,7 @@ from bnnjax._dispatch._backends import Implementation, check_name, refused
 from bnnjax.arrays import PackedArray, QuantizedArray
 from bnnjax.arrays._packed import checked_code, pack_held
 from bnnjax.arrays._quantized import without_codebook
-from bnnjax.ops import _blocks, _operands, _product, _quantized
+from bnnjax.ops import _block_scales, _operands, _product, _quantized
 from bnnjax.ops._float_products import FloatStackedDot, float_product
 from bnnjax.ops._operands import Activations, Weights
 
@@ -110,7 +110,7 @@ def staged_matmul(
 
 def checked(a: Any, b: Weights, implementation: str | None) -> tuple[Any, Weights, _product.Call]:
     """The operands in the forms that kernels take, and the product of their codes."""
-    a, b = _blocks.as_kernel_takes(a), without_codebook(b)
+    a, b = _block_scales.as_kernel_takes(a), without_codebook(b)
     lhs = _operands.activations(a, "a")
     if isinstance(b, Weights) and b.ndim < 2:
         raise ValueError(

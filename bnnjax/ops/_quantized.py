@@ -27,7 +27,7 @@ from bnnjax._core._scales import is_static, is_zero, with_rank
 from bnnjax._core._stages import BoundStage, Scale
 from bnnjax.arrays import QuantizedArray
 from bnnjax.arrays._packed import kind_of
-from bnnjax.ops import _blocks
+from bnnjax.ops import _block_scales
 from bnnjax.ops._product import Call
 
 
@@ -58,7 +58,9 @@ def _varying_part(x: Any, kernel: Any) -> tuple[int, str] | None:
     *window, depth, _ = kernel.shape
     spatial = range(-len(window) - 1, -1) if math.prod(window) > 1 else ()
     summed: Any = [*spatial, *([-1] if depth > 1 else [])], range(-kernel.ndim, -1)
-    if _blocks.are_needed(x, kernel):  # each pixel and each tap may then have parts of its own
+    if _block_scales.are_needed(
+        x, kernel
+    ):  # each pixel and each tap may then have parts of its own
         summed = [-1] if depth > 1 else [], [-2]
     for index, (operand, axes) in enumerate(zip((x, kernel), summed, strict=True)):
         if not isinstance(operand, QuantizedArray):
@@ -104,7 +106,7 @@ def split_pad_value(pad_value: float, x: Any, kernel: Any) -> tuple[float, float
         return pad_value, 0
     if not math.isfinite(pad_value):
         raise ValueError(f"pad_value must be finite for quantized input, got {pad_value}.")
-    if is_static(x.scale) and is_zero(x.zero_point) and not _blocks.are_needed(x, kernel):
+    if is_static(x.scale) and is_zero(x.zero_point) and not _block_scales.are_needed(x, kernel):
         code, nearest = code_of(kind_of(x.codes)), round(pad_value / float(x.scale))
         if code and code.holds(nearest) and math.isclose(nearest * x.scale, pad_value):
             return nearest, 0
@@ -113,9 +115,9 @@ def split_pad_value(pad_value: float, x: Any, kernel: Any) -> tuple[float, float
 
 def plan(call: Call, factors: Factors, may_scale_sums: bool = True) -> Plan:
     """Decides which scales the kernel applies as it sums, and which are applied to the sums."""
-    if not _blocks.are_needed(factors.x, factors.kernel):
+    if not _block_scales.are_needed(factors.x, factors.kernel):
         return Plan(call, {}, _parts(factors.x)[0], _parts(factors.kernel)[0])
-    return Plan(*_blocks.with_blocks(call, *factors, may_scale_sums), column_scale=1.0)
+    return Plan(*_block_scales.with_blocks(call, *factors, may_scale_sums), column_scale=1.0)
 
 
 def run(call: Call, outer: BoundStage | None, factors: Factors) -> jax.Array:

@@ -11,7 +11,7 @@ from harness import BINARY, TERNARY, check_conv, kind_id
 
 import bnnjax as bnn
 from bnnjax._core._problem import Target
-from bnnjax._xla import _blocks, _matrix_unit
+from bnnjax._xla import _matrix_unit, _run_sums
 
 
 def temporary_bytes(function, *arguments):
@@ -95,14 +95,14 @@ CENTRED = {"parts": ["zero_point"], "lhs_parts": ["zero_point"]}
 @pytest.fixture
 def dot_dtypes(monkeypatch):
     """Multiplies blocks as a GPU or a TPU would, and collects the dtypes that were chosen."""
-    chosen, choose = set(), _blocks._dot_dtype
+    chosen, choose = set(), _run_sums._dot_dtype
 
     def as_on_a_gpu(problem, _):
         dtype = choose(problem, Target("cuda", ""))
         chosen.add(np.dtype(dtype).name)
         return dtype
 
-    monkeypatch.setattr(_blocks, "_dot_dtype", as_on_a_gpu)
+    monkeypatch.setattr(_run_sums, "_dot_dtype", as_on_a_gpu)
     return chosen
 
 

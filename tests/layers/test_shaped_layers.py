@@ -183,3 +183,9 @@ def test_rprelu():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_an_index_beyond_32_bits_is_beyond_the_table(dtype):
+    rows = bnn.layers.Embed(10, 4, rngs=nnx.Rngs(0))(np.array([1, 2**32 + 1], dtype))
+    assert np.isnan(rows).all(1).tolist() == [False, True]

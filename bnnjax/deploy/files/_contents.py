@@ -36,7 +36,8 @@ class Contents(NamedTuple):
             parts = {
                 _arrays.joined(name, key)
                 for name in rows
-                for key in rows[name].keys() & _arrays.STORED_PARTS
+                for key in _arrays.STORED_PARTS
+                if isinstance(rows[name].get(key), dict)  # a single number has no tensor
             }
             for name in sorted(file.names - rows.keys() - parts):
                 dtype, shape = file.form(name)

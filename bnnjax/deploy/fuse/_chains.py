@@ -99,6 +99,7 @@ class Chain:
         return (
             None if self.has_epilogue else self.problem.stage,
             self.has_float_sums,
+            self.is_monotone,
             self.end.code,
             tuple(value.aval.dtype for value in self.constants),
             tuple(place[value] for value in stage_vectors(self.product).values()),

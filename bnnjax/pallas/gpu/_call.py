@@ -27,7 +27,7 @@ from bnnjax._core._code import Code
 from bnnjax._core._problem import Blocks, Conv, Operands, Product
 from bnnjax._core._window import Window
 from bnnjax.pallas._shared import ceil_div
-from bnnjax.pallas.gpu import _blocks, _kernel, _tiles
+from bnnjax.pallas.gpu import _kernel, _scale_layout, _tiles
 from bnnjax.pallas.gpu._one_bit import OneBit
 from bnnjax.pallas.gpu._plan import Device, Method, Part, Plan, Vectors, pad_pixels, pad_to
 from bnnjax.pallas.gpu._scaled import Scaled
@@ -59,11 +59,11 @@ def _with_blocks(
     problem: Conv, blocks: Blocks, x: jax.Array, operands: Operands, device: Device
 ) -> jax.Array:
     method = Scaled.of(problem, blocks)
-    whole, x, of_pixels = _blocks.centred_activations(problem, x, operands, method.run)
+    whole, x, of_pixels = _scale_layout.centred_activations(problem, x, operands, method.run)
     problem, u = _cut_into_strips(whole, method, method.encode(whole, x)[1])
     of_pixels = {name: _cut_into_strips(whole, method, x)[1] for name, x in of_pixels.items()}
-    parts = _blocks.row_parts(problem, of_pixels, method.run)
-    parts |= _blocks.column_parts(problem, blocks, operands)
+    parts = _scale_layout.row_parts(problem, of_pixels, method.run)
+    parts |= _scale_layout.column_parts(problem, blocks, operands)
     return _convolve(problem, method, u, operands, parts, device)
 
 

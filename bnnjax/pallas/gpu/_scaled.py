@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from bnnjax._core._bits import WORD_BITS
 from bnnjax._core._code import EXACT_IN_BFLOAT16, EXACT_IN_FLOAT32, INT8, Code
 from bnnjax._core._problem import Blocks, Conv
-from bnnjax.pallas.gpu import _blocks
+from bnnjax.pallas.gpu import _scale_layout
 from bnnjax.pallas.gpu._layouts import merge_planes, words_layout, zero_sums
 from bnnjax.pallas.gpu._plan import Part, Pipeline, Plan, Product, Ref
 from bnnjax.pallas.gpu._tiles import MOST_ROWS, Footprint, Runs
@@ -89,7 +89,7 @@ class Scaled:
         return 1, 0
 
     def encode(self, problem: Conv, x: jax.Array) -> tuple[Conv, jax.Array]:
-        """Takes what `_blocks.centred_activations` gives."""
+        """Takes what `_scale_layout.centred_activations` gives."""
         return problem, self.unpacked.in_order(x)
 
     def row_terms(self, u: jax.Array) -> None:
@@ -105,16 +105,16 @@ class Scaled:
             def add_slice(index: jax.Array, total: jax.Array) -> jax.Array:
                 own_weights = weights.at[:, pl.ds(index * words, words)]
                 own_u = u.at[:, pl.ds(index * depth, depth)]
-                own_parts = _blocks.sliced(parts, index * depth, depth)
+                own_parts = _scale_layout.sliced(parts, index * depth, depth)
                 for start in range(0, depth, self.run):
                     sums = self._run_sums(plan, own_weights, own_u, own_parts, start)
-                    total += _blocks.scaled(sums, own_parts, start)
+                    total += _scale_layout.scaled(sums, own_parts, start)
                 return total
 
             return lax.fori_loop(0, plan.tiles.words // words, add_slice, total)
 
         nothing = zero_sums(plan.tiles.rows, plan.tiles.columns, jnp.float32)
-        return pipeline(step, nothing, _blocks.period(plan, self.run))
+        return pipeline(step, nothing, _scale_layout.period(plan, self.run))
 
     def _run_sums(
         self, plan: Plan, weights: Ref, u: Ref, parts: Mapping[str, Part], start: int
@@ -122,7 +122,7 @@ class Scaled:
         """[rows, columns], for the run that begins `start` elements into these tiles."""
         columns, zero_point = plan.tiles.columns, None
         if "rhs_zero_point" in parts:
-            zero_point = _blocks.entry(parts["rhs_zero_point"], start, words_layout(columns))
+            zero_point = _scale_layout.entry(parts["rhs_zero_point"], start, words_layout(columns))
 
         def products(begin: int) -> Iterator[Product]:
             end = begin + self.exact_run

@@ -25,7 +25,7 @@ from bnnjax._core._bits import WORD_BITS
 from bnnjax._core._code import Code
 from bnnjax._core._problem import Conv, Operands, Target
 from bnnjax.pallas._shared import round_up
-from bnnjax.pallas.tpu import _blocks, _parts, _step, _tiles, _unpack
+from bnnjax.pallas.tpu import _parts, _scaled_step, _step, _tiles, _unpack
 from bnnjax.pallas.tpu._launch import launch
 from bnnjax.pallas.tpu._tiles import LANES, ConvTile, Span
 
@@ -176,7 +176,7 @@ def _conv_step(
         return a[:, start:stop], weights if problem.blocks else _unpack.for_unit(weights, rhs, unit)
 
     if problem.blocks:
-        return _blocks.multiply(problem, chip, a.shape[1], slices, part_refs)
+        return _scaled_step.multiply(problem, chip, a.shape[1], slices, part_refs)
     return _step.multiply(problem, unit, a.shape[1], slices, _unpack.headroom(rhs))
 
 

@@ -17,7 +17,7 @@ from bnnjax._core._bits import WORD_BITS
 from bnnjax._core._code import BINARY, Code
 from bnnjax._core._problem import Operands, Product, Target
 from bnnjax.pallas._shared import ceil_div, round_up
-from bnnjax.pallas.tpu import _blocks, _parts, _step, _tiles, _unpack
+from bnnjax.pallas.tpu import _parts, _scaled_step, _step, _tiles, _unpack
 from bnnjax.pallas.tpu._launch import launch
 from bnnjax.pallas.tpu._tiles import LANES, SUBLANES, MatmulTile
 
@@ -114,7 +114,7 @@ def _block_step(
 
     used = problem.depth - k * depth if problem.depth % depth else None
     depth = min(depth, round_up(problem.depth, LANES))
-    return _blocks.multiply(
+    return _scaled_step.multiply(
         problem, chip, depth, slices, part_refs, _unpack.element_by_halves, used
     )
 

@@ -91,6 +91,12 @@ def test_wide_values_are_kept(value, tmp_path):
     np.testing.assert_array_equal(loaded.held.get_value(), value, strict=True)
 
 
+def test_a_name_may_be_that_of_a_part_which_has_no_tensor(tmp_path):
+    tree = {"w": quant.quantize([1.0, 2.0], scale=0.5), "w.scale": np.ones(2, np.float32)}
+    bnn.save(tree, tmp_path / "tree")
+    chex.assert_trees_all_equal(bnn.load(tmp_path / "tree"), tree)
+
+
 def test_keys_come_back_as_they_were(tmp_path):
     tree = {"p": bnn.binarize(X), "p.scale": X, "n": {np.int64(3): X}, "s": {"3": X}}
     bnn.save(tree, tmp_path / "tree")
