@@ -16,7 +16,7 @@ from jax import lax
 
 from bnnjax import ops, quant
 from bnnjax._core import _inputs
-from bnnjax._core._bits import word_count
+from bnnjax._core._bits import WORD_BITS, word_count
 from bnnjax._core._code import Code
 from bnnjax._core._inputs import ArrayLike
 from bnnjax.arrays import PackedArray
@@ -28,7 +28,7 @@ Metric = Literal["inner_product", "cosine", "l2"]
 _MOST_FEATURES = 2**14
 _LARGEST = 1e15  # bounds each element, so that float32 holds the squared distances
 _CHUNK = 1024  # vectors that are encoded at once
-_ROUNDS = 3  # of the rotation
+_ROUNDS = 2  # of the rotation
 # For each width of the codes, the fewest bits of a query that add under 2% to a score's error.
 _QUERY_BITS = {1: 5, 2: 6, 3: 6, 4: 7}
 _CANDIDATES = 10  # for each result, by default
@@ -52,11 +52,11 @@ class Index:
         metric: `"inner_product"`, `"cosine"`, or `"l2"` for the squared distance.
     """
 
-    _codes: PackedArray  # [features, columns]
+    _codes: PackedArray  # [features in whole words, columns]
     _scale: jax.Array
     _bias: jax.Array  # the part of a score that does not depend on the query; -inf for no vector
     _centre: jax.Array
-    _rotation: jax.Array  # the random signs of each round
+    _signs: jax.Array  # of the rotation
     # Spare columns are room to grow into, so that most sizes share their programs. The length of
     # `_spare` is their number plus one, so the size is known under `jit`, and files hold it.
     _spare: jax.Array
@@ -75,10 +75,10 @@ class Index:
         chunks = (self._chunk(rows, start) for start in range(0, count, _CHUNK))
         total = sum((chunk.sum(0, dtype=float) for chunk in chunks), np.zeros(features))
         self._centre = jnp.asarray(total / max(count, 1), np.float32)
-        signs = np.random.default_rng(0).choice([-1, 1], (_ROUNDS, features))
-        self._rotation = jnp.asarray(signs, np.float32)
+        signs = np.random.default_rng(0).choice([-1, 1], (_ROUNDS, word_count(features), WORD_BITS))
+        self._signs = jnp.asarray(signs, np.float32)
         words = jnp.zeros((code.bits * word_count(features), 0), np.uint32)
-        self._codes = PackedArray(words, features, code.bits, "bipolar", -2)
+        self._codes = PackedArray(words, signs[0].size, code.bits, "bipolar", -2)
         self._scale = self._bias = jnp.zeros(0, np.float32)
         self._spare = jnp.zeros(1, bool)
         vars(self).update(vars(self._with_more(rows, room=1)))
@@ -87,7 +87,11 @@ class Index:
         return self._scale.shape[0] + 1 - self._spare.shape[0]
 
     def __repr__(self) -> str:
-        return f"Index([{len(self)}, {self._codes.size}], bits={self.bits}, metric={self.metric!r})"
+        return f"Index([{len(self)}, {self._features}], bits={self.bits}, metric={self.metric!r})"
+
+    @property
+    def _features(self) -> int:
+        return self._centre.shape[-1]
 
     @property
     def bits(self) -> int:
@@ -99,14 +103,14 @@ class Index:
 
     def add(self, vectors: ArrayLike) -> Self:
         """A copy with these vectors too, whose ids go on from `len(self)`. Not for use in `jit`."""
-        rows = _rows(vectors, self._codes.size)
+        rows = _rows(vectors, self._features)
         return self._with_more(rows, room=(len(self) + len(rows)) // 8)
 
     def shard(self, mesh: jax.sharding.Mesh) -> Self:
         """A copy whose vectors are spread over the mesh. Each device then searches its own."""
         if not isinstance(mesh, jax.sharding.Mesh):
             raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}.")
-        return self._with_more(np.zeros((0, self._codes.size)), 1, mesh)
+        return self._with_more(np.zeros((0, self._features)), 1, mesh)
 
     def search(
         self,
@@ -132,15 +136,15 @@ class Index:
         """
         x, k = _inputs.as_array(queries, "queries"), _inputs.as_int(k, "k", minimum=1)
         x = x if x.dtype == np.float32 else x.astype(np.float32)
-        if x.shape[-1:] != (self._codes.size,):
-            raise ValueError(f"queries must be [..., {self._codes.size}], got shape {x.shape}.")
+        if x.shape[-1:] != (self._features,):
+            raise ValueError(f"queries must be [..., {self._features}], got shape {x.shape}.")
         if mask is not None:
             mask = self._per_vector("mask", mask, 1)
             if mask.dtype != bool:
                 raise TypeError(f"mask must be bool, true for what may be found, got {mask.dtype}.")
             xp = np if isinstance(mask, np.ndarray) else jnp
             mask = xp.pad(mask, (0, len(self._bias) - len(self)))
-        arrays = self._codes, self._scale, self._bias, self._centre, self._rotation
+        arrays = self._codes, self._scale, self._bias, self._centre, self._signs
         search = functools.partial(_search, *arrays, x, mask, self.metric)
         if rescore is None:
             if candidates is not None:
@@ -151,7 +155,7 @@ class Index:
         vectors = self._per_vector("rescore", rescore, 2)
         ids = jnp.sort(search(count)[1])  # so that ties go to the lowest id
         if not len(vectors):
-            vectors = np.zeros((1, self._codes.size), np.float32)
+            vectors = np.zeros((1, self._features), np.float32)
         if isinstance(vectors, np.ndarray) and not _inputs.is_traced(ids):
             rows = np.float32(vectors[np.asarray(ids)])
         else:
@@ -160,7 +164,7 @@ class Index:
 
     def _per_vector(self, name: str, value: ArrayLike, rank: int) -> Any:
         array = _inputs.as_array(value, name)
-        if array.shape != (wanted := (len(self), self._codes.size)[:rank]):
+        if array.shape != (wanted := (len(self), self._features)[:rank]):
             raise ValueError(f"{name} must have the shape {wanted}, got {array.shape}.")
         return array
 
@@ -186,7 +190,7 @@ class Index:
             for part in map(np.asarray, (self._codes.words, self._scale, self._bias))
         ]
         parts[2][end:] = -np.inf
-        frame = np.asarray(self._centre), jnp.asarray(np.asarray(self._rotation))
+        frame = np.asarray(self._centre), jnp.asarray(np.asarray(self._signs))
         for start in range(0, len(rows), _CHUNK):
             count = len(chunk := self._chunk(rows, start))
             # Pad to one of two lengths, so that at most two programs are compiled.
@@ -202,7 +206,7 @@ class Index:
 
         new = copy.copy(self)
         words, new._scale, new._bias = (placed(part, has_columns=True) for part in parts)
-        new._centre, new._rotation, new._spare = map(
+        new._centre, new._signs, new._spare = map(
             placed, (*frame, np.zeros(columns - end + 1, bool))
         )
         new._codes = self._codes.replace(words=words)
@@ -231,7 +235,7 @@ class Index:
 
 def _leaf_names(metric: str) -> dict[str, str]:
     """Each leaf's key and attribute. The bias's key names the metric, so that files record it."""
-    own = {name: f"_{name}" for name in ("codes", "scale", "centre", "rotation", "spare")}
+    own = {name: f"_{name}" for name in ("codes", "scale", "centre", "signs", "spare")}
     return own | {f"bias_of_{metric}_index": "_bias"}
 
 
@@ -262,21 +266,34 @@ def _or_one(xp: Any, divisor: Any) -> Any:
     return xp.where(divisor == 0, 1, divisor)
 
 
-def _rotated(x: jax.Array, rotation: jax.Array) -> jax.Array:
-    """Random signs and Hartley transforms, in turn. A dense matrix would take long to read."""
-    for signs in rotation:
-        spectrum = jnp.fft.fft(x * jnp.broadcast_to(signs / x.shape[-1] ** 0.5, x.shape))
-        x = spectrum.real - spectrum.imag
-    return x
+def _hartley(size: int) -> np.ndarray:
+    """An orthogonal matrix of any size, whose entries are all small."""
+    spectrum = np.fft.fft(np.eye(size), norm="ortho")
+    return np.float32(spectrum.real - spectrum.imag)
+
+
+def _rotated(x: jax.Array, signs: jax.Array) -> jax.Array:
+    """Pads the rows to whole words, and rotates them. A dense rotation would take long to read.
+
+    Each round flips random signs, and then mixes within the words and across them.
+    """
+    rows, (words, _) = x.shape[:-1], signs.shape[1:]
+    x = jnp.pad(x, [(0, 0)] * len(rows) + [(0, words * WORD_BITS - x.shape[-1])])
+    x = x.reshape(*rows, words, WORD_BITS)
+    for own in signs:
+        x = x * jnp.expand_dims(own, range(len(rows)))
+        x = jnp.einsum("...wb,bc->...wc", x, _hartley(WORD_BITS), precision="highest")
+        x = jnp.einsum("...wb,wv->...vb", x, _hartley(words), precision="highest")
+    return x.reshape(*rows, words * WORD_BITS)
 
 
 @jax.jit(static_argnums=(3, 4))
 def _encoded(
-    x: jax.Array, centre: jax.Array, rotation: jax.Array, bits: int, metric: str
+    x: jax.Array, centre: jax.Array, signs: jax.Array, bits: int, metric: str
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The words [planes, N], the scales and the biases."""
     offsets = x - centre[None]
-    rotated, highest = _rotated(offsets, rotation), 2**bits - 1
+    rotated, highest = _rotated(offsets, signs), 2**bits - 1
     peak = _or_one(jnp, abs(rotated).max(-1, keepdims=True))
     size = peak * _or_one(jnp, jnp.sqrt(jnp.square(rotated / peak).mean(-1, keepdims=True)))
     unit = rotated / size
@@ -304,17 +321,20 @@ def _search(
     scale: jax.Array,
     bias: jax.Array,
     centre: jax.Array,
-    rotation: jax.Array,
+    signs: jax.Array,
     queries: jax.Array,
     mask: jax.Array | None,
     metric: str,
     k: int,
 ) -> tuple[jax.Array, jax.Array]:
+    if (sharding := jax.typeof(queries).sharding).spec[-1] is not None:
+        whole_rows = jax.P(*sharding.spec[:-1], None)
+        queries = jax.sharding.reshard(queries, sharding.update(spec=whole_rows))
     x, rows = _as_compared(jnp, metric, queries), tuple(range(queries.ndim - 1))
     centre = jnp.expand_dims(centre, rows)
     multiple = 1 if metric == "l2" else _multiple_of_centre(x, centre)
     offsets = x / _or_one(jnp, multiple) - centre
-    rotated = lax.stop_gradient(_rotated(offsets, rotation))
+    rotated = lax.stop_gradient(_rotated(offsets, signs))
     rounded = quant.quantize(rotated, _QUERY_BITS.get(codes.bits), scale_axes=rows)
     if mask is not None and (sharding := jax.typeof(bias).sharding).mesh.explicit_axes:
         mask = jax.sharding.reshard(mask, sharding)

@@ -123,12 +123,20 @@ def test_a_sharded_index_finds_the_same(kind):
         )
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_queries_may_be_sharded_on_any_axis(kind):
+    index, queries = bnn.Index(VECTORS), VECTORS[:8].reshape(2, 4, -1)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (getattr(jax.sharding.AxisType, kind),) * 2)
+    for spec in (jax.P("a", "b"), jax.P(None, "a", "b")):
+        placed = jax.device_put(queries, jax.NamedSharding(mesh, spec))
+        np.testing.assert_array_equal(index.search(placed, 1)[1], index.search(queries, 1)[1])
+
+
 def test_a_search_is_one_kernel():
     index = bnn.Index(VECTORS)
     assert programs.primitives(lambda x: index.search(x, 3), QUERIES).count("bnn_top_k") == 1
-    assert (
-        index.nbytes == 1200 * (2 * 12 + 8) + 4 * 70 * (1 + 3) + 1
-    )  # a centre and three rounds of signs
+    codes, centre, signs = 1200 * (2 * 12 + 8), 4 * 70, 4 * 2 * 96
+    assert index.nbytes == codes + centre + signs + 1
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The `"xla"` back end: plain jnp, for every call on every platform.
 
 Narrow operands are multiplied plane by plane with popcounts. The rest is unpacked into a dot, or
-on a TPU into a convolution. Under block scales, `_blocks` multiplies integers and a few rows of
+on a TPU into a convolution. With blocks, `_run_sums` multiplies integers and a few rows of
 bfloat16 run by run; for other floats the weights are dequantized inside the call. On a GPU, XLA
 turns a dot of exactly one row into a reduction.
 """

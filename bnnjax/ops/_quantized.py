@@ -8,7 +8,7 @@ The kernel gives `sum(a b)`. The bracket is formed in int32, so nothing cancels 
 convolution pads the codes with true zeros, so the last sum runs over the taps inside the image, and
 a pad value `p` adds `p sw sum(b - zw)` over those outside.
 
-Whatever does not fit this form goes to `_blocks`.
+Whatever does not fit this form goes to `_block_scales`.
 """
 
 import math
@@ -58,9 +58,7 @@ def _varying_part(x: Any, kernel: Any) -> tuple[int, str] | None:
     *window, depth, _ = kernel.shape
     spatial = range(-len(window) - 1, -1) if math.prod(window) > 1 else ()
     summed: Any = [*spatial, *([-1] if depth > 1 else [])], range(-kernel.ndim, -1)
-    if _block_scales.are_needed(
-        x, kernel
-    ):  # each pixel and each tap may then have parts of its own
+    if _block_scales.are_needed(x, kernel):  # each pixel and tap may have its own scales
         summed = [-1] if depth > 1 else [], [-2]
     for index, (operand, axes) in enumerate(zip((x, kernel), summed, strict=True)):
         if not isinstance(operand, QuantizedArray):

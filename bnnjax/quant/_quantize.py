@@ -259,7 +259,8 @@ def rounded(
 ) -> Any:
     """The codes: packed on `axis`, or without one in the narrowest dtype that holds them."""
     code = kind if isinstance(kind, Code) else _BYTES.get(kind.name)
-    is_last = all(own in (None, -1, x.ndim - 1) for own in (axis, blocking and blocking.axis))
+    axis = None if axis is None else _inputs.negative_axis(axis, x.ndim)
+    is_last = axis in (None, -1) and (blocking is None or blocking.axis == -1)
     if not (code and code.encoding != "bipolar" and is_last and mode in ("away", "even")):
         plain = _plain_codes(x, scale, zero, kind, mode, limits, blocking)
         return plain if axis is None or not code else pack_held(plain, code, axis)

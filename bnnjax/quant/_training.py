@@ -125,7 +125,8 @@ class SteTern(Surrogate):
     def _threshold(self, x: jax.Array) -> Any:
         if not self.ternary_weight_networks:
             return self.threshold_value
-        return 0.7 * mean_magnitude(x, Sharing(tuple(range(x.ndim))))
+        all_axes = Sharing(tuple(range(x.ndim)))
+        return 0.7 * (mean_magnitude(x, all_axes) if x.dtype == np.float32 else abs(x).mean())
 
     def _tangent(self, x: jax.Array, tangent: jax.Array) -> jax.Array:
         return clipped(tangent, x, self.clip_value)
@@ -134,6 +135,8 @@ class SteTern(Surrogate):
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> PackedArray:
         x = wide(floats(x))
+        if jax.default_backend() != "cpu":  # whose division need not be exact at the threshold
+            return pack_held(jnp.nan_to_num(self._values(x)), TERNARY, axis)
         step = jnp.nan_to_num(2 * jnp.asarray(self._threshold(x), x.dtype))
         return codes_of(Round(TERNARY, (-1, 1), ties_to_even=False, of_nan=0), x, step, axis)
 
@@ -289,6 +292,8 @@ class AbsmaxInt8(_BitNet):
         return jnp.round(x * (127 / peak)), peak / 127
 
     def _peak(self, x: jax.Array) -> jax.Array:
+        if x.dtype != np.float32:
+            return abs(x).max(-1, keepdims=True, initial=1e-5)
         return jnp.maximum(largest_magnitude(x, Sharing((x.ndim - 1,))), 1e-5)
 
     def encode(

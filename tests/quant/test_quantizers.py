@@ -106,3 +106,10 @@ def test_bitnet_activations_have_a_scale_per_token_and_a_slope_of_one():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("quantizer", [quant.AbsmaxInt8(), quant.SteTern(0, True)], ids=repr)
+def test_float64_keeps_its_range(quantizer):
+    with jax.enable_x64():
+        values = np.asarray(quantizer(np.resize([1e39, -1e39, 0.0], (2, 70))))
+    np.testing.assert_array_equal(np.sign(values), np.resize([1, -1, 0], (2, 70)))

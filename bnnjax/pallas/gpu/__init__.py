@@ -16,7 +16,7 @@ _kernel     the loop over a block's tiles, which matmul and convolution share
 _hopper     one family of copies and products: TMA and wgmma
 _ampere     the other: cp.async and mma
 _unpacked   the inner step on the int8 and 16-bit tensor cores
-_scaled     the inner step for block scales; `_blocks` lays out and applies those scales
+_scaled     the inner step for block scales; `_scale_layout` lays out and applies those scales
 _unpacker   how both turn words of weights into the tensor cores' operands
 _one_bit    the inner step on the 1-bit tensor cores; `_one_bit_ptx` has its instructions
 _epilogue   corrections and output stages; `_masked` has its loads and stores

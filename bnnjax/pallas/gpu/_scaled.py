@@ -1,4 +1,4 @@
-"""The inner step for block scales: it multiplies one run at a time, and `_blocks` scales the sums.
+"""The inner step for block scales: it multiplies one run at a time, and scales its sums.
 
 The weights are unpacked less their zero point. The tensor cores multiply:
 
