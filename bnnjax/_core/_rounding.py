@@ -62,6 +62,8 @@ class Round(Problem):
     block_size: int | None = None  # along the last axis; None if one scale serves all elements
     scale_rank: int = 0  # the rank of that single scale
     has_zero_point: bool = False  # it has the scale's shape
+    gain: float = 1  # `lhs * gain + bias` takes the place of `lhs`
+    bias: float = 0
 
     @property
     def operands(self) -> dict[str, Axes]:
@@ -87,6 +89,8 @@ class Round(Problem):
         """The codes as floats. `parts` are the scale and any zero point."""
         if self.block_size:
             parts = tuple(Blocking(self.block_size, -1).spread(part, x.shape) for part in parts)
+        if (self.gain, self.bias) != (1, 0):
+            x = x * self.gain + self.bias
         steps = x * parts[0] if self.multiplies else divide(x, parts[0])
         steps = sum(parts[1:], jnp.round(steps) if self.ties_to_even else lax.round(steps))
         return jnp.where(jnp.isnan(steps), self.of_nan, jnp.clip(steps, *self.limits))

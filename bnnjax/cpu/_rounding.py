@@ -42,4 +42,6 @@ def round_rows(problem: Round, operands: Operands) -> Any:
         *(part.reshape(-1) for part in parts),
         rounding=np.array([*how, problem.ties_to_even, problem.multiplies], np.int64),
         block_size=np.int64(problem.block_size or x.shape[-1]),
+        gain=np.float32(problem.gain),
+        bias=np.float32(problem.bias),
     )

@@ -244,6 +244,7 @@ struct Rounding {
   int64_t scale_stride;     // between rows
   int64_t block_size;       // the elements that share a scale; at most a row
   float lowest, highest, of_nan;
+  float gain, bias;
   bool ties_to_even, multiplies;
   bool writes_bytes;  // in place of planes
 };

@@ -109,11 +109,16 @@ def _lies_along_rows(x: Any, sharing: Sharing) -> bool:
     return is_last and is_whole and x.shape[-1] >= _SHORTEST_ROW
 
 
+def _across_rows(x: Any, sharing: Sharing) -> Sharing:
+    """What is left to reduce after `extent`."""
+    return Sharing(tuple(axis for axis in sharing.axes if axis != x.ndim - 1))
+
+
 def _range(x: Any, sharing: Sharing) -> tuple[jax.Array, jax.Array]:
     low = high = x
     if _lies_along_rows(x, sharing):
         low, high = extent(x, sharing.blocking and sharing.blocking.size, sums_magnitudes=False)
-        sharing = Sharing(sharing.axes)
+        sharing = _across_rows(x, sharing)
     return _reduce("min", low, sharing), _reduce("max", high, sharing)
 
 
@@ -127,7 +132,7 @@ def largest_magnitude(x: Any, sharing: Sharing) -> jax.Array:
 def mean_magnitude(x: jax.Array, sharing: Sharing) -> jax.Array:
     if not sharing.blocking and _lies_along_rows(x, sharing):
         (sums,) = extent(x, None, sums_magnitudes=True)
-        return divide(_reduce("sum", sums, sharing), sharing.counts(x.shape))
+        return divide(_reduce("sum", sums, _across_rows(x, sharing)), sharing.counts(x.shape))
     mean = divide(_reduce("sum", x, sharing, magnitudes=True), sharing.counts(x.shape))
     if sharing.blocking is None:
         return mean

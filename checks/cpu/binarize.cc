@@ -19,6 +19,7 @@ bool check_planes(const Kernels& kernels) {
   how.scale_stride = blocks > 1 || between(0, 1) ? blocks : 0;
   how.lowest = -between(0, 1) * between(0, 128), how.highest = between(0, how.lowest ? 127 : 255);
   how.ties_to_even = between(0, 1), how.multiplies = between(0, 1);
+  how.gain = between(1, 2), how.bias = between(-1, 1);
   how.writes_bytes = rounds && !between(0, 2);
   if (rounds) how.scale = scale.data();
   if (rounds && between(0, 1)) how.zero_point = zero_point.data();
@@ -31,7 +32,8 @@ bool check_planes(const Kernels& kernels) {
     const int64_t row = i / length, k = i % length,
                   at = row * how.scale_stride + k / how.block_size;
     const float value = between(0, 30) ? between(-900, 900) / 4.0f : NAN;
-    const float steps = how.multiplies ? value * scale[at] : value / scale[at];
+    const float moved = value * how.gain + how.bias;
+    const float steps = how.multiplies ? moved * scale[at] : moved / scale[at];
     const float level = (how.ties_to_even ? std::rint(steps) : std::round(steps)) + zero_point[at];
     const int32_t code = value != value ? 0 : std::clamp(level, how.lowest, how.highest);
     std::memcpy(&x[i * bytes], rounds ? static_cast<const void*>(&value) : &code, bytes);

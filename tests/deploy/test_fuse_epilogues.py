@@ -155,6 +155,17 @@ def test_constants_are_merged_and_multiply_adds_fused():
     assert steps == (Step.MULTIPLY_ADD, Step.MULTIPLY_ADD_RESIDUAL)
 
 
+@pytest.mark.parametrize(
+    ("scaling", "moved"),
+    [(lambda x: 2 * x - 1, (2, -1)), (lambda x: 0.25 + x, (1, 0.25)), (lambda x: 1 - x, (1, 0))],
+)
+def test_a_scaling_of_the_input_moves_into_its_rounding(scaling, moved):
+    conv = bnn.freeze(Conv(5, 5, (3, 3), input_quantizer=quant.DoReFa(2), rngs=nnx.Rngs(0)))
+    equations = programs.equations(fused_and_equal(lambda x: conv(scaling(x))), X)
+    (rounding,) = (e.params["problem"] for e in equations if e.primitive.name == "bnn_round")
+    assert (rounding.gain, rounding.bias) == moved
+
+
 def test_the_comparison_notices_one_wrong_sign():
     frozen = bnn.freeze(Blocks(RESIDUALS["Bi-Real"]))
     other = X.copy()

@@ -108,10 +108,7 @@ ffi::Error binarize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::Any
 
 ffi::Error round(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                  ffi::Dictionary attributes) {
-  return run_checked(pool, results, [&] {
-    return read_rounding(arguments, results, attribute<Numbers>(attributes, "rounding"),
-                         attribute<int64_t>(attributes, "block_size"));
-  });
+  return run_checked(pool, results, [&] { return read_rounding(arguments, results, attributes); });
 }
 
 ffi::Error extent(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,

@@ -13,10 +13,12 @@ inline Numbers rows_of_floats(const ffi::AnyBuffer& x, int64_t block_size) {
   return shape;
 }
 
-// The arguments are the floats, the scales and any zero points. `how` holds the bits, the two
+// The arguments are the floats, the scales and any zero points. `rounding` holds the bits, the two
 // limits, the level of NaN, whether ties go to the even level, and whether the scale multiplies.
-inline Binarize read_rounding(ffi::RemainingArgs arguments, ffi::RemainingRets results, Numbers how,
-                              int64_t block_size) {
+inline Binarize read_rounding(ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                              const ffi::Dictionary& attributes) {
+  const Numbers how = attribute<Numbers>(attributes, "rounding");
+  const int64_t block_size = attribute<int64_t>(attributes, "block_size");
   const ffi::AnyBuffer x = buffer_at(arguments, 0), out = buffer_at(results, 0);
   const Numbers shape = rows_of_floats(x, block_size);
   require(how.size() == 6 && 1 <= how[0] && how[0] <= 8 && -128 <= how[1] && how[1] <= how[2] &&
@@ -36,6 +38,7 @@ inline Binarize read_rounding(ffi::RemainingArgs arguments, ffi::RemainingRets r
   Rounding& r = p.rounding;
   r.scale = part(1), r.zero_point = arguments.size() > 2 ? part(2) : nullptr;
   r.scale_stride = by_row * blocks, r.block_size = block_size;
+  r.gain = attribute<float>(attributes, "gain"), r.bias = attribute<float>(attributes, "bias");
   r.lowest = how[1], r.highest = how[2], r.of_nan = how[3];
   r.ties_to_even = how[4], r.multiplies = how[5], r.writes_bytes = out.element_type() != ffi::U32;
   if (r.writes_bytes) {

@@ -26,6 +26,7 @@ void round_row(const Signs& rows, int64_t row, uint8_t* __restrict codes) {
                  of_nan = how.of_nan - zero;
     const Ints shift = __builtin_convertvector(zero, Ints) + top;
     const auto codes_of = [&](Floats values) BNNJAX_INLINE_LAMBDA {
+      values = in_register(values * how.gain) + how.bias;  // unfused, to be alike everywhere
       Floats steps = kMultiplies ? values * scale : values / scale;
       steps = steps == steps ? steps : of_nan;
       steps = steps > lowest ? steps : lowest;

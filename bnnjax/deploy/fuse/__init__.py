@@ -13,7 +13,6 @@ from bnnjax.deploy._freeze import frozen_copy
 from bnnjax.deploy._models import Pair, as_function, code_and_tree, is_pair, with_own_buffers
 from bnnjax.deploy.fuse import _thresholds
 from bnnjax.deploy.fuse._attention import fuse_attention
-from bnnjax.deploy.fuse._chains import open_roundings
 from bnnjax.deploy.fuse._constants import Folder, outside_tracing
 from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph
@@ -22,6 +21,7 @@ from bnnjax.deploy.fuse._nans import carry_nans_aside
 from bnnjax.deploy.fuse._pools import unroll_pools
 from bnnjax.deploy.fuse._prepared import join_products, prepare_kernels
 from bnnjax.deploy.fuse._program import DeviceArrays, Program
+from bnnjax.deploy.fuse._roundings import normalize_in_roundings, open_roundings
 from bnnjax.deploy.fuse._signs import pack_in_kernels
 from bnnjax.deploy.fuse._snapshot import Snapshot, require_concrete
 from bnnjax.deploy.fuse._tap_sums import TapSums
@@ -91,6 +91,7 @@ def fuse(model: Callable[..., Any] | Pair, variables: Any = None) -> Callable[..
         pack_in_kernels(graph, find_thresholds)
         add_epilogues(graph)
         pack_in_kernels(graph, find_thresholds)
+        normalize_in_roundings(graph)
         join_products(graph)
         unroll_pools(graph)
         return Program(graph, results, on_device)

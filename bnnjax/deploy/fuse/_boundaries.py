@@ -7,13 +7,14 @@ from jax.extend.core import JaxprEqn
 
 from bnnjax._core._code import Code
 from bnnjax._core._epilogue import MOST_BITS, Epilogue
-from bnnjax.deploy.fuse._chains import SCALED_IN_CALL, Chain, chain_to, is_end, open_roundings
+from bnnjax.deploy.fuse._chains import SCALED_IN_CALL, Chain, chain_to, is_end
 from bnnjax.deploy.fuse._constants import foldable, is_plain, take_known_branches
 from bnnjax.deploy.fuse._epilogues import add_epilogues
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._joins import pack_before_joining
 from bnnjax.deploy.fuse._kernels import has_epilogues
 from bnnjax.deploy.fuse._nans import carry_nans_aside
+from bnnjax.deploy.fuse._roundings import open_roundings
 from bnnjax.deploy.fuse._signs import pack_in_kernels
 from bnnjax.deploy.fuse._thresholds import Thresholds
 from bnnjax.deploy.fuse._views import sink_views

@@ -18,10 +18,8 @@ from jax import lax
 
 from bnnjax._core._bits import is_nonnegative
 from bnnjax._core._code import Code
-from bnnjax._core._epilogue import MOST_BITS, Epilogue
-from bnnjax._core._rounding import Round
+from bnnjax._core._epilogue import Epilogue
 from bnnjax._core._stages import Scale, Sums
-from bnnjax.arrays._packed import pack_held
 from bnnjax.deploy.fuse import _steps
 from bnnjax.deploy.fuse._graph import Graph, Node, Value
 from bnnjax.deploy.fuse._steps import ELEMENTWISE, POOLS
@@ -130,31 +128,6 @@ class Chain:
 def top_bit_if_signed(code: Code) -> int:
     """The bit that turns a two's complement code into its level and back, or else 0."""
     return 2 ** (code.bits - 1) * (code.encoding == "signed")
-
-
-def open_roundings(graph: Graph) -> None:
-    """Writes a `Round` as arithmetic and a packer, wherever that could be the end of a chain."""
-    after_products: set[Value] = set()
-    of_extents: set[Value] = set()  # the scales that are found in each call
-    opened = {}
-    for node in graph.nodes:
-        is_kernel = node.name.startswith("bnn_")
-        if node.name == "bnn_extent" or not (is_kernel or of_extents.isdisjoint(node.inputs)):
-            of_extents.update(node.outputs)
-        is_reached = not after_products.isdisjoint(node.inputs)
-        is_passed = _steps.is_step(node) or node.name in ("concatenate", "transpose")
-        if node.is_product or (is_reached and is_passed):
-            after_products.update(node.outputs)
-        elif is_reached and node.name == "bnn_round":
-            problem = node.params["problem"]
-            is_fixed = not problem.block_size and node.inputs[1] not in of_extents
-            if problem.is_packed and problem.code.bits <= MOST_BITS and is_fixed:
-                opened[node] = functools.partial(_rounded_apart, problem)
-    graph.expand(opened)
-
-
-def _rounded_apart(problem: Round, *operands: jax.Array) -> jax.Array:
-    return pack_held(problem.levels(*operands), problem.code, -1).words
 
 
 def find_chains(graph: Graph) -> list[Chain]:
