@@ -39,11 +39,18 @@ def packing() -> None:
     }
     for name, make in makers.items():
         calls = {"signs": bnn.binarize} | {str(bits): make(bits) for bits in (2, 4, 8)}
-        times = harness.race({n: functools.partial(jax.jit(f), x) for n, f in calls.items()})
+        times = harness.race(
+            {n: functools.partial(_with_plain_results(f), x) for n, f in calls.items()}
+        )
         signs = times.pop("signs")
         rows.append([name, f"{1e6 * signs:.0f}", *(f"{t / signs:.1f}x" for t in times.values())])
     header = ["Quantizer", "binarize, us", "2 bits", "4 bits", "8 bits"]
     harness.print_table(f"Time to pack {X.shape} floats, over binarize's", header, rows)
+
+
+def _with_plain_results(function: Callable[..., object]) -> Callable[..., object]:
+    """Inside a model, no call builds a Python object around its arrays."""
+    return jax.jit(lambda x: jax.tree.leaves(function(x)))
 
 
 def _started(quantizer: quant.Lsq) -> quant.Lsq:
