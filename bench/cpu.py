@@ -152,7 +152,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, default=chart.FOLDER / "training.svg")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    isa, problem = _library.load()
+    isa, problem, _ = _library.load()
     if not isa:
         raise SystemExit(f"Cannot time the native back end: {problem}.")
     machine = f"{harness.describe_machine()}; {peers.THREADS} threads, {isa} kernels"
