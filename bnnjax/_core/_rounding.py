@@ -97,5 +97,7 @@ class Round(Problem):
 
     def apply(self, operands: Operands) -> jax.Array:
         x, *parts = (operands[name] for name in self.operands)
-        levels = self.levels(x, *(part if self.block_size else part.reshape(()) for part in parts))
+        if not self.block_size:
+            parts = [part.reshape((1,) * x.ndim) for part in parts]
+        levels = self.levels(x, *parts)
         return pack_values(levels, self.code, -1) if self.is_packed else levels.astype(self.byte)

@@ -37,7 +37,7 @@ assert not optional & sys.modules.keys(), optional & sys.modules.keys()
 
 
 def run(script, request):
-    folder = request.path.parent
+    folder = request.path.parents[1]  # which holds the reference
     subprocess.run([sys.executable, "-c", script], cwd=folder, check=True, timeout=300)
 
 
