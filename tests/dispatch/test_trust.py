@@ -128,7 +128,8 @@ def test_a_thread_survives(plant, fault):
 def test_the_process_after_a_thread_that_aborted_runs_on_xla(plant):
     plant("aborts")
     script = """if 1:
-        import planted, test_trust
+        import planted
+        from dispatch import test_trust
         planted.plant("aborts")
         planted._trial._EXCLUSIVE_PLATFORMS = ("cpu",)
         test_trust.uses_the_kernel()
