@@ -44,7 +44,7 @@ def test_a_frozen_model_is_the_original_in_inference_mode(implementation):
     assert all(a is b for a, b in zip(before[1], jax.tree.leaves(nnx.state(model)), strict=True))
     model.eval()
     np.testing.assert_array_equal(jax.jit(frozen)(X), jax.jit(model)(X))
-    calls = [e for e in programs.equations(frozen, X) if e.primitive.name.startswith("bnn_")]
+    calls = [e for e in programs.equations(frozen, X) if "problem" in e.params]
     assert [e.primitive.name[4:] for e in calls] == ["binarize", "conv", "binarize", "matmul"]
     assert {e.params["implementation"] for e in calls} == {implementation}
 
