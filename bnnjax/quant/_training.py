@@ -136,7 +136,7 @@ class SteTern(Surrogate):
     ) -> PackedArray:
         x = wide(floats(x))
         if jax.default_backend() != "cpu":  # whose division need not be exact at the threshold
-            return pack_held(jnp.nan_to_num(self._values(x)), TERNARY, axis)
+            return _pack_ternary(self._values(x), axis)
         step = jnp.nan_to_num(2 * jnp.asarray(self._threshold(x), x.dtype))
         return codes_of(Round(TERNARY, (-1, 1), ties_to_even=False, of_nan=0), x, step, axis)
 
@@ -280,7 +280,7 @@ class AbsmeanTernary(_BitNet):
         self, x: ArrayLike, axis: int, implementation: Implementation | None = None
     ) -> QuantizedArray:
         codes, scale = self._codes_and_scale(wide(floats(x)))
-        return _scaled(pack_held(jnp.nan_to_num(codes), TERNARY, axis), scale)  # NaN is not -2
+        return _scaled(_pack_ternary(codes, axis), scale)
 
 
 @dataclass(frozen=True)
@@ -325,6 +325,10 @@ def _over_peak(value: jax.Array, x: jax.Array) -> jax.Array:
 
 def _scaled(codes: PackedArray | jax.Array, scale: jax.Array) -> QuantizedArray:
     return unchecked_quantized(codes, scale.astype(jnp.float32))
+
+
+def _pack_ternary(values: jax.Array, axis: int) -> PackedArray:
+    return pack_held(jnp.nan_to_num(values), TERNARY, axis)  # NaN must not become the code -2
 
 
 def _pack_truth(
